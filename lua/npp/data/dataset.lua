@@ -36,16 +36,50 @@ function Dataset.check(value, label, model)
   return value
 end
 
-local BATCHES = { shuffle = { "boolean", default = false }, seed = { "integer", default = 42 } }
+local BATCHES = {
+  shuffle = { "boolean", default = false },
+  seed = { "integer", default = 42 },
+  skip = { "integer", default = 0, min = 0 },
+}
+
+---@param index integer
+---@return npp.Row
+function Dataset:row(index)
+  local range = { "integer", required = true, min = 1, max = #self }
+  return self.rows[options.value("data:row: the index", index, range)]
+end
+
+---@param count integer
+---@return npp.Row[] rows the longest, or all if there are fewer
+function Dataset:longest(count)
+  local rows = table.move(self.rows, 1, #self, 1, {})
+  table.sort(rows, function(a, b)
+    return #a.input_ids > #b.input_ids
+  end)
+  return table.move(rows, 1, math.min(#rows, count), 1, {})
+end
+
+---@return string hash of the rows' ids and labels, in their order
+function Dataset:fingerprint()
+  local hash = 0
+  for _, row in ipairs(self.rows) do
+    for i, id in ipairs(row.input_ids) do
+      hash = random.mix(random.mix(hash, id), row.labels and row.labels[i] or id)
+    end
+    hash = random.mix(hash, -2)
+  end
+  return ("%016x"):format(hash)
+end
 
 ---Goes through the rows once. A batch is a list of rows; the last may be short.
 ---@param size integer
----@param settings? { shuffle?: boolean, seed?: integer }
+---@param settings? { shuffle?: boolean, seed?: integer, skip?: integer }
 ---@return fun(): npp.Row[]?
 function Dataset:batches(size, settings)
   size = options.value("data:batches: the size", size, { "integer", required = true, min = 1 })
   settings = options.check("data:batches", settings, BATCHES)
-  local rows, taken = settings.shuffle and random.shuffled(self.rows, settings.seed) or self.rows, 0
+  local rows = settings.shuffle and random.shuffled(self.rows, settings.seed) or self.rows
+  local taken = math.min(settings.skip * size, #rows)
   return function()
     local first = taken + 1
     taken = taken + math.min(size, #rows - taken)

@@ -1,5 +1,6 @@
 -- The weights of a checkpoint, in one file or in shards: found by name, and read on demand.
 local Tensor = require "npp.tensor"
+local core = require "npp.core"
 local errors = require "npp.errors"
 local safetensors = require "npp.safetensors"
 
@@ -41,6 +42,34 @@ function Checkpoint.open(source, prefix)
   local stored = single and safetensors.index(single) or read_shards(source, reason)
   local self = { name = source.name, prefix = prefix .. ".", stored = stored, claimed = {} }
   return setmetatable(self, Checkpoint)
+end
+
+local TORCH_NAMES = { float32 = "f32", bfloat16 = "bf16", float16 = "f16" }
+
+---The checkpoint that transformers would save for a config. It has no files, so it serves to plan.
+---@param source npp.Source
+---@param config table
+---@param net npp.Net
+---@return npp.Checkpoint
+function Checkpoint.assume(source, config, net)
+  local dtype, stored = TORCH_NAMES[config.dtype or config.torch_dtype] or "f32", {}
+  for _, unit in ipairs(net.units) do
+    for _, parameter in ipairs(unit.parameters) do
+      local name, shape = parameter.name, parameter.shape
+      stored[name] = not parameter.tied
+          and {
+            name = name,
+            dtype = dtype,
+            shape = parameter.transposed and { shape[2], shape[1] } or shape,
+            bytes = core.size_of(dtype, shape),
+          }
+        or nil
+    end
+  end
+  return setmetatable(
+    { name = source.name, prefix = ".", stored = stored, claimed = {} },
+    Checkpoint
+  )
 end
 
 ---@param name string

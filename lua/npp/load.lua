@@ -19,6 +19,7 @@ local OPTIONS = {
   task = { "string", choices = { "causal_lm" } },
   revision = { "string" },
   tokenizer = { "boolean", default = true },
+  weights = { "boolean", default = true },
 }
 
 ---@param config table
@@ -92,7 +93,8 @@ return function(name, settings)
   local source = sources.open(name, { revision = settings.revision })
   local config, net, family = read_config(source, settings.task)
   local tokenizer = settings.tokenizer and tokenizers.load(source) or nil
-  local checkpoint = Checkpoint.open(source, family.prefix)
+  local checkpoint = settings.weights and Checkpoint.open(source, family.prefix)
+    or Checkpoint.assume(source, config, net)
   find_weights(net, checkpoint)
   local unused = checkpoint:unclaimed()
   if #unused > 0 then

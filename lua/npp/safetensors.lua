@@ -113,7 +113,9 @@ end
 ---@param stored npp.StoredTensor
 ---@param tensor npp.Tensor of its type and shape
 function safetensors.read_into(stored, tensor)
-  if select(3, core.file_kind(stored.path)) ~= stored.modified then
+  if not stored.path then
+    errors.raise "this model was loaded with weights = false, so it can only be planned"
+  elseif select(3, core.file_kind(stored.path)) ~= stored.modified then
     errors.raise("%s has changed since its header was read; load it again", stored.path)
   end
   tensor:allocate():storage():read_file(stored.path, stored.offset)

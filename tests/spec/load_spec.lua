@@ -69,6 +69,21 @@ describe("npp.load", function()
     assert.same(exact, model:logits({ 3, 4, 5 }):tolist())
   end)
 
+  it("plans from config.json alone, as it does with the weights there", function()
+    for _, name in ipairs { "llama", "gpt2", "opt-postnorm", "llama-untied" } do
+      local folder = tiny.copy(name)
+      assert(os.execute(("rm %s/model*"):format(folder)))
+      local whole <close> = tiny.load(name, { quantize = "nf4" }):add_lora()
+      local bare <close> = npp.load(folder, { quantize = "nf4", dtype = "f32", weights = false })
+      local shape = { batch_size = 2, max_length = 16 }
+      local peak = bare:add_lora():plan(shape).devices[1].peak_bytes
+      assert.equal(whole:plan(shape).devices[1].peak_bytes, peak)
+      expect.failure(function()
+        bare:logits { 3 }
+      end, "loaded with weights = false")
+    end
+  end)
+
   it("names a wrong option", function()
     local path = tiny.path "llama"
     refused(path, { quantise = "int8" }, "unknown option 'quantise'; did you mean 'quantize'?")

@@ -8,14 +8,55 @@ local json = { null = core.json_null }
 ---Stands for `{}` when encoding, where an empty table is an empty list.
 json.empty_object = setmetatable({}, { __name = "json.empty_object" })
 
+---Makes a table an object whose keys have an order, as `keep_order` does in decoding.
+---@param object table
+---@param keys string[]
+---@return table object
+function json.ordered(object, keys)
+  return setmetatable(object, table.move(keys, 1, #keys, 1, { is_key_order = true }))
+end
+
+---@param value table
+---@return boolean whether it is an object, however empty, whose keys have an order
+function json.is_ordered(value)
+  local order = getmetatable(value)
+  return type(order) == "table" and order.is_key_order == true
+end
+
+---An object's keys: those that have an order in that order, and then the others, sorted.
+---@param object table
+---@return any[]
+function json.keys(object)
+  local keys, listed = {}, {}
+  for _, key in ipairs(json.is_ordered(object) and getmetatable(object) or {}) do
+    keys[#keys + 1] = object[key] ~= nil and not listed[key] and key or nil
+    listed[key] = true
+  end
+  for key in pairs(object) do
+    if not listed[key] then
+      for _, name in ipairs(errors.names(object)) do
+        keys[#keys + 1] = not listed[name] and name or nil
+      end
+      break
+    end
+  end
+  return keys
+end
+
+---@class npp.JsonSettings
+---@field line? integer where in the file the text starts
+---@field keep_nulls? boolean
+---@field keep_order? boolean of each object's keys, for `json.keys`
+
 ---@param text string
 ---@param where string the file that it came from, for messages
----@param settings? { line?: integer, keep_nulls?: boolean } `line`: where in the file it starts
+---@param settings? npp.JsonSettings
 ---@return any
 function json.decode(text, where, settings)
   settings = settings or {}
   text = files.without_mark(text)
-  local ok, value, problem, line = pcall(core.json_decode, text, settings.keep_nulls)
+  local ok, value, problem, line =
+    pcall(core.json_decode, text, settings.keep_nulls, settings.keep_order)
   if not ok or value == nil then
     line = (settings.line or 1) + math.max(line or 1, 1) - 1
     errors.raise("%s, line %d: invalid JSON: %s", where, line, problem or value)
@@ -24,7 +65,7 @@ function json.decode(text, where, settings)
 end
 
 ---@param path string
----@param settings? { keep_nulls?: boolean }
+---@param settings? npp.JsonSettings
 ---@return any
 function json.read(path, settings)
   return json.decode(files.read(files.expand(path)), path, settings)
@@ -64,10 +105,10 @@ local function encode(value, margin)
   elseif type(value) ~= "table" then
     errors.raise("JSON cannot hold %s", errors.show(value))
   elseif next(value) == nil then
-    return value == json.empty_object and "{}" or "[]"
+    return (value == json.empty_object or json.is_ordered(value)) and "{}" or "[]"
   end
   local inner, items, is_list = margin and margin .. "  ", {}, value[1] ~= nil
-  for i, item in ipairs(is_list and value or errors.names(value)) do
+  for i, item in ipairs(is_list and value or json.keys(value)) do
     items[i] = is_list and encode(item, inner)
       or encode(tostring(item)) .. ": " .. encode(value[item], inner)
   end
@@ -75,7 +116,7 @@ local function encode(value, margin)
   return (is_list and "[%s%s%s]" or "{%s%s%s}"):format(inner or "", body, margin or "")
 end
 
----Encodes on one line, with sorted keys.
+---Encodes on one line, with keys as `json.keys` lists them.
 ---@param value any
 ---@return string
 function json.encode(value)

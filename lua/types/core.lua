@@ -8,10 +8,11 @@ local core = {}
 
 ---@param text string
 ---@param keep_nulls? boolean
+---@param keep_order? boolean
 ---@return any value
 ---@return string? problem
 ---@return integer? line
-function core.json_decode(text, keep_nulls) end
+function core.json_decode(text, keep_nulls, keep_order) end
 
 ---@param text string
 ---@return string? quoted nil if the text is not UTF-8

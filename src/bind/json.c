@@ -11,8 +11,27 @@ static void release_json(void *json) {
 
 static const NppHandleType document_type = {"npp.Json", release_json, NULL};
 
-/* Pushes `json`. In a list, and in an object if `keep_nulls`, null becomes the NULL pointer. */
-static void push_json(lua_State *L, json_t *json, bool keep_nulls, int depth) {
+typedef struct {
+    bool nulls, order;
+} Kept;
+
+/* Gives the table on top of the stack the metatable that json.keys reads. */
+static void set_key_order(lua_State *L, json_t *object) {
+    const char *key = NULL;
+    json_t *item = NULL;
+    lua_Integer count = 0;
+    lua_createtable(L, (int)json_object_size(object), 1);
+    json_object_foreach(object, key, item) {
+        lua_pushstring(L, key);
+        lua_rawseti(L, -2, ++count);
+    }
+    lua_pushboolean(L, true);
+    lua_setfield(L, -2, "is_key_order");
+    lua_setmetatable(L, -2);
+}
+
+/* Pushes `json`. In a list, and in an object if `kept.nulls`, null becomes the NULL pointer. */
+static void push_json(lua_State *L, json_t *json, Kept kept, int depth) {
     if (depth > MAX_DEPTH) {
         luaL_error(L, "nested deeper than %d levels", MAX_DEPTH);
     }
@@ -24,16 +43,19 @@ static void push_json(lua_State *L, json_t *json, bool keep_nulls, int depth) {
     case JSON_OBJECT:
         lua_createtable(L, 0, (int)json_object_size(json));
         json_object_foreach(json, key, item) {
-            if (keep_nulls || !json_is_null(item)) {
-                push_json(L, item, keep_nulls, depth + 1);
+            if (kept.nulls || !json_is_null(item)) {
+                push_json(L, item, kept, depth + 1);
                 lua_setfield(L, -2, key);
             }
+        }
+        if (kept.order) {
+            set_key_order(L, json);
         }
         break;
     case JSON_ARRAY:
         lua_createtable(L, (int)json_array_size(json), 0);
         json_array_foreach(json, index, item) {
-            push_json(L, item, keep_nulls, depth + 1);
+            push_json(L, item, kept, depth + 1);
             lua_rawseti(L, -2, (lua_Integer)index + 1);
         }
         break;
@@ -54,11 +76,11 @@ static void push_json(lua_State *L, json_t *json, bool keep_nulls, int depth) {
     }
 }
 
-/* json_decode(text, keep_nulls) -> value, or nil, message, line. */
+/* json_decode(text, keep_nulls, keep_order) -> value, or nil, message, line. */
 static int decode(lua_State *L) {
     size_t length = 0;
     const char *text = luaL_checklstring(L, 1, &length);
-    bool keep_nulls = lua_toboolean(L, 2);
+    Kept kept = {.nulls = lua_toboolean(L, 2), .order = lua_toboolean(L, 3)};
     void **json = npp_handle_push(L, &document_type);
     lua_toclose(L, -1);
     json_error_t problem;
@@ -74,7 +96,7 @@ static int decode(lua_State *L) {
         lua_pushinteger(L, problem.line);
         return 3;
     }
-    push_json(L, *json, keep_nulls, 0);
+    push_json(L, *json, kept, 0);
     return 1;
 }
 

@@ -91,12 +91,16 @@ end
 ---@field bytes integer held now by tensors and the arena
 ---@field peak_bytes integer
 
----The engine's memory on each device that has been used.
+---The engine's memory on each device that has been used, and what is offloaded to "cpu" or "disk".
 ---@return npp.MemoryUse[]
 function devices.memory()
   local uses = {}
   for i, device in ipairs(core.open_devices()) do
     uses[i] = { device = device.device, bytes = device.bytes, peak_bytes = device.peak_bytes }
+  end
+  for _, storage in ipairs { "cpu", "disk" } do
+    local bytes, peak = core.offloaded_bytes(storage == "disk")
+    uses[#uses + 1] = peak > 0 and { device = storage, bytes = bytes, peak_bytes = peak } or nil
   end
   table.sort(uses, function(a, b)
     return a.device < b.device

@@ -119,7 +119,12 @@ end
 ---@return npp.Tensor self
 function Tensor:assign(values)
   errors.check(values ~= self, "assign: a tensor cannot be assigned to itself")
-  ops.run_now(converter(self.dtype), { values }, { into = { self } })
+  local resident <close> = self.offload and Tensor.declare(self.device, self.dtype, self.shape)
+  local target = resident and resident:allocate() or self
+  ops.run_now(converter(self.dtype), { values }, { into = { target } })
+  if resident then -- no op writes to an offloaded tensor
+    self:storage():copy_from(resident:storage())
+  end
   self.origin = nil
   return self
 end
@@ -242,7 +247,7 @@ function Tensor:requires_grad(wanted)
     self.grad, Tensor.changes = nil, Tensor.changes + 1
   elseif wanted ~= false and not self.grad then
     errors.check(Tensor.KINDS[self.dtype] == "float", "only a float tensor can have a gradient")
-    self:storage()
+    self:move(self.device) -- what learns is never offloaded
     local grad = ops.run_now("fill", {}, { shape = self.shape, device = self.device })[1]
     self:storage():set_gradient(grad:storage())
     self.grad, self.origin, Tensor.changes = grad, nil, Tensor.changes + 1

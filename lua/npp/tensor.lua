@@ -6,11 +6,18 @@ local options = require "npp.options"
 
 ---@alias npp.Shape (integer|string)[] a name stands for a size that varies, such as "tokens"
 
+---Where a tensor's bytes are kept, if not on its device. Ops there read it as usual: the engine
+---brings it over for each run.
+---@class npp.Offload
+---@field on "cpu"|"disk"
+---@field folder? string of the spill file
+
 ---A tensor either has memory, or is a value in a recorded step and has none outside it.
 ---@class npp.Tensor
 ---@field dtype string
 ---@field shape npp.Shape
 ---@field device string
+---@field offload? npp.Offload
 ---@field grad? npp.Tensor f32; what backward passes have added up
 ---@field handle? npp.core.Tensor nil if it is recorded or closed
 ---@field graph? npp.Graph the step that recorded it
@@ -75,9 +82,13 @@ end
 ---@param device string
 ---@param dtype string
 ---@param shape npp.Shape
+---@param offload? npp.Offload
 ---@return npp.Tensor
-function Tensor.declare(device, dtype, shape)
-  return Tensor.wrap(core.tensor(device, dtype, shape), device, dtype, { table.unpack(shape) })
+function Tensor.declare(device, dtype, shape, offload)
+  local handle = core.tensor(device, dtype, shape, offload ~= nil, offload and offload.folder)
+  local tensor = Tensor.wrap(handle, device, dtype, { table.unpack(shape) })
+  tensor.offload = offload
+  return tensor
 end
 
 ---The engine's object; raises if there is no memory behind this tensor.
@@ -225,9 +236,20 @@ end
 
 ---Moves it in place, with its gradient and its optimizer state.
 ---@param device string|integer
-function Tensor:move(device)
+---@param offload? npp.Offload for a frozen tensor
+function Tensor:move(device, offload)
   device = devices.name(device)
-  self:storage():move(device)
+  local handle, old = self:storage(), self.offload or {}
+  if old.on == (offload or {}).on and old.folder == (offload or {}).folder then
+    handle:move(device)
+  else
+    errors.check(not self.grad, "a trainable tensor cannot be offloaded")
+    local other <close> = Tensor.declare(device, self.dtype, self.shape, offload)
+    if handle:is_filled() then
+      other:allocate():storage():copy_from(handle)
+    end
+    self.handle, other.handle, self.offload = other.handle, handle, offload
+  end
   self.device, Tensor.changes = device, Tensor.changes + 1
   if self.grad then
     self.grad:move(device)
@@ -275,6 +297,7 @@ end
 ---@return string
 function Tensor:__tostring()
   local title = ("tensor %s on %s"):format(self:type(), self.device)
+    .. (self.offload and ", offloaded to " .. self.offload.on or "")
   if not self.handle then
     return title .. (self.graph and " (recorded)" or " (closed)")
   end

@@ -80,6 +80,7 @@ function core.size_of(dtype, shape) end
 ---@class npp.core.Tensor
 ---@field allocate fun(self)
 ---@field vacate fun(self)
+---@field is_filled fun(self): boolean
 ---@field size fun(self): integer
 ---@field write fun(self, bytes: string)
 ---@field read fun(self, offset?: integer, length?: integer): string
@@ -92,8 +93,15 @@ function core.size_of(dtype, shape) end
 ---@param device string
 ---@param dtype string
 ---@param shape npp.Shape
+---@param offloaded? boolean
+---@param folder? string of the spill file; without it an offloaded tensor is in host memory
 ---@return npp.core.Tensor declared
-function core.tensor(device, dtype, shape) end
+function core.tensor(device, dtype, shape, offloaded, folder) end
+
+---@param on_disk boolean or else in host memory
+---@return integer bytes of all the tensors that are offloaded there
+---@return integer peak_bytes
+function core.offloaded_bytes(on_disk) end
 
 ---@class npp.core.Graph
 ---@field stage fun(self, device: string)

@@ -98,6 +98,9 @@ static int reset_peaks(lua_State *L) {
     for (int i = 0; npp_device_at(i); i++) {
         npp_device_at(i)->peak_bytes = npp_device_at(i)->bytes;
     }
+    for (int on_disk = 0; on_disk < 2; on_disk++) {
+        npp_offload_use(on_disk)->peak_bytes = npp_offload_use(on_disk)->bytes;
+    }
     return 0;
 }
 

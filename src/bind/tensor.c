@@ -41,20 +41,25 @@ static NppTensor *check_tensor(lua_State *L, int index) {
 
 static NppTensor *check_filled(lua_State *L, int index) {
     NppTensor *tensor = check_tensor(L, index);
-    if (!tensor->data) {
+    if (!npp_tensor_is_filled(tensor)) {
         luaL_error(L, "this tensor holds no data");
     }
     return tensor;
 }
 
+/* tensor(device, dtype, shape, offloaded, folder) */
 static int new_tensor(lua_State *L) {
     NppDevice *device = npp_check_device(L, 1);
     NppType type = npp_check_shape(L, 3, NULL);
     type.dtype = npp_check_dtype(L, 2);
+    bool offloaded = lua_toboolean(L, 4);
+    const char *folder = luaL_optstring(L, 5, NULL);
     NppError error;
     void **slot = npp_handle_push(L, &npp_tensor_handle);
     *slot = npp_tensor_new(device, &type, &error);
-    return *slot ? 1 : npp_bind_raise(L, &error);
+    return *slot && (!offloaded || npp_tensor_declare_offloaded(*slot, folder, &error))
+               ? 1
+               : npp_bind_raise(L, &error);
 }
 
 /* size_of(dtype, shape) -> bytes, without opening a device. */
@@ -79,6 +84,11 @@ static int vacate(lua_State *L) {
     return 0;
 }
 
+static int is_filled(lua_State *L) {
+    lua_pushboolean(L, npp_tensor_is_filled(check_tensor(L, 1)));
+    return 1;
+}
+
 static int byte_count(lua_State *L) {
     lua_pushinteger(L, (lua_Integer)npp_tensor_bytes(check_tensor(L, 1)));
     return 1;
@@ -93,9 +103,7 @@ static int write_bytes(lua_State *L) {
                           (lua_Integer)npp_tensor_bytes(tensor), (lua_Integer)length);
     }
     NppError error;
-    return npp_device_write(tensor->device, tensor->data, bytes, length, &error)
-               ? 0
-               : npp_bind_raise(L, &error);
+    return npp_tensor_write(tensor, 0, bytes, length, &error) ? 0 : npp_bind_raise(L, &error);
 }
 
 static int read_bytes(lua_State *L) {
@@ -107,7 +115,7 @@ static int read_bytes(lua_State *L) {
     char *bytes = luaL_buffinitsize(L, &buffer, length);
     NppTensor *tensor = check_filled(L, 1); /* the allocation may have run finalizers */
     NppError error;
-    if (!npp_device_read(tensor->device, bytes, (char *)tensor->data + offset, length, &error)) {
+    if (!npp_tensor_read(tensor, offset, bytes, length, &error)) {
         return npp_bind_raise(L, &error);
     }
     luaL_pushresultsize(&buffer, length);
@@ -154,14 +162,29 @@ static int set_gradient(lua_State *L) {
     return 0;
 }
 
+/* offloaded_bytes(on_disk) -> what is held now, and the most that was. */
+static int offloaded_bytes(lua_State *L) {
+    const NppOffloadUse *use = npp_offload_use(lua_toboolean(L, 1));
+    lua_pushinteger(L, (lua_Integer)use->bytes);
+    lua_pushinteger(L, (lua_Integer)use->peak_bytes);
+    return 2;
+}
+
 static void release_tensor(void *tensor) {
     npp_tensor_release(tensor);
 }
 
 static const luaL_Reg methods[] = {
-    {"allocate", allocate}, {"vacate", vacate},       {"size", byte_count},
-    {"write", write_bytes}, {"read", read_bytes},     {"read_file", read_file},
-    {"move", move},         {"copy_from", copy_from}, {"set_gradient", set_gradient},
+    {"allocate", allocate},
+    {"vacate", vacate},
+    {"size", byte_count},
+    {"write", write_bytes},
+    {"read", read_bytes},
+    {"read_file", read_file},
+    {"move", move},
+    {"copy_from", copy_from},
+    {"set_gradient", set_gradient},
+    {"is_filled", is_filled},
     {NULL, NULL},
 };
 
@@ -169,7 +192,9 @@ const NppHandleType npp_tensor_handle = {"tensor", release_tensor, methods};
 
 void npp_bind_tensor(lua_State *L) {
     npp_handle_register(L, &npp_tensor_handle);
-    static const luaL_Reg functions[] = {
-        {"tensor", new_tensor}, {"size_of", size_of}, {NULL, NULL}};
+    static const luaL_Reg functions[] = {{"tensor", new_tensor},
+                                         {"size_of", size_of},
+                                         {"offloaded_bytes", offloaded_bytes},
+                                         {NULL, NULL}};
     luaL_setfuncs(L, functions, 0);
 }

@@ -1,8 +1,8 @@
 /* What a kind of device must provide: a table of functions. The CPU's is built in; CUDA's comes
  * from a plug-in, which includes this header and calls nothing in the engine.
  *
- * One thread at a time calls a device's functions, though not always the same thread; `event_sync`
- * and `workspace` alone may be called by anyone at any time. A device runs its work in the order of
+ * One thread at a time calls a device's functions, though not always the same thread; `event_sync`,
+ * `workspace` and `upload` alone may be called beside it. A device runs its work in the order of
  * the calls, and may do so after they return. Messages need not name the device: the engine does.
  */
 #ifndef NPP_BACKEND_H
@@ -46,6 +46,13 @@ struct NppBackend {
     /* Uninitialized memory, aligned to NPP_ALIGNMENT. Never called while a run is in progress. */
     void *(*alloc)(NppUnit *unit, size_t bytes, NppError *error);
     void (*free)(NppUnit *unit, void *data);
+
+    /* Likewise, host memory that `upload` can copy from at full speed. */
+    void *(*host_alloc)(NppUnit *unit, size_t bytes, NppError *error);
+    void (*host_free)(NppUnit *unit, void *host);
+    /* From such memory, beside the device's other work and in no order with it. Returns when the
+     * bytes have arrived. */
+    bool (*upload)(NppUnit *unit, void *data, const void *host, size_t bytes, NppError *error);
 
     /* Makes `send` from `unit` to `peer` (of the same kind) possible, and names the transport.
      * Called between runs, before the first such `send`; later calls are cheap. NULL if on_host. */

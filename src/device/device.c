@@ -62,6 +62,7 @@ void npp_device_close_all(void) {
     while (device_count > 0) {
         NppDevice *device = &devices[--device_count];
         npp_worker_free(device->worker);
+        npp_prefetcher_free(device->prefetcher);
         npp_device_release_arena(device);
         for (int i = 0; i < device->events.count; i++) {
             device->backend->event_free(device->unit, device->events.items[i]);

@@ -5,6 +5,7 @@
 
 #include "base/list.h"
 #include "device/backend.h"
+#include "device/prefetcher.h"
 #include "device/worker.h"
 
 enum { NPP_MAX_DEVICES = 64 };
@@ -14,7 +15,8 @@ typedef struct {
     const NppBackend *backend;
     NppUnit *unit;
     NppWorker *worker;
-    size_t bytes, peak_bytes; /* of tensors and the arena */
+    NppPrefetcher *prefetcher; /* NULL until a run needs it */
+    size_t bytes, peak_bytes;  /* of tensors and the arena */
     /* Every buffer of a run is an offset in the arena. Runs take turns, so they share it. */
     char *arena;
     size_t arena_bytes;

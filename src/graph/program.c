@@ -8,6 +8,7 @@ typedef struct {
     int last_reader;
     int home;    /* its buffer on the device that makes it */
     int segment; /* that makes it */
+    bool is_due; /* offloaded, and the current segment has yet to await it */
 } Storage;
 
 typedef struct {
@@ -16,6 +17,8 @@ typedef struct {
     Storage *storages;
     int *buffers; /* [value][device]: where the device has it, if it does */
     int segment;
+    NPP_LIST(NppId) offloaded; /* what that segment reads, in the order of first use */
+    int prefetched;            /* how many of those */
     NppError *error;
 } Compiler;
 
@@ -95,15 +98,50 @@ static bool refuse_distant(Compiler *compiler, const NppTensor *tensor, const ch
                     tensor->device->name, device->name);
 }
 
+/* An offloaded weight is brought once for a segment, some steps before it is first read, into a
+ * buffer that lives until it is last read. */
+static bool prefetch_next(Compiler *compiler) {
+    if (compiler->prefetched == compiler->offloaded.count) {
+        return true;
+    }
+    NppProgram *program = compiler->program;
+    NppStep step = {.kind = NPP_STEP_PREFETCH,
+                    .value = compiler->offloaded.items[compiler->prefetched++]};
+    const NppTensor *tensor = npp_graph_value(compiler->graph, step.value)->tensor;
+    step.out[0] =
+        add_buffer(compiler, npp_whole_blocks(npp_tensor_bytes(tensor)) + NPP_BLOCK_BYTES);
+    if (!step.out[0]) {
+        return false;
+    }
+    *buffer_here(compiler, step.value) = step.out[0];
+    program->buffers.items[step.out[0]].prefetched = true;
+    program->devices.items[current_device(compiler)].prefetches = true;
+    return bind_tensor(compiler, tensor) && npp_list_push(&program->steps, step, compiler->error);
+}
+
+static bool await_weight(Compiler *compiler, NppId storage) {
+    NppStep step = {.kind = NPP_STEP_AWAIT, .value = storage};
+    compiler->storages[storage].is_due = false;
+    return npp_list_push(&compiler->program->steps, step, compiler->error) &&
+           prefetch_next(compiler);
+}
+
 /* Makes a value readable on the current device. */
 static bool provide(Compiler *compiler, NppId value, const char *where) {
     NppId storage = storage_of(compiler, value);
     const NppTensor *tensor = npp_graph_value(compiler->graph, storage)->tensor;
+    if (compiler->storages[storage].is_due) {
+        return await_weight(compiler, storage);
+    }
     if (!value || *buffer_here(compiler, storage)) {
         return true;
     }
     if (!tensor) {
         return fetch(compiler, storage);
+    }
+    if (tensor->offloaded) {
+        return npp_fail(compiler->error, "%s: an offloaded tensor can be read only by an op on %s",
+                        where, tensor->device->name);
     }
     if (tensor->device == compiler->program->devices.items[current_device(compiler)].device) {
         return bind_tensor(compiler, tensor);
@@ -141,6 +179,10 @@ static bool place_results(Compiler *compiler, NppStep *step) {
     for (int i = 0; i < NPP_MAX_OUTPUTS && node->out[i]; i++) {
         const NppValue *value = npp_graph_value(compiler->graph, node->out[i]);
         if (value->tensor) {
+            if (value->tensor->offloaded) {
+                return npp_fail(compiler->error, "%s: an op cannot write to an offloaded tensor",
+                                node->where);
+            }
             if (value->tensor->device != device) {
                 return refuse_distant(compiler, value->tensor, node->where);
             }
@@ -244,6 +286,43 @@ static bool add_given_outputs(Compiler *compiler) {
     return ok;
 }
 
+/* Lists the offloaded tensors that the nodes from `first` to before `end` read, and asks for the
+ * first few. */
+static bool start_prefetching(Compiler *compiler, int first, int end) {
+    const NppDevice *device = compiler->program->devices.items[current_device(compiler)].device;
+    compiler->offloaded.count = compiler->prefetched = 0;
+    for (int n = first; n < end; n++) {
+        const NppNode *node = &compiler->graph->nodes.items[n];
+        for (int i = 0; i < NPP_MAX_INPUTS && is_needed(compiler, node); i++) {
+            NppId storage = storage_of(compiler, node->in[i]);
+            const NppTensor *tensor = npp_graph_value(compiler->graph, storage)->tensor;
+            if (tensor && tensor->offloaded && tensor->device == device &&
+                !compiler->storages[storage].is_due) {
+                compiler->storages[storage].is_due = true;
+                if (!npp_list_push(&compiler->offloaded, storage, compiler->error)) {
+                    return false;
+                }
+            }
+        }
+    }
+    bool ok = true;
+    for (int i = 0; ok && i < NPP_PREFETCH_DEPTH; i++) {
+        ok = prefetch_next(compiler);
+    }
+    return ok;
+}
+
+static int end_of_segment(const Compiler *compiler, int n) {
+    for (; n < compiler->graph->nodes.count; n++) {
+        const NppNode *node = &compiler->graph->nodes.items[n];
+        if (npp_program_segment(compiler->program, node->stage, node->backward) !=
+            compiler->segment) {
+            break;
+        }
+    }
+    return n;
+}
+
 static bool add_steps(Compiler *compiler) {
     NppProgram *program = compiler->program;
     find_uses(compiler);
@@ -252,12 +331,12 @@ static bool add_steps(Compiler *compiler) {
     }
     int n = 0;
     for (; compiler->segment < program->segment_count; compiler->segment++) {
-        for (; n < compiler->graph->nodes.count; n++) {
-            const NppNode *node = &compiler->graph->nodes.items[n];
-            if (npp_program_segment(program, node->stage, node->backward) != compiler->segment) {
-                break;
-            }
-            if (is_needed(compiler, node) && !add_launch(compiler, n)) {
+        int end = end_of_segment(compiler, n);
+        if (!start_prefetching(compiler, n, end)) {
+            return false;
+        }
+        for (; n < end; n++) {
+            if (is_needed(compiler, &compiler->graph->nodes.items[n]) && !add_launch(compiler, n)) {
                 return false;
             }
         }
@@ -317,6 +396,7 @@ static bool compile(NppProgram *program, const NppId *outputs, int count, NppErr
     ok = ok && compiler.storages && compiler.buffers && add_steps(&compiler) &&
          npp_program_lay_out(program, error);
     free(compiler.storages);
+    free(compiler.offloaded.items);
     free(compiler.buffers);
     return ok;
 }

@@ -14,8 +14,9 @@ typedef struct {
     size_t bytes;
     int first_step, last_step;
     int first_segment, last_segment;
-    int pool;      /* -1 for scratch: it lives within one segment */
-    size_t offset; /* in a slot of the pool, or in the scratch */
+    int pool;        /* -1 for scratch: it lives within one segment */
+    size_t offset;   /* in a slot of the pool, or in the scratch */
+    bool prefetched; /* its data starts at the next block's start, and it has room for that */
 } NppBuffer;
 
 /* The buffers of a device that live from one segment to another: what a stage saves for its
@@ -27,9 +28,11 @@ typedef struct {
 
 typedef enum {
     NPP_STEP_LAUNCH,
-    NPP_STEP_FEED,    /* from the host, or from a tensor in host memory, to out[0] */
-    NPP_STEP_RECEIVE, /* from in[0], which is on another device, to out[0] */
-    NPP_STEP_OUTPUT,  /* from in[0] to the host */
+    NPP_STEP_FEED,     /* from the host, or from a tensor in host memory, to out[0] */
+    NPP_STEP_RECEIVE,  /* from in[0], which is on another device, to out[0] */
+    NPP_STEP_OUTPUT,   /* from in[0] to the host */
+    NPP_STEP_PREFETCH, /* starts to bring an offloaded tensor to out[0] */
+    NPP_STEP_AWAIT,    /* for the oldest of those */
 } NppStepKind;
 
 typedef struct {
@@ -54,6 +57,7 @@ typedef struct {
     NppDevice *device;
     NppShare share;
     size_t scratch_bytes;
+    bool prefetches;
 } NppProgramDevice;
 
 /* A tensor that the steps use, and where it was. */

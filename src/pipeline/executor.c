@@ -46,7 +46,8 @@ static char *buffer_address(const Run *run, int index, int micro_batch) {
     size_t slot = buffer->pool < 0
                       ? 0
                       : run->plan->slots[micro_batch * run->program->pools.count + buffer->pool];
-    return device_at(run, buffer->device)->arena + slot + buffer->offset;
+    char *address = device_at(run, buffer->device)->arena + slot + buffer->offset;
+    return buffer->prefetched ? npp_next_block(address) : address;
 }
 
 static void *value_address(const Run *run, NppId value, int buffer, int micro_batch) {
@@ -102,6 +103,15 @@ static bool run_step(Lane *lane, const NppStep *step, int micro_batch) {
     const NppDevice *device = lane->device;
     if (step->kind == NPP_STEP_LAUNCH) {
         return launch_node(lane, step, micro_batch);
+    }
+    if (step->kind == NPP_STEP_PREFETCH) {
+        const NppTensor *tensor = npp_graph_value(run->program->graph, step->value)->tensor;
+        return npp_prefetcher_ask(device->prefetcher,
+                                  buffer_address(run, step->out[0], micro_batch), tensor->offload,
+                                  &lane->error);
+    }
+    if (step->kind == NPP_STEP_AWAIT) {
+        return npp_prefetcher_await(device->prefetcher, &lane->error);
     }
     size_t bytes = moved_bytes(run, step, micro_batch);
     if (step->kind == NPP_STEP_OUTPUT) {
@@ -230,6 +240,7 @@ static void work(void *argument) {
     }
     if (!ok) {
         fail_run(lane);
+        npp_prefetcher_cancel(device->prefetcher);
     }
     if (!device->backend->finish(device->unit, &lane->error)) {
         fail_run(lane);
@@ -247,7 +258,7 @@ static bool prepare(const Run *run, NppError *error) {
     const NppProgram *program = run->program;
     for (int i = 0; i < program->bindings.count; i++) {
         const NppBinding *binding = &program->bindings.items[i];
-        if (!binding->tensor->data || binding->tensor->device != binding->device) {
+        if (!npp_tensor_is_filled(binding->tensor) || binding->tensor->device != binding->device) {
             return npp_fail(error, "a tensor has been closed or moved, or is a weight that "
                                    "parameter:load() has not read");
         }
@@ -266,8 +277,15 @@ static bool prepare(const Run *run, NppError *error) {
         for (int i = 0; i < run->plan->action_count; i++) {
             events += run->plan->actions[i].device == d ? 2 : 0;
         }
-        if (!npp_device_reserve(device_at(run, d), run->plan->arena_bytes[d], events, error)) {
+        NppDevice *device = device_at(run, d);
+        if (!npp_device_reserve(device, run->plan->arena_bytes[d], events, error)) {
             return false;
+        }
+        if (program->devices.items[d].prefetches && !device->prefetcher) {
+            device->prefetcher = npp_prefetcher_new(device->unit, error);
+            if (!device->prefetcher) {
+                return npp_device_fail(device, error);
+            }
         }
     }
     return true;

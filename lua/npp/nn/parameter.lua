@@ -37,17 +37,19 @@ end
 
 ---Declares it on a device, or moves it there.
 ---@param device string
-function Parameter:place(device)
+---@param offload? npp.Offload where to keep it, if it is a frozen matrix of the checkpoint
+function Parameter:place(device, offload)
+  offload = self.stored and #self.shape == 2 and not self.grad and offload or nil
   local twin = self.tied and self.tied.tensor
-  if twin and twin.device == device then
+  if twin and twin.device == device and (offload or not twin.offload) then
     if self.tensor and self.tensor ~= twin then
       self.tensor:close()
     end
     self.tensor, self.loaded = twin, nil
   elseif self.tensor and not self:is_shared() then
-    self.tensor:move(device)
+    self.tensor:move(device, offload)
   else
-    self.tensor = Tensor.declare(device, self.dtype, self.shape)
+    self.tensor = Tensor.declare(device, self.dtype, self.shape, offload)
   end
 end
 
@@ -57,7 +59,7 @@ function Parameter:unload()
   self.tensor, self.loaded = nil, nil
   if old then
     old:close()
-    self:place(old.device)
+    self:place(old.device, old.offload)
   end
 end
 
@@ -86,7 +88,12 @@ end
 
 ---@return integer bytes that its device needs beside it while it is read and converted
 function Parameter:staging_bytes()
-  return (self.transposed and 2 or self.stored.dtype ~= self.dtype and 1 or 0) * self.stored.bytes
+  local copies = self.transposed and 2 or self.stored.dtype ~= self.dtype and 1 or 0
+  local read = copies * self.stored.bytes
+  if copies > 0 and self.tensor.offload then -- the result is on the device for a moment too
+    return math.max(read, self.stored.bytes + self.tensor:size())
+  end
+  return read
 end
 
 ---Reads it, if that has not been done. Only this one tensor ever exists in its stored type.

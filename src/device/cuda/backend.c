@@ -59,6 +59,9 @@ static void gpu_close(NppUnit *unit) {
     if (gpu->produced) {
         (void)cudaEventDestroy(gpu->produced);
     }
+    if (gpu->upload) {
+        (void)cudaStreamDestroy(gpu->upload);
+    }
     if (gpu->copy) {
         (void)cudaStreamDestroy(gpu->copy);
     }
@@ -102,8 +105,8 @@ static bool start(NppGpu *gpu, NppError *error) {
     if (!npp_cuda_select(gpu->base.index, error) ||
         !npp_cuda_check(cudaSetDeviceFlags(cudaDeviceScheduleBlockingSync), "use the GPU", error) ||
         !npp_stream_new(&gpu->compute, error) || !npp_stream_new(&gpu->copy, error) ||
-        !npp_mark_new(&gpu->produced, error) || !npp_staging_open(gpu, error) ||
-        !npp_cuda_init(&gpu->kernels, gpu->compute, error) ||
+        !npp_stream_new(&gpu->upload, error) || !npp_mark_new(&gpu->produced, error) ||
+        !npp_staging_open(gpu, error) || !npp_cuda_init(&gpu->kernels, gpu->compute, error) ||
         !npp_cuda_check(cudaMemGetInfo(&available, &total), "query the GPU's memory", error)) {
         return false;
     }
@@ -152,6 +155,27 @@ static void *gpu_alloc(NppUnit *unit, size_t bytes, NppError *error) {
 static void gpu_free(NppUnit *unit, void *data) {
     (void)cudaSetDevice(unit->index);
     (void)cudaFree(data);
+}
+
+static void *gpu_host_alloc(NppUnit *unit, size_t bytes, NppError *error) {
+    void *host = NULL;
+    return npp_cuda_select(unit->index, error) &&
+                   npp_cuda_check(cudaHostAlloc(&host, bytes, cudaHostAllocPortable),
+                                  "pin host memory", error)
+               ? host
+               : NULL;
+}
+
+static void gpu_host_free(NppUnit *unit, void *host) {
+    (void)cudaSetDevice(unit->index);
+    (void)cudaFreeHost(host);
+}
+
+static bool gpu_upload(NppUnit *unit, void *data, const void *host, size_t bytes, NppError *error) {
+    cudaStream_t stream = ((NppGpu *)unit)->upload;
+    return npp_cuda_select(unit->index, error) &&
+           npp_stream_copy(stream, data, host, bytes, cudaMemcpyHostToDevice, error) &&
+           npp_cuda_check(cudaStreamSynchronize(stream), "finish a transfer", error);
 }
 
 static const char *gpu_connect(NppUnit *unit, NppUnit *peer, NppError *error) {
@@ -221,6 +245,9 @@ static const NppBackend backend = {
     .close = gpu_close,
     .alloc = gpu_alloc,
     .free = gpu_free,
+    .host_alloc = gpu_host_alloc,
+    .host_free = gpu_host_free,
+    .upload = gpu_upload,
     .connect = gpu_connect,
     .begin = gpu_begin,
     .workspace = gpu_workspace,

@@ -1,7 +1,8 @@
 /* One open GPU, as the files of the CUDA plug-in share it.
  *
  * Kernels, `write` and `read` run on the compute stream. Sends run on the copy stream, each behind
- * the compute work issued before it, so a transfer overlaps the kernels that follow it.
+ * the compute work issued before it, so a transfer overlaps the kernels that follow it. Offloaded
+ * weights arrive on the upload stream.
  *
  * A thread's current device starts as GPU 0, and nearly any call would give that GPU a context. So
  * every entry point begins with npp_cuda_select. */
@@ -17,7 +18,7 @@ typedef struct NppStaging NppStaging;
 
 typedef struct {
     NppUnit base;
-    cudaStream_t compute, copy;
+    cudaStream_t compute, copy, upload;
     cudaEvent_t produced; /* holds the copy stream back until a send's data exists */
     NppCudaContext kernels;
     NppStaging *staging;

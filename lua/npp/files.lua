@@ -63,4 +63,52 @@ function files.write(path, content)
   check(os.rename(partial, path))
 end
 
+---@param path string
+---@return string[] names of what the folder holds, sorted
+function files.list(path)
+  local names = errors.check(core.list_directory(path))
+  table.sort(names)
+  return names
+end
+
+---@param from string
+---@param to string
+function files.rename(from, to)
+  local ok, problem = os.rename(from, to)
+  errors.check(ok, ("cannot rename %s to %s: %s"):format(from, to, problem))
+end
+
+---Removes a file, or a folder with all that it holds. Links are not followed.
+---@param path string
+function files.remove(path)
+  local removed, problem, code = os.remove(path)
+  if not removed and core.file_kind(path) == "directory" then
+    for _, name in ipairs(files.list(path)) do
+      files.remove(path .. "/" .. name)
+    end
+    removed, problem, code = os.remove(path)
+  end
+  local ABSENT = 2 -- ENOENT
+  errors.check(removed or code == ABSENT, ("cannot remove %s"):format(problem))
+end
+
+---Copies a file, or a folder with all that it holds.
+---@param from string
+---@param to string
+function files.copy(from, to)
+  if core.file_kind(from) == "directory" then
+    files.make_directories(to)
+    for _, name in ipairs(files.list(from)) do
+      files.copy(from .. "/" .. name, to .. "/" .. name)
+    end
+    return
+  end
+  local source <close> = errors.check(io.open(from, "rb"))
+  files.write(to, function(write)
+    for block in source:lines(1 << 20) do
+      write(block)
+    end
+  end)
+end
+
 return files

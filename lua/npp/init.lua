@@ -15,6 +15,7 @@ return {
   evaluate = require "npp.evaluate",
   pipeline = require("npp.pipeline").new,
   optim = require "npp.optim",
+  hold_signals = require("npp.signals").hold,
   schedules = require "npp.schedules",
 
   devices = devices.default,

@@ -31,8 +31,9 @@ optim.OPTIONS = {
 ---@field max_grad_norm number 0 for no clipping
 ---@field updates integer
 ---@field skipped integer steps whose gradients were not finite
----@field private skips_in_a_row integer
----@field private tensors npp.Tensor[]
+---@field skips_in_a_row integer
+---@field tensors npp.Tensor[]
+---@field names table<npp.Tensor, string> of those that are a model's parameters
 ---@field private moments table<npp.Tensor, npp.Tensor[]>
 ---@field private gradients npp.Gradients
 ---@field private closed boolean
@@ -56,6 +57,7 @@ function optim.adamw(parameters, settings)
     "npp.optim.adamw: the list is empty; give it model:trainable(), after model:add_lora"
   )
   self.updates, self.skipped, self.skips_in_a_row, self.tensors, self.moments = 0, 0, 0, {}, {}
+  self.names = {}
   for i, parameter in ipairs(parameters) do
     local tensor = type(parameter) == "table" and parameter.tensor or parameter
     if
@@ -67,27 +69,40 @@ function optim.adamw(parameters, settings)
       errors.raise("npp.optim.adamw: item %d must be trainable, f32 and listed once", i)
     end
     self.tensors[i], self.moments[tensor] = tensor, {}
+    self.names[tensor] = tensor ~= parameter and parameter.name or nil
   end
   self.gradients, self.closed = Gradients.new(self.tensors), false
   return setmetatable(self, AdamW)
 end
 
----@private
-function AdamW:allocate_moments()
-  for _, tensor in ipairs(self.tensors) do
-    local moments = self.moments[tensor]
-    for i = #moments + 1, 2 do
-      moments[i] = ops.full(tensor.shape, 0, { device = tensor.device })
-      tensor.followers = tensor.followers or setmetatable({}, { __mode = "k" })
-      tensor.followers[moments[i]] = true
-    end
+---A tensor's running mean and variance. They are zero at first, and move with it.
+---@param tensor npp.Tensor
+---@return npp.Tensor[]
+function AdamW:moments_of(tensor)
+  errors.check(not self.closed, "this optimizer has been closed")
+  local moments = self.moments[tensor]
+  for i = #moments + 1, 2 do
+    moments[i] = ops.full(tensor.shape, 0, { device = tensor.device })
+    tensor.followers = tensor.followers or setmetatable({}, { __mode = "k" })
+    tensor.followers[moments[i]] = true
   end
+  return moments
+end
+
+---As in Trainer, biases and norms are exempt. They are all the vectors but DoRA's magnitudes.
+---@private
+---@param tensor npp.Tensor
+---@return boolean
+function AdamW:decays(tensor)
+  return #tensor.shape > 1 or (self.names[tensor] or ""):find "lora_magnitude_vector" ~= nil
 end
 
 ---@private
 ---@param gradient_scale number
 function AdamW:update(gradient_scale)
-  self:allocate_moments()
+  for _, tensor in ipairs(self.tensors) do
+    self:moments_of(tensor)
+  end
   local count = self.updates + 1
   local function hyperparameters(decay) -- in the order of kernels/ops.h
     return {
@@ -103,8 +118,7 @@ function AdamW:update(gradient_scale)
   local feed = { decaying = hyperparameters(self.weight_decay), exempt = hyperparameters(0) }
   self.gradients:run("update", function(tensors, graph)
     for _, tensor in ipairs(tensors) do
-      -- As in Trainer, biases and norms do not decay: they are the vectors.
-      local group = #tensor.shape > 1 and "decaying" or "exempt"
+      local group = self:decays(tensor) and "decaying" or "exempt"
       local hyper = graph:input(group, "f32", { #feed[group] }, function(fed)
         return fed[group]
       end)

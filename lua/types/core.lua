@@ -40,6 +40,33 @@ function core.make_directory(path) end
 ---@return string? problem
 function core.sync_file(file) end
 
+---@param path string a file or a folder
+---@return true? ok
+---@return string? problem
+function core.sync_path(path) end
+
+---@param path string
+---@return string[]? names in no order
+---@return string? problem
+function core.list_directory(path) end
+
+---@param path string
+---@return string? absolute with no links in it; nil if there is nothing
+function core.real_path(path) end
+
+---While they are held, Ctrl-C and a caught SIGTERM wait.
+---@param hold boolean
+---@return boolean was_held
+function core.hold_interrupts(hold) end
+
+---Makes SIGTERM interrupt as Ctrl-C does. Calls nest.
+---@param wanted boolean
+function core.catch_termination(wanted) end
+
+---@return boolean waiting
+---@return boolean terminated whether SIGTERM has been caught
+function core.signals() end
+
 ---@param descriptor integer
 ---@return integer? columns nil if it is not a terminal
 function core.terminal_width(descriptor) end

@@ -13,4 +13,15 @@ bool npp_interrupt_pending(void);
 /* Takes the flag down, and returns whether it was up. */
 bool npp_interrupt_take(void);
 
+/* While it is held, the flag stays as it is, and seems down to the two calls above. Returns whether
+ * it was held before. */
+bool npp_interrupt_hold(bool hold);
+/* Whether the flag is up, held or not. */
+bool npp_interrupt_waiting(void);
+
+/* Makes SIGTERM raise the flag too, or gives it back the action that it had. Calls nest. */
+void npp_interrupt_catch_termination(bool wanted);
+/* Whether a SIGTERM has been caught. */
+bool npp_interrupt_terminated(void);
+
 #endif

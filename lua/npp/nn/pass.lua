@@ -13,6 +13,7 @@ local random = require "npp.random"
 
 ---A row, or a piece of one.
 ---@class npp.Part
+---@field index? integer its place among the parts of its batch
 ---@field row npp.Row
 ---@field first integer its first token, from 1; those before it are in the KV cache
 ---@field last integer

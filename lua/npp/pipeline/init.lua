@@ -94,6 +94,9 @@ function Pipeline:prepare(planner, batch, loss)
   self.model:follow_map()
   loss = options.value("the loss", loss, { "function", default = losses.causal_lm })
   local parts = micro_batches.parts(batch, self.model, random.mix(self.settings.seed, self.steps))
+  for index, part in ipairs(parts) do
+    part.index = index
+  end
   if planner == self.trainer and not self.balanced then
     local tokens = 0
     for _, part in ipairs(parts) do
@@ -221,6 +224,34 @@ function Pipeline:measure(batch, loss)
   local outputs, timeline = program:run(split)
   self.last = report(split, timeline)
   return Program.totals(outputs), counts
+end
+
+---As `measure`, with the likeliest id for each target. The logits stay in the arena.
+---@param batch npp.Row[]
+---@param loss? npp.Loss
+---@return number[] sums
+---@return number[] counts
+---@return integer[][] predictions for each row, or for each piece of a packed one
+---@return integer[][] labels the targets themselves
+function Pipeline:predict(batch, loss)
+  loss = losses.predicting(loss or losses.causal_lm)
+  local split, program, counts = self:ready(self.evaluator, batch, loss)
+  local outputs, timeline = program:run(split)
+  self.last = report(split, timeline)
+  local predictions, labels = losses.predictions(outputs, split)
+  return Program.totals(outputs), counts, predictions, labels
+end
+
+---@return table state what a checkpoint keeps, so that later steps are the same after it
+function Pipeline:state()
+  local scale, clean_steps = self.loss_scale.value, self.loss_scale.clean_steps
+  return { seed = self.settings.seed, steps = self.steps, scale = scale, clean_steps = clean_steps }
+end
+
+---@param state table from `state`, of a pipeline with the same seed
+function Pipeline:restore(state)
+  self.steps = state.steps
+  self.loss_scale.value, self.loss_scale.clean_steps = state.scale, state.clean_steps
 end
 
 ---The loss of a batch, with no dropout and no gradients.

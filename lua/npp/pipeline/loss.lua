@@ -3,6 +3,7 @@
 local Additivity = require "npp.pipeline.additivity"
 local Program = require "npp.program"
 local Tensor = require "npp.tensor"
+local core = require "npp.core"
 local errors = require "npp.errors"
 local methods = require "npp.methods"
 local ops = require "npp.ops"
@@ -13,6 +14,7 @@ local ops = require "npp.ops"
 ---@field private head npp.Linear
 ---@field private pass npp.Pass
 ---@field private logprobs? npp.Tensor
+---@field package predicted? npp.Tensor
 local Output = {}
 Output.__index = Output
 
@@ -70,6 +72,37 @@ function loss.causal_lm(output)
   return -output:token_logprobs():sum(), "targets"
 end
 
+---A loss that also has the step give out the likeliest id for each target; see `loss.predictions`.
+---@param loss_function npp.Loss
+---@return npp.Loss
+function loss.predicting(loss_function)
+  return function(output)
+    output.predicted = output:logits():argmax()
+    return loss_function(output)
+  end
+end
+
+---Takes the predictions out of a run's outputs.
+---@param outputs string[][]
+---@param micro_batches npp.MicroBatch[]
+---@return integer[][] predictions for each part, in the order of the batch
+---@return integer[][] labels
+function loss.predictions(outputs, micro_batches)
+  local predictions, labels = {}, {}
+  for m, micro_batch in ipairs(micro_batches) do
+    local ids, taken = core.unpack("i32", table.remove(outputs[m])), 0
+    for _, part in ipairs(micro_batch.parts) do
+      local wanted = {}
+      for i, token in ipairs(part.targets) do
+        wanted[i] = (part.row.labels or part.row.input_ids)[token + 1]
+      end
+      predictions[part.index] = table.move(ids, taken + 1, taken + #wanted, 1, {})
+      labels[part.index], taken = wanted, taken + #wanted
+    end
+  end
+  return predictions, labels
+end
+
 ---@param counts number[]
 ---@param subject string what was counted
 function loss.check_counts(counts, subject)
@@ -100,7 +133,7 @@ end
 
 ---A compiled step.
 ---@class npp.Step
----@field program npp.Program its outputs are the terms' sums
+---@field program npp.Program its outputs are the terms' sums, and then any predictions
 ---@field private counts (string|npp.Tensor)[]
 ---@field private counter? npp.Program computes the counts that are tensors, in a pass of its own
 local Step = {}
@@ -166,7 +199,9 @@ function loss.compile(model, loss_function, settings)
       end
       graph:differentiate(sums, seeds)
     end
-    step.program = graph:compile(sums)
+    local outputs = { table.unpack(sums) }
+    outputs[#sums + 1] = output.predicted
+    step.program = graph:compile(outputs)
     return setmetatable(step, Step)
   end)
 end

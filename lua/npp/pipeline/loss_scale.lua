@@ -2,7 +2,7 @@
 
 ---@class npp.LossScale
 ---@field value number a power of two, so that scaling is exact
----@field private clean_steps integer
+---@field clean_steps integer
 local LossScale = {}
 LossScale.__index = LossScale
 

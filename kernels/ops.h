@@ -59,7 +59,8 @@ typedef enum {
      * position * frequency, then their sines, all times attrs.scale. */
     NPP_OP_ROPE_TABLE,
     /* (x* [T, heads * d], table [T, 2F]) -> y. In each of attrs.heads heads, rotates the pair
-     * (x[i], x[i + F]) for i < F: backwards if attrs.inverse. Columns from 2F on are copied. */
+     * (x[i], x[i + F]) for i < F: backwards if attrs.inverse. Columns from 2F on are copied.
+     * If attrs.interleaved, the pair is (x[2i], x[2i + 1]). */
     NPP_OP_ROPE,
     /* (x [T, K], w [N, K], keys?, u? [T, r], v? [N, r], bias? [N], addend?*)
      *     -> y = attrs.scale * drop(x) w' + u v' + bias.      w may be quantized. */
@@ -141,7 +142,7 @@ typedef struct {
     float scale, shift, epsilon, dropout;
     uint32_t salt;
     int32_t heads, kv_heads, offset;
-    bool causal, center, inverse;
+    bool causal, center, inverse, interleaved;
 } NppAttrs;
 
 typedef struct {

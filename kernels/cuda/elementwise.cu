@@ -202,6 +202,35 @@ struct Rope {
     }
 };
 
+/* The same for neighbouring columns: a thread takes W / 2 pairs, or one if W is 1. */
+struct InterleavedRope : Rope {
+    template <int W> NPP_DEVICE void at(int64_t row, int64_t col) const {
+        if (col >= 2 * pairs)
+            return write(y, row, col, read<W>(x, row, col));
+        if constexpr (W == 1) {
+            if (col % 2)
+                return;
+            float p = read<1>(x, row, col).at[0], q = read<1>(x, row, col + 1).at[0];
+            turn(p, q, row, col / 2);
+            write<1>(y, row, col, {p});
+            write<1>(y, row, col + 1, {q});
+        } else {
+            Values<W> values = read<W>(x, row, col);
+#pragma unroll
+            for (int i = 0; i < W; i += 2)
+                turn(values.at[i], values.at[i + 1], row, (col + i) / 2);
+            write(y, row, col, values);
+        }
+    }
+
+    NPP_DEVICE void turn(float &p, float &q, int64_t row, int64_t pair) const {
+        const float *angles = (const float *)table.data + row / heads * table.stride + pair;
+        float cosine = angles[0], sine = angles[pairs] * direction, first = p * cosine - q * sine;
+        q = q * cosine + p * sine;
+        p = first;
+    }
+};
+
 struct AdamW {
     Matrix weight, gradient, mean, variance;
     const float *hyper;
@@ -262,6 +291,9 @@ void op_rope(Call &call) {
     int64_t pairs = table.cols / 2;
     Rope body{call.out(0).reshaped(rows, size),    x.reshaped(rows, size), table, pairs, heads,
               call.op.attrs.inverse ? -1.0F : 1.0F};
+    if (call.op.attrs.interleaved)
+        return each_element(call, InterleavedRope{body}, rows, size,
+                            size % 8 == 0 && pairs % 4 == 0);
     each_element(call, body, rows, size - pairs, size % 8 == 0 && pairs % 8 == 0);
 }
 

@@ -64,9 +64,11 @@ template <NppDtype TYPE> struct SplitSum : Thin<TYPE> {
 
 template <typename K>
 void launch_split_sum(Call &call, K kernel, int64_t blocks, int rank, int64_t terms) {
-    int groups = pieces(rank, RANKS), multiprocessors = call.context.multiprocessors;
+    constexpr int MOST_BLOCKS = 256; /* so that a plan holds for any GPU of an architecture */
+    int groups = pieces(rank, RANKS);
+    int multiprocessors = lesser(call.context.multiprocessors, MOST_BLOCKS);
     int64_t rounds = pieces(terms, K::WARPS * K::TERMS);
-    char *room = call.scratch(sizeof(float) * multiprocessors * K::THREADS);
+    char *room = call.scratch(sizeof(float) * MOST_BLOCKS * K::THREADS);
     if (rounds >= 4 && blocks > 0)
         kernel.splits =
             (int)greater<int64_t>(1, lesser(rounds, multiprocessors / (blocks * groups)));

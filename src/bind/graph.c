@@ -114,6 +114,7 @@ static NppAttrs check_attrs(lua_State *L) {
     attrs.causal = flag_field(L, "causal");
     attrs.center = flag_field(L, "center");
     attrs.inverse = flag_field(L, "inverse");
+    attrs.interleaved = flag_field(L, "interleaved");
     return attrs;
 }
 

@@ -100,6 +100,14 @@ def write_gpt2():
     )
 
 
+def write_gptj():
+    dropouts = dict(resid_pdrop=0.1, embd_pdrop=0.1, attn_pdrop=0.1)
+    config = tf.GPTJConfig(
+        **TOKENS, **dropouts, n_layer=3, n_positions=96, n_embd=36, n_head=3, n_inner=50, rotary_dim=8
+    )
+    save("gptj", config, torch.float16)
+
+
 def write_llama():
     shape = dict(TOKENS, max_position_embeddings=128, rms_norm_eps=1e-5)
     config = tf.LlamaConfig(
@@ -178,4 +186,5 @@ if __name__ == "__main__":
     shutil.rmtree(MODELS, ignore_errors=True)
     write_opt()
     write_gpt2()
+    write_gptj()
     write_llama()

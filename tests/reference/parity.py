@@ -57,6 +57,8 @@ LORA = {
         dict(r=4, lora_alpha=8, target_modules=["o_proj", "lm_head"]),
     ),
     "llama-deep": ("llama-deep", dict(r=2, lora_alpha=4)),
+    "gptj": ("gptj", ALL_LINEAR),
+    "gptj-default": ("gptj", dict(r=4, lora_alpha=8)),
 }
 
 TRAINING = dict(per_device_train_batch_size=BATCH, max_steps=10, warmup_steps=2, learning_rate=5e-3)
@@ -95,6 +97,8 @@ CASES = [
     case("llama-late", model="llama"),
     case("llama-untied-head", model="llama-untied", quantize="nf4"),
     case("llama-deep"),
+    case("gptj"),
+    case("gptj", adapter="gptj-default", quantize="int8"),
 ]
 
 

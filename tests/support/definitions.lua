@@ -267,8 +267,12 @@ function ops.rope(attrs, x, angles)
     if i >= 2 * half then
       return x[at]
     end
-    local cos, sin = get(angles, row, i % half), get(angles, row, half + i % half)
-    local turned = i < half and -x[at + half] or x[at - half]
+    local pair, is_first, apart = i % half, i < half, half
+    if attrs.interleaved then
+      pair, is_first, apart = i // 2, i % 2 == 0, 1
+    end
+    local cos, sin = get(angles, row, pair), get(angles, row, half + pair)
+    local turned = is_first and -x[at + apart] or x[at - apart]
     return x[at] * cos + turned * (attrs.inverse and -sin or sin)
   end)
 end

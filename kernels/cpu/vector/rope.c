@@ -17,6 +17,18 @@ KERNEL(rope_table) {
     npp_each_row(launch, cpu, &launch->out[0], rope_table_row);
 }
 
+/* The columns of each head that do not turn. */
+static void copy_rest(const NppLaunch *launch, int64_t row) {
+    int64_t turned = launch->in[1].cols, cols = launch->in[0].cols;
+    int64_t head_size = cols / launch->attrs.heads;
+    Cursor x = row_of(&launch->in[0], row), y = row_of(&launch->out[0], row);
+    for (int64_t end = head_size; turned < head_size && end <= cols; end += head_size) {
+        for (int64_t c = end - head_size + turned; c < end; c += LANES) {
+            vec_write(y, c, end, vec_read(x, c, end));
+        }
+    }
+}
+
 static void rope_row(const NppLaunch *launch, int64_t row) {
     const NppView *table = &launch->in[1];
     int64_t pairs = table->cols / 2, cols = launch->in[0].cols,
@@ -33,13 +45,34 @@ static void rope_row(const NppLaunch *launch, int64_t row) {
             vec_write(y, second + i, end, vec_fma(b, cosine, a * sine));
         }
     }
-    for (int64_t end = head_size; 2 * pairs < head_size && end <= cols; end += head_size) {
-        for (int64_t c = end - head_size + 2 * pairs; c < end; c += LANES) {
-            vec_write(y, c, end, vec_read(x, c, end));
+    copy_rest(launch, row);
+}
+
+static void interleaved_row(const NppLaunch *launch, int64_t row) {
+    int64_t turned = launch->in[1].cols, pairs = turned / 2, cols = launch->in[0].cols;
+    const float *angles = (const float *)launch->in[1].data + row * turned;
+    float direction = launch->attrs.inverse ? -1 : 1;
+    Cursor x = row_of(&launch->in[0], row), y = row_of(&launch->out[0], row);
+    for (int64_t c = 0; c < turned; c += LANES) {
+        float cosines[LANES] = {0}, sines[LANES] = {0}, values[LANES], partners[LANES];
+        for (int64_t i = 0; i < LANES && c + i < turned; i++) {
+            cosines[i] = angles[(c + i) / 2];
+            sines[i] = angles[pairs + (c + i) / 2] * (i % 2 ? direction : -direction);
+        }
+        for (int64_t first = 0; first < cols; first += cols / launch->attrs.heads) {
+            Vec own = vec_read(x, first + c, first + turned);
+            vec_store(values, own);
+            for (int i = 0; i < LANES; i++) {
+                partners[i] = values[i ^ 1];
+            }
+            vec_write(y, first + c, first + turned,
+                      vec_fma(own, vec_load(cosines), vec_load(partners) * vec_load(sines)));
         }
     }
+    copy_rest(launch, row);
 }
 
 KERNEL(rope) {
-    npp_each_row(launch, cpu, &launch->in[0], rope_row);
+    npp_each_row(launch, cpu, &launch->in[0],
+                 launch->attrs.interleaved ? interleaved_row : rope_row);
 }

@@ -251,6 +251,8 @@ for n, size in ipairs {
     { reused(floats(shape, float(n + 1))), angles },
     { heads = heads, inverse = n % 3 > 0 }
   )
+  local attrs = { heads = heads, inverse = n % 2 > 0, interleaved = true }
+  add("rope", { reused(floats(shape, float(n))), angles }, attrs)
 end
 
 -- Matrix products ---------------------------------------------------------------------------------

@@ -44,4 +44,19 @@ function fields.quotient(config, whole, parts)
   return config[whole] // config[parts]
 end
 
+local GPT_ALIASES = {
+  hidden_size = "n_embd",
+  max_position_embeddings = "n_positions",
+  num_attention_heads = "n_head",
+  num_hidden_layers = "n_layer",
+}
+
+---transformers accepts the sizes of GPT-2 and its kin under other names too, which win.
+---@param config table
+function fields.follow_gpt_aliases(config)
+  for alias, name in pairs(GPT_ALIASES) do
+    config[name] = config[alias] or config[name]
+  end
+end
+
 return fields

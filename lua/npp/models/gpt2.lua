@@ -36,14 +36,6 @@ local function block(config, unit, layer)
   end
 end
 
--- Other names under which transformers accepts these fields. They win over the usual ones.
-local ALIASES = {
-  hidden_size = "n_embd",
-  max_position_embeddings = "n_positions",
-  num_attention_heads = "n_head",
-  num_hidden_layers = "n_layer",
-}
-
 ---@type npp.Family
 return {
   prefix = "transformer",
@@ -71,9 +63,7 @@ return {
   },
   build = function(config, net)
     errors.check(not config.add_cross_attention, "'add_cross_attention' is not supported")
-    for alias, name in pairs(ALIASES) do
-      config[name] = config[alias] or config[name]
-    end
+    fields.follow_gpt_aliases(config)
     net:limit_length(config.n_positions, "n_positions")
 
     local tokens = net:token_embedding("transformer.wte", config.vocab_size, config.n_embd)

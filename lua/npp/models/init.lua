@@ -11,7 +11,7 @@ local options = require "npp.options"
 
 local models = {}
 
-local FAMILIES = { "gpt2", "llama", "opt" }
+local FAMILIES = { "gpt2", "gptj", "llama", "opt" }
 
 ---@param config table
 ---@return npp.Family

@@ -54,10 +54,11 @@ end
 ---@param name string
 ---@param embedding npp.Embedding
 ---@param tied boolean whether the two have one weight
-function Net:lm_head(name, embedding, tied)
+---@param settings? { bias?: boolean }
+function Net:lm_head(name, embedding, tied, settings)
   local unit = self:unit(name)
   local vocabulary, width = table.unpack(embedding.weight.shape)
-  self.head = unit:linear("", width, vocabulary)
+  self.head = unit:linear("", width, vocabulary, settings)
   self.head.is_head = true
   self.head.weight.quantizable = false -- as in transformers
   self.head.weight.tied = tied and embedding.weight or nil

@@ -139,9 +139,11 @@ end
 ---@param x npp.Tensor [tokens, heads * size]
 ---@param angles npp.Tensor
 ---@param heads integer
+---@param settings? { interleaved?: boolean } whether the columns of a pair are neighbours
 ---@return npp.Tensor
-function rope.apply(x, angles, heads)
-  return (ops.apply("rope", { x, angles }, { heads = heads }))
+function rope.apply(x, angles, heads, settings)
+  local attrs = { heads = heads, interleaved = settings and settings.interleaved }
+  return (ops.apply("rope", { x, angles }, attrs))
 end
 
 return rope

@@ -21,7 +21,7 @@ endif()
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 pkg_check_modules(ENGINE_LIBRARIES REQUIRED IMPORTED_TARGET
-  jansson libcurl libcrypto oniguruma libutf8proc hwloc)
+  jansson libcurl libcrypto oniguruma libutf8proc hwloc libzip)
 pkg_check_modules(LUA REQUIRED IMPORTED_TARGET lua5.4)
 pkg_check_modules(LIBEDIT REQUIRED IMPORTED_TARGET libedit)
 enable_testing()

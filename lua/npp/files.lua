@@ -41,7 +41,7 @@ end
 
 ---Replaces a file in one step: the old one stays until the new one is whole and on the disk.
 ---@param path string
----@param content string|fun(write: fun(text: string)) the text, or what writes it piece by piece
+---@param content string|fun(write: fun(text: string, offset?: integer)) the text, or what writes it
 function files.write(path, content)
   local partial = ("%s.%d.partial"):format(path, core.process_id())
   local function check(ok, problem)
@@ -51,7 +51,10 @@ function files.write(path, content)
     os.remove(partial)
   end)
   local file <close> = check(io.open(partial, "wb"))
-  local function write(text)
+  local function write(text, offset)
+    if offset then
+      check(file:seek("set", offset))
+    end
     check(file:write(text))
   end
   if type(content) == "string" then

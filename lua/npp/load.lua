@@ -1,19 +1,22 @@
 -- npp.load: from a checkpoint's config and headers to a placed model. No weight is read here.
 local Checkpoint = require "npp.checkpoint"
 local Model = require "npp.model"
+local Tensor = require "npp.tensor"
+local bitsandbytes = require "npp.checkpoint.bitsandbytes"
 local devices = require "npp.devices"
 local errors = require "npp.errors"
 local models = require "npp.models"
 local options = require "npp.options"
 local placement = require "npp.placement"
 local sources = require "npp.source"
+local stored_tensors = require "npp.checkpoint.stored"
 local tokenizers = require "npp.tokenizer"
 
 local OPTIONS = {
   quantize = { "string", choices = { "int8", "nf4", "fp4" } },
   double_quant = { "boolean", default = false },
   dtype = { "string", default = "auto", choices = { "auto", "f32", "bf16", "f16" } },
-  devices = { "table" },
+  devices = { "string|table" },
   device_map = { "string|table|function", default = "auto" },
   max_memory = { "table", default = {} },
   task = { "string", choices = { "causal_lm" } },
@@ -31,28 +34,45 @@ local function check_task(config)
 end
 
 ---Finds each parameter in the checkpoint. Either half of a tied pair may be absent; if both are
----there, each is read for itself, as they may differ.
+---there and differ, each is read for itself, as in transformers.
 ---@param net npp.Net
 ---@param checkpoint npp.Checkpoint
-local function find_weights(net, checkpoint)
+---@param is_quantized boolean then what it has as floats stays so
+local function find_weights(net, checkpoint, is_quantized)
   local head = net.head.weight
   if head.tied then
-    head.stored = checkpoint:find(head.name, head.shape)
-    head.tied.stored = checkpoint:find(head.tied.name, head.shape)
-    if head.stored and head.tied.stored then
+    local own, embedding = checkpoint:find(head), checkpoint:find(head.tied)
+    if own and embedding and not stored_tensors.are_equal(own, embedding) then
       head.tied = nil
     else
-      head.stored = head.stored or checkpoint:get(head.tied.name, head.shape)
+      head.stored = embedding or own or checkpoint:get(head.tied)
       head.tied.stored = head.stored
     end
   end
   for _, unit in ipairs(net.units) do
     for _, parameter in ipairs(unit.parameters) do
-      local shape = parameter.shape
-      parameter.stored = parameter.stored
-        or checkpoint:get(parameter.name, parameter.transposed and { shape[2], shape[1] } or shape)
+      parameter.stored = parameter.stored or checkpoint:get(parameter)
+      if is_quantized and Tensor.KINDS[parameter.stored.dtype] == "float" then
+        parameter.quantizable = false
+      end
     end
   end
+end
+
+---@param settings table
+---@param stored npp.Quantization? the checkpoint's own
+---@return string? dtype of the quantized weights
+local function quantized_type(settings, stored)
+  local wanted = settings.quantize
+    and settings.quantize .. (settings.double_quant and "_double" or "")
+  if stored and wanted and stored.dtype ~= wanted and stored.dtype ~= wanted .. "_double" then
+    errors.raise(
+      "npp.load: the checkpoint is already %s, and cannot become %s; leave out 'quantize'",
+      stored.dtype,
+      wanted
+    )
+  end
+  return stored and stored.dtype or wanted
 end
 
 ---@param source npp.Source
@@ -60,13 +80,18 @@ end
 ---@return table config
 ---@return npp.Net
 ---@return npp.Family
+---@return npp.Quantization?
 local function read_config(source, task)
   if not source:find "config.json" and source:find "adapter_config.json" then
     errors.raise("%s is an adapter: load its base model, then use model:load_adapter", source.name)
   end
   local path = source:path "config.json"
   local config = assert(source:json "config.json")
+  local quantization
   local ok, net, family = pcall(function()
+    if config.quantization_config ~= nil then
+      quantization = bitsandbytes.read_config(config.quantization_config)
+    end
     if not task then
       check_task(config)
     end
@@ -75,7 +100,7 @@ local function read_config(source, task)
   if not ok then
     errors.raise("%s: %s", path, net)
   end
-  return config, net, family
+  return config, net, family, quantization
 end
 
 ---Loads a Hugging Face checkpoint. Weights are read and quantized, one by one, when first needed.
@@ -91,11 +116,12 @@ return function(name, settings)
   local among = devices.list(settings.devices)
   local max_memory = devices.limits(settings.max_memory, among)
   local source = sources.open(name, { revision = settings.revision })
-  local config, net, family = read_config(source, settings.task)
+  local config, net, family, quantization = read_config(source, settings.task)
+  local quantize = quantized_type(settings, quantization)
   local tokenizer = settings.tokenizer and tokenizers.load(source) or nil
-  local checkpoint = settings.weights and Checkpoint.open(source, family.prefix)
-    or Checkpoint.assume(source, config, net)
-  find_weights(net, checkpoint)
+  local checkpoint = settings.weights and Checkpoint.open(source, family.prefix, quantization)
+    or Checkpoint.assume(source, config, net, quantization)
+  find_weights(net, checkpoint, quantization ~= nil)
   local unused = checkpoint:unclaimed()
   if #unused > 0 then
     errors.warn("%s: config.json has no use for %d weights, such as '%s'", name, #unused, unused[1])
@@ -109,11 +135,13 @@ return function(name, settings)
     family = family,
     net = net,
     tokenizer = tokenizer,
-    quantize = settings.quantize
-      and settings.quantize .. (settings.double_quant and "_double" or ""),
+    quantize = quantize,
     devices = among,
     max_memory = max_memory,
   }
+  if settings.dtype == "auto" and quantization and quantization.compute then
+    settings.dtype = quantization.compute
+  end
   model:set_dtype(settings.dtype == "auto" and "f32" or settings.dtype)
   if settings.dtype == "auto" then
     -- Only devices that will be used may be opened, and a user's map says which those are.

@@ -6,22 +6,12 @@ local errors = require "npp.errors"
 local files = require "npp.files"
 local json = require "npp.json"
 local options = require "npp.options"
-local scope = require "npp.scope"
+local stored_tensors = require "npp.checkpoint.stored"
 
 local safetensors = {}
 
 local MAX_HEADER_BYTES = 100000000 -- the format's own limit
-local DTYPES = { F32 = "f32", BF16 = "bf16", F16 = "f16", I32 = "i32", I64 = "i64", U8 = "u8" }
-local WIDTHS = { F32 = 4, BF16 = 2, F16 = 2, I32 = 4, I64 = 8, U8 = 1 }
-
----@class npp.StoredTensor
----@field name string
----@field path string
----@field modified number when the file was written
----@field dtype string ours, or the file's own name for a type that we cannot read
----@field shape integer[]
----@field offset integer in the file
----@field bytes integer
+local WIDTHS = stored_tensors.WIDTHS
 
 ---@param list any
 ---@return boolean
@@ -46,7 +36,8 @@ local function is_consistent(entry)
   for _, size in ipairs(entry.shape) do
     count = count * size
   end
-  return bytes >= 0 and (not WIDTHS[entry.dtype] or bytes == count * WIDTHS[entry.dtype])
+  local width = WIDTHS[entry.dtype:lower()]
+  return bytes >= 0 and (not width or bytes == count * width)
 end
 
 ---@param path string
@@ -58,9 +49,8 @@ local function read_header(path)
   local _, size = core.file_kind(path)
   local prefix = file:read(9) or ""
   local length = #prefix == 9 and prefix:sub(9) == "{" and string.unpack("<i8", prefix)
-  if prefix == "version h" then
-    errors.raise("%s is a Git LFS pointer, not the weights: run `git lfs pull`", path)
-  elseif not length or length < 2 or length > MAX_HEADER_BYTES then
+  stored_tensors.refuse_pointer(path, prefix)
+  if not length or length < 2 or length > MAX_HEADER_BYTES then
     errors.raise("%s is damaged, or is not a safetensors file", path)
   elseif 8 + length > size then
     errors.raise("%s is cut short: it ends within its header", path)
@@ -88,7 +78,7 @@ function safetensors.index(path)
       name = name,
       path = path,
       modified = modified,
-      dtype = DTYPES[entry.dtype] or entry.dtype,
+      dtype = WIDTHS[entry.dtype:lower()] and entry.dtype:lower() or entry.dtype:upper(),
       shape = entry.shape,
       offset = start + first,
       bytes = last - first,
@@ -110,33 +100,7 @@ function safetensors.index(path)
   return index
 end
 
----@param stored npp.StoredTensor
----@param tensor npp.Tensor of its type and shape
-function safetensors.read_into(stored, tensor)
-  if not stored.path then
-    errors.raise "this model was loaded with weights = false, so it can only be planned"
-  elseif select(3, core.file_kind(stored.path)) ~= stored.modified then
-    errors.raise("%s has changed since its header was read; load it again", stored.path)
-  end
-  tensor:allocate():storage():read_file(stored.path, stored.offset)
-end
-
----@param stored npp.StoredTensor
----@param device string
----@return npp.Tensor
-function safetensors.read(stored, device)
-  if not WIDTHS[stored.dtype:upper()] then
-    errors.raise("%s: '%s' is %s, which cannot be read", stored.path, stored.name, stored.dtype)
-  end
-  local tensor = Tensor.declare(device, stored.dtype, stored.shape)
-  local _ <close> = scope.on_exit(function(problem)
-    if problem then
-      tensor:close()
-    end
-  end)
-  safetensors.read_into(stored, tensor)
-  return tensor
-end
+safetensors.read = stored_tensors.read
 
 ---Reads every tensor of a file.
 ---@param path string
@@ -148,9 +112,49 @@ function safetensors.load(path, device)
   local tensors = {}
   for name, stored in pairs(safetensors.index(path)) do
     core.check_interrupt()
-    tensors[name] = safetensors.read(stored, device)
+    tensors[name] = stored_tensors.read(stored, device)
   end
   return tensors
+end
+
+---@alias npp.Described { dtype: string, shape: npp.Shape }
+
+---@param tensor npp.Described
+---@return integer bytes
+function safetensors.size(tensor)
+  return core.size_of("u8", tensor.shape) * WIDTHS[tensor.dtype]
+end
+
+---Writes a file whose tensors' bytes come later, in any order and in pieces.
+---@param path string
+---@param tensors table<string, npp.Described>
+---@param produce fun(append: fun(name: string, bytes: string))
+function safetensors.stream(path, tensors, produce)
+  local names, header, offset = errors.names(tensors), { __metadata__ = { format = "pt" } }, 0
+  table.sort(names, function(a, b) -- the widest first, so that every element is aligned
+    local difference = WIDTHS[tensors[a].dtype] - WIDTHS[tensors[b].dtype]
+    return difference > 0 or difference == 0 and a < b
+  end)
+  for _, name in ipairs(names) do
+    local tensor = tensors[name]
+    local span = { offset, offset + safetensors.size(tensor) }
+    header[name] = { dtype = tensor.dtype:upper(), shape = tensor.shape, data_offsets = span }
+    offset = span[2]
+  end
+  local text = json.encode(header)
+  local start = string.pack("<s8", text .. (" "):rep(-#text % 8))
+  files.write(path, function(write)
+    write(start)
+    produce(function(name, bytes)
+      local unwritten = header[name].data_offsets
+      write(bytes, #start + unwritten[1])
+      unwritten[1] = unwritten[1] + #bytes
+    end)
+    for _, name in ipairs(names) do
+      local first, last = table.unpack(header[name].data_offsets)
+      assert(first == last, name .. " was given the wrong number of bytes")
+    end
+  end)
 end
 
 ---@class npp.Storable
@@ -162,18 +166,9 @@ end
 ---@param path string
 ---@param tensors table<string, npp.Storable|npp.Tensor>
 function safetensors.write(path, tensors)
-  local names, header, offset = errors.names(tensors), { __metadata__ = { format = "pt" } }, 0
-  for _, name in ipairs(names) do
-    local tensor = tensors[name]
-    local span = { offset, offset + core.size_of(tensor.dtype, tensor.shape) }
-    header[name] = { dtype = tensor.dtype:upper(), shape = tensor.shape, data_offsets = span }
-    offset = span[2]
-  end
-  local text = json.encode(header)
-  files.write(path, function(write)
-    write(string.pack("<s8", text .. (" "):rep(-#text % 8)))
-    for _, name in ipairs(names) do
-      write(tensors[name]:bytes())
+  safetensors.stream(path, tensors, function(append)
+    for _, name in ipairs(errors.names(tensors)) do
+      append(name, tensors[name]:bytes())
     end
   end)
 end
@@ -184,7 +179,7 @@ function safetensors.save(path, tensors)
   path = options.value("safetensors.save: the path", path, options.PATH)
   options.value("safetensors.save: the tensors", tensors, { "table", required = true })
   for name, tensor in pairs(tensors) do
-    if type(name) ~= "string" or not Tensor.is(tensor) or not WIDTHS[tensor.dtype:upper()] then
+    if type(name) ~= "string" or not Tensor.is(tensor) or not WIDTHS[tensor.dtype] then
       errors.raise("safetensors.save: %s must name a float or integer tensor", errors.show(name))
     end
   end

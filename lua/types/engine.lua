@@ -82,9 +82,8 @@ function core.size_of(dtype, shape) end
 ---@field vacate fun(self)
 ---@field is_filled fun(self): boolean
 ---@field size fun(self): integer
----@field write fun(self, bytes: string)
+---@field write fun(self, bytes: string, offset?: integer)
 ---@field read fun(self, offset?: integer, length?: integer): string
----@field read_file fun(self, path: string, offset: integer)
 ---@field move fun(self, device: string)
 ---@field copy_from fun(self, source: npp.core.Tensor)
 ---@field set_gradient fun(self, gradient?: npp.core.Tensor)

@@ -18,6 +18,7 @@ void npp_bind_numbers(lua_State *L);
 void npp_bind_graph(lua_State *L);
 void npp_bind_program(lua_State *L);
 void npp_bind_json(lua_State *L);
+void npp_bind_reader(lua_State *L);
 void npp_bind_regex(lua_State *L);
 void npp_bind_system(lua_State *L);
 void npp_bind_tokenizer(lua_State *L);

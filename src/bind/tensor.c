@@ -94,16 +94,20 @@ static int byte_count(lua_State *L) {
     return 1;
 }
 
+/* write(bytes) fills it; write(bytes, offset) fills a part. */
 static int write_bytes(lua_State *L) {
     NppTensor *tensor = check_filled(L, 1);
     size_t length = 0;
     const char *bytes = luaL_checklstring(L, 2, &length);
-    if (length != npp_tensor_bytes(tensor)) {
-        return luaL_error(L, "the tensor has %I bytes, not %I",
-                          (lua_Integer)npp_tensor_bytes(tensor), (lua_Integer)length);
+    size_t total = npp_tensor_bytes(tensor);
+    size_t offset = (size_t)luaL_optinteger(L, 3, 0);
+    luaL_argcheck(L, offset <= total, 3, "out of range");
+    if (lua_isnoneornil(L, 3) ? length != total : length > total - offset) {
+        return luaL_error(L, "the tensor has %I bytes, not %I", (lua_Integer)total,
+                          (lua_Integer)(offset + length));
     }
     NppError error;
-    return npp_tensor_write(tensor, 0, bytes, length, &error) ? 0 : npp_bind_raise(L, &error);
+    return npp_tensor_write(tensor, offset, bytes, length, &error) ? 0 : npp_bind_raise(L, &error);
 }
 
 static int read_bytes(lua_State *L) {
@@ -120,14 +124,6 @@ static int read_bytes(lua_State *L) {
     }
     luaL_pushresultsize(&buffer, length);
     return 1;
-}
-
-static int read_file(lua_State *L) {
-    NppError error;
-    return npp_tensor_read_file(check_filled(L, 1), luaL_checkstring(L, 2), luaL_checkinteger(L, 3),
-                                &error)
-               ? 0
-               : npp_bind_raise(L, &error);
 }
 
 static int move(lua_State *L) {
@@ -175,17 +171,11 @@ static void release_tensor(void *tensor) {
 }
 
 static const luaL_Reg methods[] = {
-    {"allocate", allocate},
-    {"vacate", vacate},
-    {"size", byte_count},
-    {"write", write_bytes},
-    {"read", read_bytes},
-    {"read_file", read_file},
-    {"move", move},
-    {"copy_from", copy_from},
-    {"set_gradient", set_gradient},
-    {"is_filled", is_filled},
-    {NULL, NULL},
+    {"allocate", allocate},   {"vacate", vacate},
+    {"size", byte_count},     {"write", write_bytes},
+    {"read", read_bytes},     {"move", move},
+    {"copy_from", copy_from}, {"set_gradient", set_gradient},
+    {"is_filled", is_filled}, {NULL, NULL},
 };
 
 const NppHandleType npp_tensor_handle = {"tensor", release_tensor, methods};

@@ -1,10 +1,7 @@
 /* Tensors that outlive a step. */
 #include "tensor/tensor.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <string.h>
-#include <unistd.h>
 
 enum { STAGING_BYTES = 8 << 20 };
 
@@ -102,35 +99,18 @@ bool npp_tensor_move(NppTensor *tensor, NppDevice *device, NppError *error) {
     return true;
 }
 
-/* Reads rather than maps: a file that is cut short under us is then an error, not a crash, and its
- * pages never count as ours. Without `staging` the bytes go straight to the tensor. */
-static bool read_pieces(NppTensor *tensor, int file, int64_t offset, char *staging,
-                        NppError *error) {
-    size_t bytes = npp_tensor_bytes(tensor);
-    for (size_t done = 0; done < bytes;) {
-        char *target = staging ? staging : (char *)tensor->data + done;
-        ssize_t got = pread(file, target, piece_bytes(bytes - done), offset + (int64_t)done);
-        if (got <= 0) {
-            return npp_fail(error, "%s", got ? strerror(errno) : "the file is cut short");
-        }
-        if (staging && !npp_tensor_write(tensor, done, staging, (size_t)got, error)) {
-            return false;
-        }
-        done += (size_t)got;
+bool npp_tensor_fill(NppTensor *tensor, size_t offset, size_t bytes, NppReader *reader,
+                     NppError *error) {
+    if (tensor->device->backend->on_host && !tensor->offload) {
+        return npp_reader_read(reader, (char *)tensor->data + offset, bytes, error);
     }
-    return true;
-}
-
-bool npp_tensor_read_file(NppTensor *tensor, const char *path, int64_t offset, NppError *error) {
-    int file = open(path, O_RDONLY | O_CLOEXEC);
-    if (file < 0) {
-        return npp_fail(error, "%s: %s", path, strerror(errno));
+    char *staging = malloc(piece_bytes(bytes) + 1);
+    bool ok = staging || npp_fail(error, "not enough memory");
+    for (size_t done = 0; ok && done < bytes; done += STAGING_BYTES) {
+        size_t piece = piece_bytes(bytes - done);
+        ok = npp_reader_read(reader, staging, piece, error) &&
+             npp_tensor_write(tensor, offset + done, staging, piece, error);
     }
-    bool direct = tensor->device->backend->on_host && !tensor->offload;
-    char *staging = direct ? NULL : malloc(STAGING_BYTES);
-    bool ok = direct || staging ? read_pieces(tensor, file, offset, staging, error)
-                                : npp_fail(error, "not enough memory");
     free(staging);
-    close(file);
-    return ok || npp_fail(error, "%s: %s", path, error->message);
+    return ok;
 }

@@ -3,6 +3,7 @@
 #define NPP_TENSOR_H
 
 #include "device/device.h"
+#include "io/reader.h"
 #include "tensor/type.h"
 
 typedef struct NppTensor NppTensor;
@@ -42,8 +43,9 @@ bool npp_tensor_write(NppTensor *tensor, size_t offset, const void *host, size_t
                       NppError *error);
 bool npp_tensor_read(const NppTensor *tensor, size_t offset, void *host, size_t bytes,
                      NppError *error);
-/* Fills it from the bytes of a file, holding only a few of them on the host at a time. */
-bool npp_tensor_read_file(NppTensor *tensor, const char *path, int64_t offset, NppError *error);
+/* Fills a range of its bytes, holding only a few of them on the host at a time. */
+bool npp_tensor_fill(NppTensor *tensor, size_t offset, size_t bytes, NppReader *reader,
+                     NppError *error);
 
 static inline bool npp_tensor_is_filled(const NppTensor *tensor) {
     return tensor->data || tensor->offload;

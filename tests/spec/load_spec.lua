@@ -235,7 +235,6 @@ describe("npp.load", function()
     ["'hidden_act' cannot be 'mish'"] = { hidden_act = "mish" },
     ["'rope_type' cannot be 'longrope'"] = { rope_scaling = { rope_type = "longrope" } },
     ["'partial_rotary_factor'"] = { partial_rotary_factor = 0.5 },
-    ["'quantization_config' is not supported"] = { quantization_config = { bits = 4 } },
     ["names LlamaForSequenceClassification"] = {
       architectures = { "LlamaForSequenceClassification" },
     },

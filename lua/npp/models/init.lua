@@ -35,9 +35,7 @@ end
 ---@return npp.Family
 function models.build(config)
   local family = find_family(config)
-  if config.quantization_config then
-    errors.raise "'quantization_config' is not supported: load the float checkpoint with `quantize`"
-  elseif config.is_causal == false then
+  if config.is_causal == false then
     errors.raise "'is_causal' = false is not supported"
   end
   for _, name in ipairs(errors.names(family.config)) do

@@ -2,7 +2,7 @@
 local Tensor = require "npp.tensor"
 local methods = require "npp.methods"
 local ops = require "npp.ops"
-local safetensors = require "npp.safetensors"
+local stored_tensors = require "npp.checkpoint.stored"
 
 ---@class npp.Parameter
 ---@field name string as in the checkpoint, or in PEFT's file less "base_model.model."
@@ -11,7 +11,7 @@ local safetensors = require "npp.safetensors"
 ---@field tensor npp.Tensor it has no memory until `load`
 ---@field grad? npp.Tensor its tensor's, while that is trainable
 ---@field stored? npp.StoredTensor
----@field transposed? boolean whether the checkpoint has it as [in, out]
+---@field transposed? boolean whether a checkpoint has its floats as [in, out]
 ---@field quantizable? boolean
 ---@field tied? npp.Parameter the earlier parameter that has the same values
 ---@field loaded? boolean
@@ -63,11 +63,24 @@ function Parameter:unload()
   end
 end
 
+---@param parameter npp.Parameter
+---@param dtype string
+---@return boolean
+local function is_transposed(parameter, dtype)
+  return parameter.transposed == true and Tensor.KINDS[dtype] ~= "quantized"
+end
+
+---@param dtype string
+---@return integer[] shape that it has in a checkpoint, if it has this type there
+function Parameter:stored_shape(dtype)
+  return is_transposed(self, dtype) and { self.shape[2], self.shape[1] } or self.shape
+end
+
 ---The checkpoint's values, in their stored type, on this parameter's device.
 ---@return npp.Tensor
 function Parameter:read_stored()
-  local tensor = safetensors.read(assert(self.stored), self.tensor.device)
-  if not self.transposed then
+  local tensor = stored_tensors.read(assert(self.stored), self.tensor.device)
+  if not is_transposed(self, tensor.dtype) then
     return tensor
   end
   local as_stored <close> = tensor
@@ -88,10 +101,14 @@ end
 
 ---@return integer bytes that its device needs beside it while it is read and converted
 function Parameter:staging_bytes()
-  local copies = self.transposed and 2 or self.stored.dtype ~= self.dtype and 1 or 0
-  local read = copies * self.stored.bytes
-  if copies > 0 and self.tensor.offload then -- the result is on the device for a moment too
-    return math.max(read, self.stored.bytes + self.tensor:size())
+  local stored = assert(self.stored)
+  local copies = is_transposed(self, stored.dtype) and 2 or stored.dtype ~= self.dtype and 1 or 0
+  local read = copies * stored.bytes
+  if stored.quantized then
+    read = stored.bytes + stored.quantized.bytes
+  end
+  if read > 0 and self.tensor.offload then -- the result is on the device for a moment too
+    return math.max(read, stored.bytes + self.tensor:size())
   end
   return read
 end
@@ -106,7 +123,7 @@ function Parameter:load()
   end
   local stored = assert(self.stored)
   if self:staging_bytes() == 0 then
-    safetensors.read_into(stored, self.tensor)
+    stored_tensors.read_into(stored, self.tensor)
     self.loaded = true
   else
     local values <close> = self:read_stored()

@@ -1,0 +1,167 @@
+-- The weights of a checkpoint, in one file or in shards: found by name, and read on demand.
+local Tensor = require "npp.tensor"
+local bitsandbytes = require "npp.checkpoint.bitsandbytes"
+local core = require "npp.core"
+local errors = require "npp.errors"
+local pytorch = require "npp.checkpoint.pytorch"
+local safetensors = require "npp.safetensors"
+local stored_tensors = require "npp.checkpoint.stored"
+
+---@class npp.Checkpoint
+---@field private name string
+---@field private prefix string
+---@field private stored table<string, npp.StoredTensor>
+---@field private claimed table<string, boolean>
+local Checkpoint = {}
+Checkpoint.__index = Checkpoint
+
+---Describes the tensors of one file, in the format that its name says.
+---@param path string
+---@return table<string, npp.StoredTensor>
+function Checkpoint.index(path)
+  return (path:find "%.safetensors$" and safetensors or pytorch).index(path)
+end
+
+---@param source npp.Source
+---@param listing string the file that says which shard holds each tensor
+---@return table<string, npp.StoredTensor>
+local function read_shards(source, listing)
+  local weight_map = assert(source:json(listing)).weight_map
+  if type(weight_map) ~= "table" then
+    errors.raise("%s: 'weight_map' is missing", source:path(listing))
+  end
+  local shards, stored = {}, {}
+  for _, name in ipairs(errors.names(weight_map)) do
+    local file = weight_map[name]
+    shards[file] = shards[file] or Checkpoint.index(source:path(file))
+    stored[name] = shards[file][name]
+      or errors.raise("%s lacks '%s', which %s promises", source:path(file), name, listing)
+  end
+  return stored
+end
+
+-- In the order that transformers prefers them. Only the first that is there is downloaded.
+local FILES = {
+  "model.safetensors",
+  "model.safetensors.index.json",
+  "pytorch_model.bin",
+  "pytorch_model.bin.index.json",
+}
+
+---@param source npp.Source
+---@return table<string, npp.StoredTensor>
+local function read_headers(source)
+  local first_reason
+  for _, file in ipairs(FILES) do
+    local path, reason = source:find(file)
+    if path then
+      return file:find "%.json$" and read_shards(source, file) or Checkpoint.index(path)
+    end
+    first_reason = first_reason or reason
+  end
+  error(("%s, nor %s"):format(first_reason, table.concat(FILES, ", nor ", 2)), 0)
+end
+
+---Reads the headers.
+---@param source npp.Source
+---@param prefix string that a checkpoint saved without its head leaves off its names: "model"
+---@param quantization npp.Quantization? what config.json says
+---@return npp.Checkpoint
+function Checkpoint.open(source, prefix, quantization)
+  local stored = read_headers(source)
+  local matrices = bitsandbytes.gather(stored)
+  for _, matrix in ipairs(matrices) do
+    if matrix.dtype ~= (quantization and quantization.dtype) then
+      local said = quantization and "'quantization_config' says " .. quantization.dtype
+        or "config.json has no 'quantization_config'"
+      errors.raise("%s: '%s' is %s, but %s", matrix.path, matrix.name, matrix.dtype, said)
+    end
+  end
+  if quantization and #matrices == 0 then
+    errors.raise(
+      "%s: no weight is quantized; take 'quantization_config' out of config.json",
+      source.name
+    )
+  end
+  local self = { name = source.name, prefix = prefix .. ".", stored = stored, claimed = {} }
+  return setmetatable(self, Checkpoint)
+end
+
+---The checkpoint that transformers would save for a config. It has no files, so it serves to plan.
+---@param source npp.Source
+---@param config table
+---@param net npp.Net
+---@param quantization npp.Quantization?
+---@return npp.Checkpoint
+function Checkpoint.assume(source, config, net, quantization)
+  local float = stored_tensors.TORCH_TYPES[config.dtype or config.torch_dtype]
+  float = Tensor.KINDS[float] == "float" and float or "f32"
+  local stored = {}
+  local function add(parameter, dtype)
+    local shape = parameter:stored_shape(dtype)
+    local name, bytes = parameter.name, core.size_of(dtype, shape)
+    stored[name] = { name = name, dtype = dtype, shape = shape, bytes = bytes }
+  end
+  for _, unit in ipairs(net.units) do
+    for _, parameter in ipairs(unit.parameters) do
+      if not parameter.tied then
+        add(parameter, float)
+      end
+    end
+    for _, module in ipairs(unit.modules) do
+      if quantization and bitsandbytes.converts(quantization, module) then
+        add(module.weight, quantization.dtype)
+      end
+    end
+  end
+  local self = { name = source.name, prefix = ".", stored = stored, claimed = {} }
+  return setmetatable(self, Checkpoint)
+end
+
+---@param parameter npp.Parameter
+---@return npp.StoredTensor? stored nil if the checkpoint has no such tensor
+function Checkpoint:find(parameter)
+  local name = parameter.name
+  local has_prefix = name:sub(1, #self.prefix) == self.prefix
+  local stored = self.stored[name] or has_prefix and self.stored[name:sub(#self.prefix + 1)]
+  if not stored then
+    return nil
+  end
+  local kind = Tensor.KINDS[stored.dtype]
+  local found = table.concat(stored.shape, ", ")
+  local wanted = table.concat(parameter:stored_shape(stored.dtype), ", ")
+  if kind ~= "float" and kind ~= "quantized" then
+    errors.raise("%s: '%s' is %s, not f32, bf16 or f16", stored.path, name, stored.dtype)
+  elseif found ~= wanted then
+    errors.raise("%s: '%s' is [%s], but config.json implies [%s]", stored.path, name, found, wanted)
+  end
+  self.claimed[stored.name] = true
+  local must_be_float = kind == "quantized" and not parameter.quantizable -- the head
+  return must_be_float and stored_tensors.dequantized(stored) or stored
+end
+
+---Like `find`, for a tensor that must be there.
+---@param parameter npp.Parameter
+---@return npp.StoredTensor
+function Checkpoint:get(parameter)
+  local absent = ("%s: the weights lack '%s'"):format(self.name, parameter.name)
+  return errors.check(self:find(parameter), absent)
+end
+
+-- Masks and tables that older versions of transformers saved, and that follow from the config.
+local BUFFERS = { "%.attn%.bias$", "%.attn%.masked_bias$", "%.rotary_emb%.inv_freq$" }
+
+---@return string[] names of the weights that nothing has asked for
+function Checkpoint:unclaimed()
+  local names = {}
+  for _, name in ipairs(errors.names(self.stored)) do
+    local expected = self.claimed[name]
+    for _, pattern in ipairs(BUFFERS) do
+      expected = expected or name:find(pattern) ~= nil
+    end
+    names[#names + 1] = not expected and name or nil
+  end
+  return names
+end
+
+return Checkpoint

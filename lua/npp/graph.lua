@@ -15,6 +15,8 @@ local scope = require "npp.scope"
 ---@field extents table<string, integer>
 ---@field inputs table<string, { value: npp.Tensor, feeder: npp.Feeder }>
 ---@field private training? boolean
+---@field private sketch? string the one device of a graph that is recorded only for its costs. Each
+---  `use_device` starts a stage there, and tensors are stood in for, wherever they are.
 ---@field observer? npp.Additivity is told each op
 ---@field private handle npp.core.Graph
 ---@field private leaves table<npp.Tensor, integer>
@@ -28,14 +30,16 @@ end
 
 ---Hold it in a `<close>` variable: programs compiled from it stay usable.
 ---@param device string where the first stage runs
----@param settings? { training?: boolean, extents?: table<string, integer> }
+---@param settings? { training?: boolean, extents?: table<string, integer>, sketch?: string }
 ---@return npp.Graph
 function Graph.new(device, settings)
   settings = settings or {}
+  device = settings.sketch or device
   local self = setmetatable({
     handle = core.graph(device, settings.training),
     devices = { device },
     training = settings.training,
+    sketch = settings.sketch,
     extents = settings.extents or {},
     differentiated = false,
     inputs = {},
@@ -67,7 +71,8 @@ end
 ---What follows runs on this device. A change of device starts a stage.
 ---@param device string
 function Graph:use_device(device)
-  if device ~= self.devices[#self.devices] then
+  if self.sketch or device ~= self.devices[#self.devices] then
+    device = self.sketch or device
     self.handle:stage(device)
     table.insert(self.devices, device)
   end
@@ -101,6 +106,15 @@ function Graph:input(name, dtype, shape, feeder)
   return self.inputs[name].value
 end
 
+---@param tensor npp.Tensor
+---@param device string
+---@return npp.core.Tensor declared like it, but there
+local function stand_in(tensor, device)
+  local handle = core.tensor(device, tensor.dtype, tensor.shape)
+  handle:set_gradient(tensor.grad and core.tensor(device, "f32", tensor.shape))
+  return handle
+end
+
 ---@private
 ---@param tensor npp.Tensor
 ---@return integer
@@ -110,7 +124,9 @@ function Graph:id_of(tensor)
   elseif self.training and tensor.origin then
     errors.raise "no gradient passes through a tensor computed outside the step; compute it inside"
   elseif not self.leaves[tensor] then
-    self.leaves[tensor] = self.handle:tensor(tensor:storage())
+    local handle = tensor:storage()
+    self.leaves[tensor] =
+      self.handle:tensor(self.sketch and stand_in(tensor, self.sketch) or handle)
     self.trainable[#self.trainable + 1] = tensor.grad and tensor or nil
   end
   return self.leaves[tensor]

@@ -52,6 +52,14 @@ function Program:arenas(count, schedule)
   return self.handle:arenas(self:actions(schedule, count), count)
 end
 
+---A segment is one stage's forward part, or its backward part. They count in the order in which a
+---micro-batch meets them.
+---@return npp.core.Segment[]
+---@return npp.core.Pool[] pools what each micro-batch holds from one segment to another
+function Program:profile()
+  return self.handle:profile()
+end
+
 ---@class npp.TimedAction
 ---@field phase "forward"|"backward"
 ---@field stage integer

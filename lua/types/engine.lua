@@ -11,7 +11,7 @@ local core = {}
 ---@field kind "cpu"|"cuda"
 ---@field description string
 ---@field compute string its fastest type
----@field threads integer that the CPU devices of a run divide between them
+---@field threads integer that the CPU devices of a run divide between them; a GPU's multiprocessors
 ---@field capacity integer
 ---@field bytes integer
 ---@field arena_bytes integer the part of `bytes` that is the arena
@@ -115,7 +115,15 @@ function core.offloaded_bytes(on_disk) end
 ---@field compile fun(self, outputs: integer[]): npp.core.Program
 ---@field close fun(self)
 
+---Its other fields are the kinds of work in src/graph/profile.h.
+---@class npp.core.Segment
+---@field scratch_bytes integer
+---@field [string] number
+
+---@alias npp.core.Pool { first: integer, last: integer, bytes: integer }
+
 ---@class npp.core.Program
+---@field profile fun(self): npp.core.Segment[], npp.core.Pool[]
 ---@field arenas fun(self, actions: npp.Action[], micro_batches: integer): table<string, integer>
 ---@field run fun(self, actions: table, feeds: table, interruptible: boolean): string[][], number[]
 ---@field close fun(self)

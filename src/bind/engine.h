@@ -3,7 +3,7 @@
 #define NPP_BIND_ENGINE_H
 
 #include "bind/bind.h"
-#include "graph/graph.h"
+#include "graph/program.h"
 
 extern const NppHandleType npp_tensor_handle, npp_graph_handle;
 
@@ -17,5 +17,7 @@ NppId npp_check_value(lua_State *L, int index, const NppGraph *graph);
 
 /* graph:compile(outputs) -> program */
 int npp_bind_compile(lua_State *L);
+/* program:profile() -> the work of each segment, and the pools */
+int npp_bind_profile(lua_State *L, const NppProgram *program);
 
 #endif

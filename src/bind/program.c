@@ -187,11 +187,16 @@ static int run(lua_State *L) {
     return 2;
 }
 
+static int profile(lua_State *L) {
+    return npp_bind_profile(L, npp_handle_check(L, PROGRAM, &program_handle));
+}
+
 static void release_program(void *program) {
     npp_program_free(program);
 }
 
-static const luaL_Reg methods[] = {{"arenas", arenas}, {"run", run}, {NULL, NULL}};
+static const luaL_Reg methods[] = {
+    {"arenas", arenas}, {"profile", profile}, {"run", run}, {NULL, NULL}};
 static const NppHandleType program_handle = {"program", release_program, methods};
 
 void npp_bind_program(lua_State *L) {

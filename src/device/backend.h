@@ -20,7 +20,7 @@ typedef struct {
     size_t capacity;      /* bytes that `alloc` could still give when the device was opened */
     NppDtype compute;     /* the fastest type here: what dtype = "auto" means */
     char description[96]; /* for people: the processor, and the kernels chosen for it */
-    int threads;          /* on the host: how many the devices of a run divide between them */
+    int threads;          /* that the host's devices in a run divide; a GPU's multiprocessors */
 } NppUnit;
 
 /* A run uses `count` devices of one kind, and this device is number `index` among them, from 0.

@@ -1,6 +1,7 @@
 /* The table of open devices. */
 #include "device/device.h"
 
+#include "device/described.h"
 #include "device/plugin.h"
 
 #include <string.h>
@@ -10,25 +11,29 @@
 static NppDevice devices[NPP_MAX_DEVICES];
 static int device_count;
 
-static bool open_device(NppDevice *device, const char *name, NppError *error) {
+static NppUnit *open_unit(const char *name, NppError *error) {
     size_t kind_length = strcspn(name, ":");
     const char *digits = name + kind_length + (name[kind_length] != '\0');
     size_t digit_count = strspn(digits, "0123456789");
     if (kind_length > 8 || digit_count < 1 || digit_count > 2 || digits[digit_count] ||
         (digit_count == 2 && digits[0] == '0')) {
-        return npp_fail(error, "a device is named as in \"cpu:0\" or \"cuda:1\"");
+        npp_error_set(error, "a device is named as in \"cpu:0\" or \"cuda:1\"");
+        return NULL;
     }
     char kind[9] = "";
     memcpy(kind, name, kind_length);
-    *device = (NppDevice){.backend = npp_backend_find(kind, error)};
+    const NppBackend *backend = npp_backend_find(kind, error);
+    return backend ? backend->open((int)strtol(digits, NULL, 10), error) : NULL;
+}
+
+static bool open_device(NppDevice *device, const char *name, NppError *error) {
+    NppUnit *unit =
+        npp_described_is(name) ? npp_described_open(name, error) : open_unit(name, error);
+    if (!unit) {
+        return false;
+    }
+    *device = (NppDevice){.backend = unit->backend, .unit = unit};
     (void)snprintf(device->name, sizeof device->name, "%s", name);
-    if (!device->backend) {
-        return false;
-    }
-    device->unit = device->backend->open((int)strtol(digits, NULL, 10), error);
-    if (!device->unit) {
-        return false;
-    }
     device->worker = npp_worker_new(error);
     if (!device->worker) {
         device->backend->close(device->unit);

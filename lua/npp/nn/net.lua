@@ -78,7 +78,8 @@ end
 
 ---Records every unit on its device, and then `finish` on the last.
 ---@param pass npp.Pass
----@param recompute boolean whether blocks keep only their input for the backward pass
+---@param recompute boolean|table<string, true> whether blocks keep only their input for the backward
+---  pass; or the names of those that do
 ---@param finish fun(state: npp.State): any ...
 ---@return any ... what `finish` returns
 function Net:record(pass, recompute, finish)
@@ -88,10 +89,10 @@ function Net:record(pass, recompute, finish)
   end)
   self.pass = pass
   return pass.graph:record(function()
-    local state = {}
+    local state, named = {}, type(recompute) == "table" and recompute or {}
     for _, unit in ipairs(self.units) do
       pass.graph:use_device(unit.device)
-      pass.graph:set_recompute(recompute and #unit.modules > 1)
+      pass.graph:set_recompute(recompute == true and #unit.modules > 1 or named[unit.name] == true)
       unit.forward(state, pass)
     end
     pass.graph:set_recompute(false)

@@ -88,6 +88,7 @@ static bool describe(NppUnit *unit, NppError *error) {
     int architecture = 10 * properties.major + properties.minor;
     (void)snprintf(unit->description, sizeof unit->description, "%.72s, sm_%d", properties.name,
                    architecture);
+    unit->threads = properties.multiProcessorCount;
     unit->compute = architecture >= FIRST_WITH_BF16 ? NPP_BF16 : NPP_F16;
     /* The PTX would load there, but it lacks the kernels that Hopper is given. */
     if (architecture == HOPPER && !NPP_BUILT_FOR_HOPPER) {

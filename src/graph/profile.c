@@ -1,0 +1,80 @@
+/* Counts a segment's work from the shapes of its launches. */
+#include "graph/profile.h"
+
+const char *const npp_work_names[NPP_WORK_COUNT] = {"products",  "weights",  "thin",
+                                                    "attention", "elements", "launches"};
+
+enum { THIN_SIZE = 64 };
+
+static double count(const NppView *view) {
+    return view->present ? (double)npp_view_count(view) : 0;
+}
+
+/* Each of `tokens` rows meets every element of `weight` once. */
+static void add_product(double *work, int64_t tokens, const NppView *weight) {
+    int64_t least = weight->rows < weight->cols ? weight->rows : weight->cols;
+    bool is_thin = least <= THIN_SIZE && weight->dtype == NPP_F32;
+    work[is_thin ? NPP_WORK_THIN : NPP_WORK_PRODUCTS] += (double)tokens * count(weight);
+    work[NPP_WORK_WEIGHTS] += is_thin ? 0 : count(weight);
+}
+
+static void add_launch(double *work, const NppLaunch *launch) {
+    const NppView *in = launch->in, *out = launch->out;
+    work[NPP_WORK_LAUNCHES] += 1;
+    switch (launch->op) {
+    case NPP_OP_LINEAR:
+        add_product(work, in[0].rows, &in[1]);
+        work[NPP_WORK_THIN] += (double)in[0].rows * count(&in[4]);
+        break;
+    case NPP_OP_LINEAR_DX:
+        add_product(work, in[0].rows, &in[1]);
+        break;
+    case NPP_OP_LINEAR_DW:
+        add_product(work, in[0].rows, &out[0]);
+        break;
+    case NPP_OP_ATTENTION: /* the scores, and the weighted values */
+        work[NPP_WORK_ATTENTION] += 2 * count(&in[0]);
+        break;
+    case NPP_OP_ATTENTION_BACK: /* the scores again, and four gradients */
+        work[NPP_WORK_ATTENTION] += 5 * count(&in[0]);
+        break;
+    case NPP_OP_TOKEN_LOGPROBS:
+        for (int i = 0; i < 2 && out[i].present; i++) {
+            add_product(work, in[0].rows, &in[1]);
+        }
+        work[NPP_WORK_ELEMENTS] += 2 * (double)in[0].rows * (double)in[1].rows;
+        break;
+    case NPP_OP_GATHER:
+        work[NPP_WORK_ELEMENTS] += 2 * count(&out[0]);
+        break;
+    default:
+        work[NPP_WORK_ELEMENTS] += count(&out[0]) + count(&out[1]);
+        for (int i = 0; i < NPP_MAX_INPUTS; i++) {
+            work[NPP_WORK_ELEMENTS] += count(&in[i]);
+        }
+    }
+}
+
+static void add_buffer(NppProfile *profile, const NppProgram *program, int index) {
+    const NppBuffer *buffer = &program->buffers.items[index];
+    if (index && buffer->pool < 0 && buffer->offset + buffer->bytes > profile->scratch_bytes) {
+        profile->scratch_bytes = buffer->offset + buffer->bytes;
+    }
+}
+
+NppProfile npp_profile_segment(const NppProgram *program, int segment) {
+    NppProfile profile = {0};
+    const NppSegment *steps = &program->segments[segment];
+    for (int s = steps->first_step; s < steps->end_step; s++) {
+        const NppStep *step = &program->steps.items[s];
+        if (step->kind == NPP_STEP_LAUNCH) {
+            NppLaunch launch = npp_program_launch(program, step->node, NULL);
+            add_launch(profile.work, &launch);
+        }
+        add_buffer(&profile, program, step->workspace);
+        for (int i = 0; i < NPP_MAX_OUTPUTS; i++) {
+            add_buffer(&profile, program, step->out[i]);
+        }
+    }
+    return profile;
+}

@@ -78,6 +78,32 @@ def load_model(folder, quantize=None, double_quant=False):
     return model, sorted(weights)
 
 
+def load_saved(folder):
+    """A saved checkpoint, float or quantized, that computes in f32. No weight may be missing or
+    left over. Quantized layers become float ones that hold bitsandbytes' dequantized values."""
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        device_map={"": "cpu"},
+        output_loading_info=True,
+    )
+    if any(report.values()):
+        sys.exit(f"{folder}: {report}")
+    for path, module in list(model.named_modules()):
+        if isinstance(module, bnb.nn.Linear8bitLt):
+            values = bnb.functional.int8_vectorwise_dequant(module.weight.data, module.weight.SCB)
+        elif isinstance(module, bnb.nn.Linear4bit):
+            module.weight.quant_state.dtype = torch.float32
+            values = bnb.functional.dequantize_4bit(module.weight.data, module.weight.quant_state)
+        else:
+            continue
+        plain = torch.nn.Linear(module.in_features, module.out_features, bias=False)
+        plain.weight.data, plain.bias = values, module.bias
+        model.set_submodule(path, plain)
+    return model.eval()
+
+
 def collate(rows):
     """Pads on the right. The first label of a row is never a target, yet Trainer counts it in
     GPT-2's divisor (and not in the other families'), so it is masked here."""

@@ -20,6 +20,8 @@ void npp_bind_program(lua_State *L);
 void npp_bind_json(lua_State *L);
 void npp_bind_reader(lua_State *L);
 void npp_bind_regex(lua_State *L);
+void npp_bind_unicode(lua_State *L);
+void npp_bind_sampling(lua_State *L);
 void npp_bind_system(lua_State *L);
 void npp_bind_tokenizer(lua_State *L);
 

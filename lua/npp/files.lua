@@ -14,6 +14,12 @@ function files.expand(path)
   return path
 end
 
+---Not /tmp, nor the TMPDIR that batch systems point at it: that is often held in memory.
+---@return string folder for large files that end with the process
+function files.scratch_folder()
+  return (os.getenv "NPP_SCRATCH_DIR" or ""):match ".+" or "/var/tmp"
+end
+
 ---@param path string
 ---@return string
 function files.read(path)

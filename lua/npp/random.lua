@@ -22,17 +22,4 @@ function random.of_name(seed, name)
   return seed >> 32
 end
 
----@generic T
----@param list T[]
----@param seed integer
----@return T[] copy in a random order
-function random.shuffled(list, seed)
-  local copy = table.move(list, 1, #list, 1, {})
-  for i = #copy, 2, -1 do
-    local j = (random.mix(seed, i) >> 1) % i + 1
-    copy[i], copy[j] = copy[j], copy[i]
-  end
-  return copy
-end
-
 return random

@@ -68,6 +68,9 @@ int luaopen_npp_core(lua_State *L) {
     npp_bind_graph(L);
     npp_bind_program(L);
     npp_bind_json(L);
+    npp_bind_input(L);
+    npp_bind_csv(L);
+    npp_bind_spool(L);
     npp_bind_reader(L);
     npp_bind_regex(L);
     npp_bind_unicode(L);

@@ -68,7 +68,8 @@ describe("peft loads our adapter and gives our numbers:", function()
       local rows = {}
       for i, row in
         ipairs(
-          is_real and npp.data.from(TEXTS, { tokenizer = model.tokenizer }).rows or fixtures.rows
+          is_real and npp.data.from(TEXTS, { tokenizer = model.tokenizer }):batches(#TEXTS)()
+            or fixtures.rows
         )
       do
         rows[i] = { input_ids = row.input_ids, labels = row.labels or row.input_ids }

@@ -53,7 +53,7 @@ describe("npplua", function()
         "did you mean 'quantize'?",
         "has no file config.json",
         "the model has no 'v_prj'",
-        "CMakeLists.txt, line 1: expected JSON Lines",
+        "CMakeLists.txt, line 1: text needs the option 'tokenizer'",
         "unexpected symbol near '='",
         "trainable: 12",
         "model.layers.0-2",

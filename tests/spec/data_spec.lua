@@ -12,8 +12,8 @@ end
 
 local function ids_of(data)
   local ids = {}
-  for i, row in ipairs(data.rows) do
-    ids[i] = row.input_ids
+  for i = 1, #data do
+    ids[i] = data:row(i).input_ids
   end
   return ids
 end
@@ -53,7 +53,7 @@ describe("npp.data", function()
     local row = load(
       '{"input_ids": [9, 5, 6, 9], "labels": [9, -100, 6, 9], '
         .. '"attention_mask": [0, 1, 1, 0], "w": 2}'
-    ).rows[1]
+    ):row(1)
     assert.same({ { 5, 6 }, { -100, 6 }, 2 }, { row.input_ids, row.labels, row.w })
   end)
 
@@ -81,15 +81,13 @@ describe("npp.data", function()
 
   for message, line in pairs {
     ["invalid JSON"] = '{"text": "open',
-    ["expected JSON Lines"] = '"bare text"',
-    ["'input_ids' is missing or null; the row has: quote"] = '{"quote": "a", "text": null}',
-    ["'text' must be text, not 5"] = '{"text": 5}',
+    ["expected JSON"] = '"bare text"',
+    ["'text' is missing or null; the row has: quote"] = '{"quote": "a", "text": null}',
+    ["'text' must be text, not 5.5"] = '{"text": 5.5}',
     ["item 2 of 'input_ids' is 1.5"] = '{"input_ids": [1, 1.5]}',
     ["'input_ids' must be a list"] = '{"input_ids": "1 2"}',
     ["'attention_mask' must be 1s"] = '{"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]}',
-    ["'completion_mask' is not supported"] = '{"input_ids": [1, 2], "completion_mask": [0, 1]}',
     ["item 1 of 'labels' is null"] = '{"input_ids": [1, 2], "labels": [null, 2]}',
-    ["'position_ids' is not supported"] = '{"input_ids": [1, 2], "position_ids": [0, 0]}',
   } do
     it("names a bad line: " .. message, function()
       expect.failure(function()
@@ -107,7 +105,7 @@ describe("npp.data", function()
     end, "rows.jsonl has no rows")
     expect.failure(function()
       load "\255\254{\0"
-    end, "rows.jsonl is UTF-16")
+    end, "rows.jsonl, line 1")
     expect.failure(function()
       load '{"text": "caf\233"}'
     end, "rows.jsonl, line 1", "0xe9")

@@ -98,7 +98,7 @@ describe("padding with the EOS id", function()
         { input_ids = { EOS, EOS, 5, 9, 40, EOS }, attention_mask = { 0, 0, 1, 1, 1, 1 } }
       for _, row in ipairs { right, left } do
         fixtures.assert_step(plain, step(name, { row }), ROUNDING)
-        fixtures.assert_step(plain, step(name, npp.data.from({ row }).rows), ROUNDING)
+        fixtures.assert_step(plain, step(name, { npp.data.from({ row }):row(1) }), ROUNDING)
       end
     end)
   end
@@ -123,10 +123,10 @@ describe("padding with the EOS id", function()
     local model <close> = fixtures.model(folder)
     model:add_lora { r = 8, lora_alpha = 16, target_modules = "all-linear" }
     local data = npp.data.from({ "the end", "a longer row" }, { tokenizer = model.tokenizer })
-    fixtures.train(model, data.rows, { max_steps = 60, learning_rate = 0.02 })
+    fixtures.train(model, data:batches(2)(), { max_steps = 60, learning_rate = 0.02 })
     assert.equal("the end", model:generate("th", { max_new_tokens = 30 }))
     assert.equal("a longer row", model:generate("a ", { max_new_tokens = 30 }))
-    local ids = data.rows[1].input_ids
+    local ids = data:row(1).input_ids
     assert.equal(EOS, ids[#ids])
     assert.same(ids, model:generate({ ids[1], ids[2] }, { max_new_tokens = 30 }))
   end)
@@ -157,12 +157,6 @@ describe("rows side by side in a micro-batch", function()
       assert(math.abs(first.loss - second.loss) > 1e-3)
     end)
   end
-
-  it("cannot be packed by hand with position_ids, which would be ignored", function()
-    refused(function()
-      npp.data.from { { input_ids = { 5, 6, 7, 8 }, position_ids = { 0, 1, 0, 1 } } }
-    end, "row 1", "position_ids")
-  end)
 end)
 
 describe("truncation", function()
@@ -175,7 +169,7 @@ describe("truncation", function()
     end)
     assert.matches("2 of 3 rows", warnings)
     assert.same({ 1, 2 }, { #data, data.skipped })
-    assert.equal(3, #data.rows[1].input_ids)
+    assert.equal(3, #data:row(1).input_ids)
   end)
 
   it("to no targets at all is an error, never a loss of 0", function()

@@ -1,7 +1,9 @@
--- A Hub on the loopback interface, holding the model "acme/tiny". It serves from the spec's own
+-- A Hub on the loopback interface, holding the model "acme/tiny", and the same files as the data
+-- set `self.dataset`, whose card is `self.card`. It serves from the spec's own
 -- process while a child npplua runs, so a spec can watch and bend every answer.
 -- Like the real one, it redirects small files within itself and large ones to another origin.
 local files = require "npp.files"
+local json = require "npp.json"
 local shell = require "support.shell"
 local socket = require "socket"
 local url = require "socket.url"
@@ -60,6 +62,18 @@ local function refusal(status, code, commit)
   return { status = status, headers = headers, body = code }
 end
 
+function Hub:listing(commit)
+  if not self.commits[commit] then
+    return refusal(404, "RevisionNotFound")
+  end
+  local siblings = {}
+  for name in pairs(self.commits[commit]) do
+    siblings[#siblings + 1] = { rfilename = name }
+  end
+  local body = json.encode { sha = commit, siblings = siblings, cardData = self.card }
+  return { status = 200, headers = {}, body = body }
+end
+
 function Hub:answer(request)
   local commit, name = request.path:match "^/content/(%x+)/(.+)%?signature=secret$"
   if commit then
@@ -68,8 +82,13 @@ function Hub:answer(request)
     return with_range(request, content, { ETag = ('W/"%s"'):format(Hub.etag(content)) })
   end
   local revision
-  revision, name = request.path:match "^/acme/tiny/resolve/([^/]+)/(.+)$"
-  if not revision then
+  local dataset, listed = request.path:match "^/api/datasets/(.+)/revision/([^/]+)$"
+  if listed and dataset == self.dataset then
+    return self:listing(self.refs[url.unescape(listed)] or listed)
+  end
+  local repository
+  repository, revision, name = request.path:match "^/(.-)/resolve/([^/]+)/(.+)$"
+  if repository ~= (self.dataset and "datasets/" .. self.dataset or "acme/tiny") then
     return refusal(401, "RepoNotFound")
   end
   request.file, commit = url.unescape(name), self.refs[url.unescape(revision)] or revision

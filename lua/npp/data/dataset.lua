@@ -1,23 +1,71 @@
--- Rows that are ready to train on, in memory.
-local check_row = require("npp.data.rows").check
+-- Rows that are ready to train on. A data set never changes: its methods make new ones.
+local Store = require "npp.data.store"
+local core = require "npp.core"
 local errors = require "npp.errors"
 local methods = require "npp.methods"
 local options = require "npp.options"
+local pack = require "npp.data.packing"
 local random = require "npp.random"
+local records = require "npp.data.records"
+local rows = require "npp.data.rows"
+local scope = require "npp.scope"
+local show = require "npp.data.show"
+local shuffled = require "npp.data.order"
 
 ---@class npp.Dataset
 ---@field name string
----@field rows npp.Row[]
 ---@field skipped integer rows that were left out because they have no target
+---@field truncated integer rows that lost tokens to `max_length`
+---@field private preparer npp.Preparer
+---@field private store npp.Store
 local Dataset = { __name = "dataset" }
 Dataset.__index = Dataset
 
+local SEED = { "integer", default = 42 }
+local FUNCTION = { "function", required = true }
+local BATCHES = {
+  shuffle = { "boolean", default = false },
+  seed = SEED,
+  skip = { "integer", default = 0, min = 0 },
+}
+
 ---@param name string
----@param rows npp.Row[]
----@param skipped? integer
+---@param preparer npp.Preparer
+---@param produce fun(add: fun(made: npp.Row[], is_cut: boolean)) adds what each record became
+---@param pack_size? integer
 ---@return npp.Dataset
-function Dataset.new(name, rows, skipped)
-  return setmetatable({ name = name, rows = rows, skipped = skipped or 0 }, Dataset)
+function Dataset.collect(name, preparer, produce, pack_size)
+  local store, skipped, truncated, first_skipped = Store.new(), 0, 0, nil
+  local _ <close> = scope.on_exit(function(problem)
+    if problem then
+      store:discard()
+    end
+  end)
+  produce(function(made, is_cut)
+    for _, row in ipairs(made) do
+      if rows.has_target(row) then
+        records.at(row.place, store.add, store, row)
+        truncated = truncated + (is_cut and 1 or 0)
+      else
+        skipped, first_skipped = skipped + 1, first_skipped or row.place
+      end
+    end
+  end)
+  if store.count == 0 and skipped == 0 then
+    errors.raise("%s has no rows", name)
+  elseif store.count == 0 then
+    errors.raise("%s: no row has a target to learn; check the labels and max_length", name)
+  elseif skipped > 0 then
+    local text = "%s: skipped %d of %d rows, which have no target; the first is %s"
+    errors.warn(text, name, skipped, skipped + store.count, first_skipped)
+  end
+  local data = setmetatable({ name = name, preparer = preparer, store = store }, Dataset)
+  data.skipped, data.truncated = skipped, truncated
+  if pack_size then
+    data = data:pack(pack_size)
+    store:discard()
+  end
+  return data
 end
 
 ---Checks an argument that must be a data set whose every row the model can take, so that a bad one
@@ -30,90 +78,218 @@ function Dataset.check(value, label, model)
   if getmetatable(value) ~= Dataset then
     errors.raise("%s must come from npp.data.load or npp.data.from", label)
   end
-  for i, row in ipairs(value.rows) do
-    check_row(row, model, "row " .. i)
+  local ids, most_tokens = rows.limits(model)
+  for i = 1, #value do
+    local _, longest, largest = value.store:describe(i)
+    for _, piece in
+      ipairs((largest >= ids or longest > most_tokens) and rows.pieces(value:row(i)) or {})
+    do
+      rows.check(piece, model, "row " .. i)
+    end
   end
   return value
 end
 
-local BATCHES = {
-  shuffle = { "boolean", default = false },
-  seed = { "integer", default = 42 },
-  skip = { "integer", default = 0, min = 0 },
-}
-
 ---@param index integer
----@return npp.Row
+---@return npp.Row row a new table each time
 function Dataset:row(index)
   local range = { "integer", required = true, min = 1, max = #self }
-  return self.rows[options.value("data:row: the index", index, range)]
+  return self.store:row(options.value("data:row: the index", index, range))
 end
 
----@param count integer
----@return npp.Row[] rows the longest, or all if there are fewer
-function Dataset:longest(count)
-  local rows = table.move(self.rows, 1, #self, 1, {})
-  table.sort(rows, function(a, b)
-    return #a.input_ids > #b.input_ids
-  end)
-  return table.move(rows, 1, math.min(#rows, count), 1, {})
-end
-
----@return string hash of the rows' ids and labels, in their order
-function Dataset:fingerprint()
-  local hash = 0
-  for _, row in ipairs(self.rows) do
-    for i, id in ipairs(row.input_ids) do
-      hash = random.mix(random.mix(hash, id), row.labels and row.labels[i] or id)
-    end
-    hash = random.mix(hash, -2)
-  end
-  return ("%016x"):format(hash)
+---Prints a row, with its targets between « and ».
+---@param index? integer default 1
+function Dataset:show(index)
+  local is_coloured = core.terminal_width(1) ~= nil and (os.getenv "NO_COLOR" or "") == ""
+  print(show(self:row(index or 1), self.preparer.settings.tokenizer, is_coloured))
 end
 
 ---Goes through the rows once. A batch is a list of rows; the last may be short.
 ---@param size integer
----@param settings? { shuffle?: boolean, seed?: integer, skip?: integer }
+---@param settings? { shuffle?: boolean, seed?: integer, skip?: integer } `skip` counts batches
 ---@return fun(): npp.Row[]?
 function Dataset:batches(size, settings)
   size = options.value("data:batches: the size", size, { "integer", required = true, min = 1 })
   settings = options.check("data:batches", settings, BATCHES)
-  local rows = settings.shuffle and random.shuffled(self.rows, settings.seed) or self.rows
-  local taken = math.min(settings.skip * size, #rows)
+  local count = #self
+  local index_at = settings.shuffle and shuffled(count, settings.seed)
+  size = math.min(size, count)
+  local taken = math.min(math.min(settings.skip, count) * size, count)
   return function()
-    local first = taken + 1
-    taken = taken + math.min(size, #rows - taken)
-    return first <= taken and table.move(rows, first, taken, 1, {}) or nil
+    local batch = {}
+    for position = taken + 1, math.min(taken + size, count) do
+      batch[#batch + 1] = self.store:row(index_at and index_at(position) or position)
+    end
+    taken = taken + #batch
+    return batch[1] and batch
   end
 end
 
+---The batch that needs the most memory: the longest rows, and among packed ones the longest piece.
+---@param count integer
+---@return npp.Row[]
+function Dataset:longest(count)
+  count = options.value("data:longest: the count", count, { "integer", required = true, min = 1 })
+  count = math.min(count, #self)
+  local best, lengths, floor, widest, widest_at = {}, {}, 0, 0, 1
+  local function keep_best()
+    table.sort(best, function(a, b)
+      return lengths[a] > lengths[b] or lengths[a] == lengths[b] and a < b
+    end)
+    for i = #best, count + 1, -1 do
+      lengths[best[i]], best[i] = nil, nil
+    end
+    floor = lengths[best[count]]
+  end
+  for index = 1, #self do
+    local tokens, piece = self.store:describe(index)
+    if piece > widest then
+      widest, widest_at = piece, index
+    end
+    if tokens > floor then
+      best[#best + 1], lengths[index] = index, tokens
+      if #best > 2 * count then
+        keep_best()
+      end
+    end
+  end
+  keep_best()
+  best[math.max(count, 2)] = not lengths[widest_at] and widest_at or best[math.max(count, 2)]
+  local longest = {}
+  for i, index in ipairs(best) do
+    longest[i] = self.store:row(index)
+  end
+  return longest
+end
+
+---@return string hash of the rows' ids, labels and borders, in their order
+function Dataset:fingerprint()
+  local hash = 0
+  for index = 1, #self do
+    local _, _, _, of_row = self.store:describe(index)
+    hash = random.mix(hash, of_row)
+  end
+  return ("%016x"):format(hash)
+end
+
+---@private
+---@param store npp.Store
+---@return npp.Dataset
+function Dataset:with(store)
+  local other = { name = self.name, preparer = self.preparer, store = store }
+  other.skipped, other.truncated = self.skipped, self.truncated
+  return setmetatable(other, Dataset)
+end
+
+---@private
+---@param first integer
+---@param last integer
+---@param index_at fun(position: integer): integer? nil leaves the position out
+---@return npp.Dataset
+function Dataset:subset(first, last, index_at)
+  local store = Store.new(self.store)
+  for position = first, last do
+    core.check_interrupt()
+    local index = index_at(position)
+    if index then
+      store:link(self.store, index)
+    end
+  end
+  return self:with(store)
+end
+
+---@param seed? integer
+---@return npp.Dataset
+function Dataset:shuffle(seed)
+  return self:subset(1, #self, shuffled(#self, options.value("data:shuffle: the seed", seed, SEED)))
+end
+
 ---Holds rows out at random.
----@param count integer how many
+---@param size number how many; below 1, what share of them, rounded up
 ---@param seed? integer
 ---@return npp.Dataset rest
 ---@return npp.Dataset held_out
-function Dataset:split(count, seed)
-  local range = { "integer", required = true, min = 1, max = #self.rows - 1 }
-  count = options.value("data:split: the count", count, range)
-  seed = options.value("data:split: the seed", seed, BATCHES.seed)
-  local rows = random.shuffled(self.rows, seed)
-  return Dataset.new(self.name, table.move(rows, count + 1, #rows, 1, {})),
-    Dataset.new(self.name, table.move(rows, 1, count, 1, {}))
+function Dataset:split(size, seed)
+  size = options.value("data:split: the size", size, { "number", required = true })
+  size = size > 0 and size < 1 and math.ceil(size * #self) or size
+  local count =
+    options.value("data:split: the count", size, { "integer", min = 1, max = #self - 1 })
+  local index_at = shuffled(#self, options.value("data:split: the seed", seed, SEED))
+  return self:subset(count + 1, #self, index_at), self:subset(1, count, index_at)
+end
+
+---@param keeps fun(row: npp.Row, index: integer): any
+---@return npp.Dataset
+function Dataset:filter(keeps)
+  options.value("data:filter: the function", keeps, FUNCTION)
+  local kept = self:subset(1, #self, function(index)
+    local row = self.store:row(index)
+    return records.at(row.place, keeps, row, index) and index or nil
+  end)
+  return errors.check(#kept > 0 and kept, "data:filter: no row is left of " .. self.name)
+end
+
+---@param a any
+---@param b any
+---@return boolean
+local function is_same(a, b)
+  if a == b or type(a) ~= "table" or type(b) ~= "table" then
+    return a == b
+  end
+  for key, value in pairs(a) do
+    if not is_same(value, b[key]) then
+      return false
+    end
+  end
+  for key in pairs(b) do
+    if a[key] == nil then
+      return false
+    end
+  end
+  return true
+end
+
+---A row whose text or messages change is tokenized again.
+---@param change fun(row: npp.Row, index: integer): table|string|nil
+---@return npp.Dataset
+function Dataset:map(change)
+  options.value("data:map: the function", change, FUNCTION)
+  local mapped = Dataset.collect(self.name, self.preparer, function(add)
+    for index = 1, #self do
+      local before, row, written = self.store:row(index), self.store:row(index), {}
+      local place = assert(before.place)
+      records.update(row, place, change, index, self.preparer.settings.text)
+      for name, value in pairs(row) do
+        written[name] = not is_same(before[name], value) or nil
+      end
+      add(self.preparer:revised(row, place, written))
+    end
+  end)
+  mapped.skipped = mapped.skipped + self.skipped
+  mapped.truncated = math.max(mapped.truncated, self.truncated)
+  return mapped
+end
+
+---Joins rows into rows of up to `size` tokens, within which they do not see one another.
+---@param size integer
+---@return npp.Dataset
+function Dataset:pack(size)
+  size = options.value("data:pack: the size", size, { "integer", required = true, min = 1 })
+  local packed = Store.new()
+  pack(self.store, size, packed)
+  return self:with(packed)
 end
 
 ---@return integer
 function Dataset:__len()
-  return #self.rows
+  return self.store.count
 end
 
 ---@return string
 function Dataset:__tostring()
-  local tokens = 0
-  for _, row in ipairs(self.rows) do
-    tokens = tokens + #row.input_ids
-  end
-  local note = self.skipped > 0 and (" (%d with no target left out)"):format(self.skipped) or ""
-  return ("dataset %s: %d rows%s, %d tokens"):format(self.name, #self.rows, note, tokens)
+  return ("dataset %s: %d rows, %d tokens"):format(self.name, #self, self.store.tokens)
+    .. (self.truncated > 0 and ("; %d cut to max_length"):format(self.truncated) or "")
+    .. (self.skipped > 0 and ("; %d with no target left out"):format(self.skipped) or "")
 end
 
 methods.guard(Dataset, "data")

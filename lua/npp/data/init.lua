@@ -1,139 +1,79 @@
--- npp.data: from JSON Lines, or from a Lua list, to rows of tokens.
+-- npp.data: from files, the Hub or Lua to records (records.lua), and from those to rows of tokens
+-- (preparer.lua), which a data set keeps (dataset.lua).
 local Dataset = require "npp.data.dataset"
-local core = require "npp.core"
+local Preparer = require "npp.data.preparer"
 local errors = require "npp.errors"
-local files = require "npp.files"
-local json = require "npp.json"
 local options = require "npp.options"
-local rows = require "npp.data.rows"
+local records = require "npp.data.records"
 
 local data = {}
 
-local OPTIONS = {
-  tokenizer = { "table" },
-  text = { "string" },
-  max_length = { "integer", min = 1 },
-}
+local ROW_OPTIONS = options.join(Preparer.OPTIONS, { packing = { "boolean", default = false } })
+local LOAD_OPTIONS = options.join(records.FILE_OPTIONS, ROW_OPTIONS)
+local FROM_OPTIONS = options.join(records.OPTIONS, ROW_OPTIONS)
 
----Text ends with the EOS token, so that the model learns where to stop.
----@param record table
----@param settings table
----@param place string
----@return integer[]
-local function tokenize(record, settings, place)
-  local column = settings.text or "text"
-  local text, tokenizer = record[column], settings.tokenizer
-  if text == nil then
-    local wanted = settings.text and ("'%s'"):format(column) or "'text' or 'input_ids'"
-    local found = table.concat(errors.names(record), ", ")
-    errors.raise("%s: %s is missing or null; the row has: %s", place, wanted, found)
-  elseif type(text) ~= "string" then
-    errors.raise("%s: '%s' must be text, not %s", place, column, errors.show(text))
-  elseif not tokenizer then
-    errors.raise("%s: text needs the option 'tokenizer'", place)
-  elseif not utf8.len(text) then
-    errors.raise("%s: '%s' is not UTF-8", place, column)
+---@param caller string
+---@param source any
+---@return string[]
+local function read_names(caller, source)
+  local names = {}
+  for i, name in ipairs(type(source) == "table" and source[1] and source or { source or false }) do
+    names[i] = options.value(caller .. ": the path", name or nil, options.PATH)
   end
-  ---@cast text string
-  local ids = text:find "%S" and tokenizer:encode(text) or {}
-  if #ids > 0 and ids[#ids] ~= tokenizer.eos_token_id then
-    ids[#ids + 1] = tokenizer.eos_token_id
-  end
-  return ids
+  return names
 end
 
----@param record any
----@param settings table
----@param place string
----@return npp.Row
-local function prepare(record, settings, place)
-  if type(record) ~= "table" or record[1] ~= nil then
-    errors.raise('%s: a row must be an object, as in {"text": "..."}', place)
-  end
-  local row = { place = place }
-  for name, value in pairs(record) do
-    row[name] = row[name] or value
-  end
-  if settings.text or record.input_ids == nil then
-    row.input_ids, row.labels, row.attention_mask = tokenize(record, settings, place), nil, nil
-  end
-  rows.check(row, nil, place)
-  row = rows.unpadded(row, place)
-  local is_long = settings.max_length and #row.input_ids > settings.max_length
-  return is_long and rows.slice(row, 1, settings.max_length) or row
-end
-
+---@param caller string
 ---@param name string
 ---@param settings table
----@param records fun(): string?, any gives each record's place, and the record
+---@param open fun(source: any, settings: npp.ReadSettings): npp.Records, ...
+---@param source any
 ---@return npp.Dataset
-local function collect(name, settings, records)
-  if settings.tokenizer and not settings.tokenizer.encode then
-    errors.raise "npp.data: option 'tokenizer' must be a tokenizer"
+local function prepare(caller, name, settings, open, source)
+  if settings.packing and not settings.max_length then
+    errors.raise("%s: packing needs the option 'max_length'", caller)
   end
-  local kept, skipped = {}, 0
-  for place, record in records do
-    local row = prepare(record, settings, place)
-    if #rows.targets(row) > 0 then
-      kept[#kept + 1] = row
-    else
-      skipped = skipped + 1
+  local preparer = Preparer.new(settings, caller)
+  settings.known = preparer.known
+  return Dataset.collect(name, preparer, function(add)
+    for record, place, written in open(source, settings) do
+      add(preparer:rows(record, assert(place), written))
     end
-  end
-  if #kept == 0 and skipped == 0 then
-    errors.raise("%s has no rows", name)
-  elseif #kept == 0 then
-    errors.raise("%s: no row has a target to learn; check the labels and max_length", name)
-  elseif skipped > 0 then
-    errors.warn("%s: skipped %d of %d rows, which have no target", name, skipped, skipped + #kept)
-  end
-  return Dataset.new(name, kept, skipped)
+  end, settings.packing and settings.max_length or nil)
 end
 
----Reads a JSON Lines file: rows of text, or of `input_ids` with optional `labels` and
----`attention_mask`.
----@param path string
----@param settings? { tokenizer?: npp.Tokenizer, text?: string, max_length?: integer }
+---Reads a file, a list of files, a folder, or a data set on the Hub.
+---@param source string|string[]
+---@param settings? table docs/data.md lists them
 ---@return npp.Dataset
-function data.load(path, settings)
-  path = options.value("npp.data.load: the path", path, options.PATH)
-  settings = options.check("npp.data.load", settings, OPTIONS)
-  if core.file_kind(path) == "directory" then
-    errors.raise("%s is a folder, not a JSON Lines file", path)
-  end
-  local file <close> = errors.check(io.open(path, "rb"))
-  local number = 0
-  return collect(path, settings, function()
-    for line in file:lines() do
-      number = number + 1
-      local start = files.without_mark(line):match "^%s*(%S?)"
-      if number == 1 and (start == "\255" or start == "\254") then
-        errors.raise("%s is UTF-16; save it as UTF-8", path)
-      elseif start ~= "" and start ~= "{" then
-        errors.raise("%s, line %d: expected JSON Lines: an object on each line", path, number)
-      elseif start ~= "" then
-        return ("%s, line %d"):format(path, number), json.decode(line, path, { line = number })
-      end
-    end
-  end)
+function data.load(source, settings)
+  local names = read_names("npp.data.load", source)
+  settings = options.check("npp.data.load", settings, LOAD_OPTIONS)
+  local name = names[1] .. (#names > 1 and (" and %d more"):format(#names - 1) or "")
+  return prepare("npp.data.load", name, settings, records.read, names)
 end
 
----The same from a list of such rows, or of strings.
----@param list (table|string)[]
----@param settings? { tokenizer?: npp.Tokenizer, text?: string, max_length?: integer }
+---The same from a list of records or strings, or from a function that gives one at each call.
+---@param items (table|string)[]|fun(): table|string|nil
+---@param settings? table
 ---@return npp.Dataset
-function data.from(list, settings)
-  options.value("npp.data.from: the rows", list, { "table", required = true })
-  settings = options.check("npp.data.from", settings, OPTIONS)
-  local index = 0
-  return collect("the list", settings, function()
-    index = index + 1
-    local item = list[index]
-    if index <= #list then
-      return "row " .. index,
-        type(item) == "string" and { [settings.text or "text"] = item } or item
-    end
-  end)
+function data.from(items, settings)
+  options.value("npp.data.from: the rows", items, { "table|function", required = true })
+  errors.check(getmetatable(items) ~= Dataset, "npp.data.from: this is a data set already")
+  settings = options.check("npp.data.from", settings, FROM_OPTIONS)
+  local name = type(items) == "table" and "the list" or "the iterator"
+  return prepare("npp.data.from", name, settings, records.from, items)
+end
+
+---A file's records as they are, for `for record, place in npp.data.records(path) do`.
+---@param source string|string[]
+---@param settings? table
+---@return npp.Records, nil, nil, table
+function data.records(source, settings)
+  local names = read_names("npp.data.records", source)
+  settings = options.check("npp.data.records", settings, records.FILE_OPTIONS)
+  settings.known = Preparer.new({}, "npp.data.records").known
+  return records.read(names, settings)
 end
 
 return data

@@ -1,8 +1,10 @@
--- A model on the Hub, seen through the cache that huggingface_hub also keeps:
+-- A model on the Hub, seen through the cache that huggingface_hub also keeps. A data set is the
+-- same under "datasets--".
 --   models--owner--name/refs/REVISION             the commit that the revision last named
 --   models--owner--name/blobs/ETAG                a file's content
 --   models--owner--name/snapshots/COMMIT/FILE     a link to its blob
 --   models--owner--name/.no_exist/COMMIT/FILE     the commit has no such file
+--   models--owner--name/.listing/COMMIT.json      the commit's files and card (ours alone)
 --   .locks/models--owner--name/ETAG.lock          held while a blob is downloaded
 local Client = require "npp.hub.client"
 local Progress = require "npp.progress"
@@ -10,7 +12,9 @@ local core = require "npp.core"
 local errors = require "npp.errors"
 local files = require "npp.files"
 local format = require "npp.format"
+local json = require "npp.json"
 local names = require "npp.hub.names"
+local scope = require "npp.scope"
 local settings = require "npp.hub.settings"
 
 local FIRST_CONTACT_ATTEMPTS = 3
@@ -20,6 +24,7 @@ local hub = {}
 
 ---@class npp.Repository
 ---@field private name string
+---@field private kind "model"|"dataset"
 ---@field private revision string
 ---@field private settings npp.HubSettings
 ---@field private client npp.HubClient
@@ -33,14 +38,17 @@ Repository.__index = Repository
 
 ---@param name string one that `names.is_model` accepts
 ---@param revision string
+---@param kind? "model"|"dataset" default "model"
 ---@return npp.Repository
-function hub.open(name, revision)
+function hub.open(name, revision, kind)
   if not names.is_inner_path(revision) then
     errors.raise("%s: %s is not a valid revision", name, errors.show(revision))
   end
-  local current, folder = settings.read(), "models--" .. name:gsub("/", "--")
+  kind = kind or "model"
+  local current, folder = settings.read(), kind .. "s--" .. name:gsub("/", "--")
   return setmetatable({
     name = name,
+    kind = kind,
     revision = revision,
     settings = current,
     client = Client.new(current),
@@ -81,7 +89,8 @@ end
 function Repository:url(filename)
   local revision = escape(self.commit or self.revision, "[^A-Za-z0-9._~-]")
   local path = escape(filename, "[^A-Za-z0-9._~/-]")
-  return ("%s/%s/resolve/%s/%s"):format(self.settings.endpoint, self.name, revision, path)
+  local root = self.settings.endpoint .. (self.kind == "dataset" and "/datasets" or "")
+  return ("%s/%s/resolve/%s/%s"):format(root, self.name, revision, path)
 end
 
 ---@private
@@ -119,8 +128,8 @@ function Repository:explain(response)
   elseif code == "GatedRepo" then
     return ("%s is gated: accept its terms on the Hub; %s"):format(self.name, advice)
   elseif code == "RepoNotFound" or status == 401 or status == 403 then
-    local text = "'%s' is not a folder, and the Hub offers no such model (%s); if it is private, %s"
-    return text:format(self.name, response.problem, advice)
+    local text = "'%s' is not a folder, and the Hub offers no such %s (%s); if it is private, %s"
+    return text:format(self.name, self.kind, response.problem, advice)
   end
   local text = self.has_answered and "%s: the Hub failed: %s"
     or "'%s' is not a folder, and the Hub failed: %s"
@@ -292,6 +301,69 @@ function Repository:find(filename)
   end
   errors.warn("%s; using the cached copy", problem)
   return self:find(filename)
+end
+
+---Asks the Hub what the revision holds, and leaves the answer in the cache.
+---@private
+---@return table? listing
+---@return string? problem
+function Repository:fetch_listing()
+  local revision = escape(self.revision, "[^A-Za-z0-9._~-]")
+  local url = ("%s/api/%ss/%s/revision/%s"):format(
+    self.settings.endpoint,
+    self.kind,
+    self.name,
+    revision
+  )
+  local response = self.client:head(url, self:cached_commit() and 1 or FIRST_CONTACT_ATTEMPTS)
+  if response.status ~= 200 then
+    return nil, self:explain(response)
+  end
+  local partial = os.tmpname()
+  local _ <close> = scope.on_exit(function()
+    os.remove(partial)
+  end)
+  response.problem = self.client:download(url, partial)
+  if response.problem then
+    return nil, self:explain(response)
+  end
+  local text = files.read(partial)
+  local listing = json.decode(text, "the Hub's list of the files of " .. self.name)
+  local commit = type(listing) == "table" and type(listing.siblings) == "table" and listing.sha
+  if type(commit) ~= "string" or not names.is_commit(commit) then
+    return nil, ("%s: the Hub's list of files names no commit"):format(self.name)
+  end
+  write_note(("%s/.listing/%s.json"):format(self.folder, commit), text)
+  if not self.commit then
+    write_note(self.folder .. "/refs/" .. self.revision, commit)
+  end
+  self.commit, self.has_answered = commit, true
+  return listing
+end
+
+---The cache may hold only some of a commit's files, so it stands in only with a list of them all.
+---@return string[] filenames sorted
+---@return table card the metadata at the top of its README
+function Repository:list()
+  local listing, problem = nil, ("'%s' is not a folder, and offline mode is on"):format(self.name)
+  if not self.settings.offline then
+    listing, problem = self:fetch_listing()
+  end
+  if not listing then
+    local path = ("%s/.listing/%s.json"):format(self.folder, self:cached_commit())
+    errors.check(core.file_kind(path) and self:use_cache_only "the Hub cannot be used", problem)
+    if not self.settings.offline then
+      errors.warn("%s; using the cached copy", problem)
+    end
+    listing = json.read(path)
+  end
+  local filenames = {}
+  for _, sibling in ipairs(listing.siblings) do
+    local name = type(sibling) == "table" and sibling.rfilename
+    filenames[#filenames + 1] = type(name) == "string" and names.is_inner_path(name) and name or nil
+  end
+  table.sort(filenames)
+  return filenames, type(listing.cardData) == "table" and listing.cardData or {}
 end
 
 return hub

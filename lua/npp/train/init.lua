@@ -33,11 +33,7 @@ end
 ---@param settings table
 ---@return npp.Row[]
 local function longest_rows(settings)
-  local rows = table.move(settings.data.rows, 1, #settings.data, 1, {})
-  table.sort(rows, function(a, b)
-    return #a.input_ids > #b.input_ids
-  end)
-  return table.move(rows, 1, math.min(#rows, settings.rows_per_step), 1, {})
+  return settings.data:longest(settings.rows_per_step)
 end
 
 ---@class npp.TrainingSummary

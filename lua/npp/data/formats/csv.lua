@@ -1,0 +1,206 @@
+-- Records in CSV and TSV. The delimiter and the header are found in the start of the file.
+local Stream = require "npp.data.formats.stream"
+local columns = require "npp.data.columns"
+local core = require "npp.core"
+local errors = require "npp.errors"
+
+local csv = {}
+
+local SAMPLE_BYTES, MOST_TITLE_ROWS = 64 << 10, 30
+local DELIMITERS = { ",", "\t", ";", "|" }
+
+---@param cell string
+---@return string
+local function trim(cell)
+  return cell:match "^%s*(.*%S)" or ""
+end
+
+---@param cells npp.Cells
+---@return integer filled how many are not blank
+---@return integer last the last of those
+local function measure(cells)
+  local filled, last = 0, 0
+  for i, cell in ipairs(cells) do
+    if cell:find "%S" then
+      filled, last = filled + 1, i
+    end
+  end
+  return filled, last
+end
+
+---@param cells npp.Cells
+---@param known table<string, boolean> folded names
+---@return boolean
+local function names_a_column(cells, known)
+  for _, cell in ipairs(cells) do
+    if #cell < 200 and known[columns.fold((cell:gsub('"', "")))] then
+      return true
+    end
+  end
+  return false
+end
+
+---The header is the first row that names a column that we look for, if only comments and emptier
+---rows are above it. Else it is the first of a table, below such rows as hold one cell.
+---@param rows npp.Cells[] none of them blank
+---@param known table<string, boolean>
+---@return integer index
+---@return boolean is_named
+local function find_header(rows, known)
+  local widest, table_start = 0, nil
+  for i = 1, math.min(#rows, MOST_TITLE_ROWS) do
+    local filled, last = measure(rows[i])
+    if (filled > widest or widest <= 1) and names_a_column(rows[i], known) then
+      return i, true
+    elseif not rows[i][1]:find "^# " then
+      local is_table = last > 1 and (i == 1 or #(rows[i + 1] or {}) == #rows[i])
+      widest, table_start = math.max(widest, filled), table_start or is_table and i or nil
+    end
+  end
+  return table_start or 1, false
+end
+
+---@class npp.CsvLayout
+---@field delimiter string
+---@field header_line integer how many lines are above the header
+---@field is_padded boolean whether a space follows each delimiter, and is no part of the cell
+---@field score integer
+
+---@param sample string
+---@param delimiter string
+---@param settings npp.ReadSettings
+---@return npp.CsvLayout
+local function try_delimiter(sample, delimiter, settings)
+  local parser <close> = core.csv_parser(delimiter, settings.quotes, false)
+  local parsed, is_even = parser:feed(sample .. "\n")
+  local rows = {}
+  for _, cells in ipairs(parsed) do
+    rows[#rows + 1] = measure(cells) > 0 and cells or nil
+  end
+  local index, is_named = 1, false
+  if not settings.column_names then
+    index, is_named = find_header(rows, settings.known)
+  end
+  local header = rows[index] or { line = 0 }
+  local is_padded, width = #header > 1 and not settings.column_names, #header
+  for i = 2, #header do
+    is_padded = is_padded and header[i]:find "^ " ~= nil
+  end
+  for i = index, #rows do
+    is_even = is_even and #rows[i] <= #(settings.column_names or header)
+  end
+  if settings.column_names then
+    is_named = width == #settings.column_names
+  end
+  -- A row that we recognize counts most, then a header at the very top, then its width.
+  local is_table = width > 1 and index == 1
+  local score = (is_named and 1 << 40 or 0) + (is_table and 1 << 30 or 0) + (is_even and 1 or 0)
+  score = score + ((is_named or is_table or is_even) and 2 * width or 0)
+  return { delimiter = delimiter, header_line = header.line, is_padded = is_padded, score = score }
+end
+
+---@param stream npp.TextStream
+---@param settings npp.ReadSettings
+---@return npp.CsvLayout
+local function find_layout(stream, settings)
+  local hinted = stream:peek(8):match '^"?sep=(.)"?\n' -- a first line that Excel obeys
+  if hinted then
+    stream:take_line()
+  end
+  local given, sample, best = settings.delimiter or hinted, stream:peek(SAMPLE_BYTES), nil
+  local preferred = settings.format == "tsv" and "\t" or ","
+  for _, delimiter in ipairs(given and { given } or { preferred, table.unpack(DELIMITERS) }) do
+    local layout = try_delimiter(sample, delimiter, settings)
+    best = best and best.score >= layout.score and best or layout
+  end
+  return assert(best)
+end
+
+---A column without a name, such as the index that pandas writes, is left out.
+---@param cells string[]
+---@param known table<string, boolean>
+---@return string[] names up to the last that is not ""
+---@return string? ambiguous a name that we look for, and that two columns have
+local function read_names(cells, known)
+  local names, uses = {}, {}
+  for i = 1, select(2, measure(cells --[[@as npp.Cells]])) do
+    local name = trim(cells[i])
+    uses[name] = (uses[name] or -1) + 1
+    if uses[name] > 0 and known[columns.fold(name)] then
+      return names, name
+    end
+    names[i] = name ~= "" and uses[name] > 0 and name .. "." .. uses[name] or name
+  end
+  return names
+end
+
+---@param cells npp.Cells
+---@param names string[]
+---@return table? record nil for the header again, as in files that were joined
+local function to_record(cells, names)
+  local record, is_header = {}, #names > 1
+  for i, name in ipairs(names) do
+    record[name] = cells[i] or ""
+    is_header = is_header and (name == "" or record[name]:gsub("^\239\187\191", "") == name)
+  end
+  record[""] = nil
+  return not is_header and setmetatable(record, columns.CELLS) or nil
+end
+
+---@param stream npp.TextStream
+---@param settings npp.ReadSettings
+---@param emit npp.EmitRecord
+function csv.read(stream, settings, emit)
+  local layout, names = find_layout(stream, settings), settings.column_names
+  for _ = 1, layout.header_line do
+    stream:take_line()
+  end
+  local parser <close> = core.csv_parser(layout.delimiter, settings.quotes, layout.is_padded)
+  local first_line, pending = stream.line, 0
+  repeat
+    local text = stream:take_some()
+    local rows, ok, open_line = parser:feed(text)
+    for _, cells in ipairs(rows) do
+      local line, last = first_line + cells.line, select(2, measure(cells))
+      if last > 0 and not names then
+        local ambiguous
+        names, ambiguous = read_names(cells, settings.known)
+        if ambiguous then
+          stream:fail(line, "two columns are called '%s'", ambiguous)
+        end
+      elseif last > 0 and last > #names then
+        local problem = "expected %d cells (%s), not %d; a cell that holds the delimiter %s needs "
+          .. "quotes, and the option 'delimiter' sets another"
+        local listed = errors.show(table.concat(names, ", "))
+        local delimiter = layout.delimiter == "\t" and "(a tab)" or errors.show(layout.delimiter)
+        stream:fail(line, problem, #names, listed, last, delimiter)
+      elseif last > 0 then
+        local record = to_record(cells, names)
+        if record then
+          emit(record, ("%s, line %d"):format(stream.path, line))
+        end
+      end
+    end
+    pending = #rows > 0 and 0 or pending + #text
+    if not ok then
+      local problem = "a cell that opens with a quote must end with one, and double those within "
+        .. "it; if quotes are just text in this file, give quotes = false"
+      stream:fail(first_line + open_line, problem)
+    elseif pending > Stream.LARGEST_RECORD then
+      local problem = "the row is larger than %d MiB; is a quote left open?"
+      stream:fail(first_line + open_line, problem, Stream.LARGEST_RECORD >> 20)
+    end
+  until text == ""
+end
+
+---Whether a .txt file is a table, as Excel's "Unicode Text" and "Tab delimited Text" are.
+---@param first_line string
+---@param known table<string, boolean>
+---@return boolean
+function csv.is_tab_header(first_line, known)
+  local parser <close> = core.csv_parser("\t", false, false)
+  local cells = parser:feed(first_line .. "\n")[1]
+  return #cells > 1 and names_a_column(cells, known)
+end
+
+return csv

@@ -1,0 +1,96 @@
+-- Reads a file's records, in the format that its content or else its name tells.
+local Progress = require "npp.progress"
+local Stream = require "npp.data.formats.stream"
+local core = require "npp.core"
+local csv = require "npp.data.formats.csv"
+local errors = require "npp.errors"
+local json = require "npp.data.formats.json"
+local parquet = require "npp.data.formats.parquet"
+local text = require "npp.data.formats.text"
+
+---@alias npp.EmitRecord fun(record: any, place: string)
+
+local formats = { NAMES = { "json", "csv", "tsv", "text", "parquet" } }
+
+local READERS = { json = json.read, csv = csv.read, tsv = csv.read, text = text.read }
+local BY_EXTENSION = {
+  json = "json",
+  jsonl = "json",
+  ndjson = "json",
+  csv = "csv",
+  tsv = "tsv",
+  txt = "text",
+  parquet = "parquet",
+}
+local QUIET_BYTES = 16 << 20 -- a smaller file gets no progress bar
+
+-- Files that people may well have, by how they start.
+local UNREADABLE = {
+  { "^PK\3\4", "a workbook or a zip archive; save the sheet as CSV, or unpack it" },
+  { "^\208\207\17\224", "an Excel workbook; save the sheet as CSV" },
+  { "^\40\181\47\253", "compressed with zstd; unpack it, or use gzip" },
+  { "^\2537zXZ", "compressed with xz; unpack it, or use gzip" },
+  { "^BZh%d1AY", "compressed with bzip2; unpack it, or use gzip" },
+  { "^ARROW1", "an Arrow file; save it as Parquet or JSON Lines" },
+  { "^\255\255\255\255", "an Arrow file; save it as Parquet or JSON Lines" },
+  { "^version https://git%-lfs", "a Git LFS pointer; fetch the data with `git lfs pull`" },
+  { "^%s*<![Dd][Oo][Cc][Tt][Yy][Pp][Ee] [Hh][Tt][Mm][Ll]", "a web page; download the raw file" },
+  { "^[^\0]?\0[^\0]\0", "not UTF-8; if it is UTF-16, give encoding = 'UTF-16LE' or 'UTF-16BE'" },
+}
+
+---@param path string
+---@return string? format what the name says; ".gz" may follow
+function formats.by_name(path)
+  return BY_EXTENSION[path:lower():gsub("%.gz$", ""):match "%.(%w+)$"]
+end
+
+---@param stream npp.TextStream
+---@param settings npp.ReadSettings
+---@return string
+local function detect(stream, settings)
+  local start, named = stream:peek(4096), formats.by_name(stream.path)
+  if start:find "^PAR1\21" then
+    return "parquet"
+  end
+  for _, kind in ipairs(UNREADABLE) do
+    if start:find(kind[1]) then
+      errors.raise("%s is %s", stream.path, kind[2])
+    end
+  end
+  if start:find '^%s*%[?%s*{%s*"[^"\n]*"%s*:' or not named and start:find "^%s*[[{]" then
+    return "json"
+  elseif named == "text" and csv.is_tab_header(start:match "[^\n]*", settings.known) then
+    return "tsv"
+  end
+  local problem = "%s: neither the name nor the content tells the format; give the option 'format'"
+    .. " (%s)"
+  return errors.check(named, problem:format(stream.path, table.concat(formats.NAMES, ", ")))
+end
+
+---@param path string
+---@param settings npp.ReadSettings
+---@param emit npp.EmitRecord
+function formats.read(path, settings, emit)
+  local size = select(2, core.file_kind(path)) or 0
+  local is_shown = size > QUIET_BYTES and not settings.disable_tqdm
+  local bar <close> = is_shown and Progress.new("reading " .. path:match "[^/]*$", size)
+  local stream <close> = Stream.open(path, settings.encoding, function(position)
+    if bar then
+      bar:update(position)
+    end
+  end)
+  stream:skip_mark()
+  for _ = 1, settings.skiprows do
+    if not stream:take_line() then
+      break
+    end
+  end
+  local format = settings.format or detect(stream, settings)
+  if format == "parquet" then
+    parquet.read(path, emit)
+  else
+    READERS[format](stream, setmetatable({ format = format }, { __index = settings }), emit)
+  end
+end
+
+return formats

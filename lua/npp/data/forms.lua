@@ -1,0 +1,230 @@
+-- The forms that a record for a causal language model can have, and the tokens and targets of each.
+-- They are those of TRL's SFTTrainer. An error here leaves it to the caller to name the record.
+local columns = require "npp.data.columns"
+local decode_json = require("npp.data.formats.json").decode
+local dialogue = require "npp.data.dialogue"
+local errors = require "npp.errors"
+local rows = require "npp.data.rows"
+
+local forms = {}
+
+---@class npp.Form
+---@field needs string[] the columns that a record of this form has
+---@field reads string[] those that it may have
+---@field tokenize? fun(record: table, settings: table): table the row's fields
+
+-- Stanford Alpaca's prompt.
+local ALPACA = {
+  plain = "Below is an instruction that describes a task. ",
+  with_input = "Below is an instruction that describes a task, paired with an input that provides "
+    .. "further context. ",
+  request = "Write a response that appropriately completes the request.",
+}
+
+---@param record table
+---@param name string
+---@return any value nil for a null, and for an empty cell
+function forms.value(record, name)
+  local key, rival = columns.find(record, name)
+  if rival then
+    errors.raise("both '%s' and '%s' could be the column '%s'", key, rival, name)
+  end
+  local value = key and record[key]
+  if value == "" and getmetatable(record) == columns.CELLS then
+    return nil
+  end
+  return value
+end
+
+---@param record table
+---@param name string
+---@return string text "" for a null
+local function text_of(record, name)
+  local value = forms.value(record, name)
+  if value == nil or math.type(value) == "integer" then
+    return tostring(value or "")
+  elseif type(value) ~= "string" then
+    local hint = type(value) == "table" and "; for a dialogue, use the option 'messages'" or ""
+    errors.raise("'%s' must be text, not %s%s", name, errors.show(value), hint)
+  elseif not utf8.len(value) then
+    errors.raise("'%s' is not UTF-8; save it so, or give the option 'encoding', as 'cp1252'", name)
+  end
+  return value
+end
+
+---A list or an object, which a cell, and some writers of Parquet, hold as JSON.
+---@param record table
+---@param name string
+---@return any
+local function structure_of(record, name)
+  local value = forms.value(record, name)
+  if type(value) ~= "string" then
+    return value
+  elseif not value:find "%S" then
+    return nil
+  end
+  local decoded, problem = decode_json(value)
+  if type(decoded) ~= "table" then
+    local cause = value:find "^%[{'" and "it is as Python prints it; write it with json.dumps"
+    local text = "'%s' must be a list, or one in JSON, not %s (%s)"
+    errors.raise(text, name, errors.show(value), cause or problem or "it is a single value")
+  end
+  return decoded
+end
+
+---One BOS, even if the text brings its own, and one EOS, so that the model learns where to stop.
+---@param tokenizer npp.Tokenizer
+---@param text string
+---@param prompt_bytes integer? how much of the text is not to be learnt
+---@return table
+local function encode(tokenizer, text, prompt_bytes)
+  local ids, details = tokenizer:encode(text, prompt_bytes and { offsets = true } or nil)
+  local bos, first_target = tokenizer.bos_token_id, 1
+  if prompt_bytes then
+    -- A token that spans the border has some of the completion, and so is a target.
+    while first_target <= #ids and details.stops[first_target] <= prompt_bytes do
+      first_target = first_target + 1
+    end
+  end
+  if bos and ids[1] == bos and ids[2] == bos and tokenizer:encode("")[1] == bos then
+    table.remove(ids, 1)
+    first_target = first_target - 1
+  end
+  if ids[#ids] ~= tokenizer.eos_token_id then
+    ids[#ids + 1] = tokenizer.eos_token_id
+  elseif tokenizer.eos_token_id then
+    first_target = math.min(first_target, #ids)
+  end
+  if not prompt_bytes then
+    return { input_ids = ids }
+  end
+  local labels = table.move(ids, 1, #ids, 1, {})
+  for token = 1, first_target - 1 do
+    labels[token] = rows.IGNORED
+  end
+  return { input_ids = ids, labels = labels }
+end
+
+---@param prompt string
+---@param completion string
+---@param settings table
+---@return table
+local function encode_pair(prompt, completion, settings)
+  return encode(
+    settings.tokenizer,
+    prompt .. completion,
+    settings.completion_only_loss and #prompt or nil
+  )
+end
+
+---@param record table
+---@param messages table[]
+---@param settings table
+---@param first_target integer? the first message that may be learnt
+---@return table
+local function encode_chat(record, messages, settings, first_target)
+  if #messages == 0 then
+    return { input_ids = {} }
+  end
+  local system = text_of(record, "system")
+  if system:find "%S" and messages[1].role ~= "system" then
+    table.insert(messages, 1, { role = "system", content = system })
+    first_target = first_target and first_target + 1
+  end
+  local tools = structure_of(record, "tools")
+  return require("npp.chat").row(settings.tokenizer, messages, {
+    tools = type(tools) == "table" and next(tools) and tools or nil,
+    documents = structure_of(record, "documents"),
+    variables = structure_of(record, "chat_template_kwargs"),
+    assistant_only_loss = settings.assistant_only_loss or first_target ~= nil,
+    first_target = first_target,
+  })
+end
+
+local CHAT_COLUMNS = { "system", "tools", "documents", "chat_template_kwargs" }
+
+---@param column string
+---@return npp.Form
+function forms.text(column)
+  local function tokenize(record, settings)
+    local text = text_of(record, column)
+    return text:find "%S" and encode(settings.tokenizer, text) or { input_ids = {} }
+  end
+  return { needs = { column }, reads = {}, tokenize = tokenize }
+end
+
+---@param column string
+---@return npp.Form
+function forms.messages(column)
+  local function tokenize(record, settings)
+    return encode_chat(record, dialogue.append(structure_of(record, column), column, {}), settings)
+  end
+  return { needs = { column }, reads = CHAT_COLUMNS, tokenize = tokenize }
+end
+
+---Two texts, or two lists of messages.
+---@param prompt string
+---@param completion string
+---@return npp.Form
+function forms.completion(prompt, completion)
+  local function tokenize(record, settings)
+    local asked, answered = forms.value(record, prompt), forms.value(record, completion)
+    if type(asked) ~= "table" then
+      return encode_pair(text_of(record, prompt), text_of(record, completion), settings)
+    end
+    local messages = dialogue.append(asked, prompt, {})
+    local first_target = settings.completion_only_loss and #messages + 1 or nil
+    answered = type(answered) == "string" and { { role = "assistant", content = answered } }
+      or answered
+    return encode_chat(
+      record,
+      dialogue.append(answered, completion, messages),
+      settings,
+      first_target
+    )
+  end
+  return { needs = { prompt, completion }, reads = CHAT_COLUMNS, tokenize = tokenize }
+end
+
+---@type npp.Form
+forms.ALPACA = {
+  needs = { "instruction", "output" },
+  reads = { "input", "system", "history" },
+  tokenize = function(record, settings)
+    if next(structure_of(record, "history") or {}) then
+      errors.raise "an Alpaca row has one turn; turn one with a 'history' into 'messages' with map"
+    end
+    local input, system = text_of(record, "input"), text_of(record, "system")
+    input = input:find "%S" and "\n\n### Input:\n" .. input
+    local prompt = ("%s\n\n### Instruction:\n"):format(
+      system:find "%S" and system or (input and ALPACA.with_input or ALPACA.plain) .. ALPACA.request
+    )
+    prompt = prompt .. text_of(record, "instruction") .. (input or "") .. "\n\n### Response:\n"
+    return encode_pair(prompt, text_of(record, "output"), settings)
+  end,
+}
+
+---@type npp.Form
+forms.TOKENS = {
+  needs = { "input_ids" },
+  reads = {
+    "labels",
+    "attention_mask",
+    "completion_mask",
+    "assistant_masks",
+    "position_ids",
+    "seq_lengths",
+  },
+}
+
+---@param record table of the form TOKENS
+---@return table
+function forms.given_tokens(record)
+  local fields = { input_ids = structure_of(record, "input_ids") }
+  for _, name in ipairs(forms.TOKENS.reads) do
+    fields[name] = structure_of(record, name)
+  end
+  return fields
+end
+
+return forms

@@ -1,0 +1,206 @@
+-- Which files a data set's name stands for: a file, a list of files, a folder, or a data set on the
+-- Hub. The files of a split are chosen much as the `datasets` library chooses them.
+local core = require "npp.core"
+local errors = require "npp.errors"
+local files = require "npp.files"
+local formats = require "npp.data.formats"
+local hub = require "npp.hub"
+local names = require "npp.hub.names"
+
+local sources = {}
+
+-- The words that tell a file's split, in its name or its folder's.
+local SPLIT_OF_WORD = {
+  train = "train",
+  training = "train",
+  validation = "validation",
+  valid = "validation",
+  val = "validation",
+  dev = "validation",
+  test = "test",
+  testing = "test",
+  eval = "test",
+  evaluation = "test",
+}
+local NOT_DATA = {
+  ["dataset_infos.json"] = true,
+  ["dataset_info.json"] = true,
+  ["dataset_dict.json"] = true,
+  ["config.json"] = true,
+  ["state.json"] = true,
+  ["requirements.txt"] = true,
+  ["license.txt"] = true,
+  ["readme.txt"] = true,
+}
+-- Where a split has files in several formats, they are taken for copies of one another.
+local PREFERENCE = { "parquet", "json", "csv", "tsv", "text" }
+
+---@param value any
+---@return any[]
+local function as_list(value)
+  return type(value) == "table" and value[1] ~= nil and value or { value }
+end
+
+---@param glob string with `*`, `**`, `?` and `[a-z]`
+---@param path string
+---@return boolean
+local function matches(glob, path)
+  local pattern = glob:gsub("^%./", ""):gsub("%*%*/?", "\1"):gsub("%b[]", function(set)
+    return (set:gsub("%-", "\2"))
+  end)
+  pattern = pattern:gsub("[%^$()%%.+-]", "%%%0"):gsub("[*?\1\2]", {
+    ["*"] = "[^/]*",
+    ["?"] = "[^/]",
+    ["\1"] = ".*",
+    ["\2"] = "-",
+  })
+  return glob == path or select(2, pcall(string.match, path, "^" .. pattern .. "$")) == path
+end
+
+---@param paths string[]
+---@param globs any
+---@param name string
+---@return string[]
+local function select_files(paths, globs, name)
+  local chosen, seen = {}, {}
+  for _, glob in ipairs(as_list(globs)) do
+    local found = false
+    for _, path in ipairs(paths) do
+      if type(glob) == "string" and matches(glob, path) then
+        chosen[#chosen + 1], seen[path], found = not seen[path] and path or nil, true, true
+      end
+    end
+    if not found then
+      errors.raise("%s has no file %s; %s", name, errors.show(glob), errors.suggest(glob, paths))
+    end
+  end
+  return chosen
+end
+
+---@param paths string[]
+---@return table<string, string[]> splits
+local function splits_by_name(paths)
+  local groups, unnamed = {}, {}
+  for _, path in ipairs(paths) do
+    local format, lower = formats.by_name(path), path:lower()
+    if format and not NOT_DATA[lower:match "[^/]*$"] and not ("/" .. path):find "/[._]" then
+      local split = path:match "^data/([%w_]+)%-%d%d%d%d%d%-of%-%d%d%d%d%d"
+      for word in lower:gmatch "%a+" do
+        split = split or SPLIT_OF_WORD[word]
+      end
+      local group = split and (groups[split] or {}) or unnamed
+      group[format] = group[format] or {}
+      table.insert(group[format], path)
+      if split then
+        groups[split] = group
+      end
+    end
+  end
+  local splits = {}
+  for split, group in pairs(next(groups) and groups or { train = unnamed }) do
+    for _, format in ipairs(PREFERENCE) do
+      splits[split] = splits[split] or group[format]
+    end
+  end
+  return splits
+end
+
+---@param configs table[] from the data set's card
+---@param wanted string?
+---@param name string
+---@return table?
+local function choose_config(configs, wanted, name)
+  local known = {}
+  for i, config in ipairs(configs) do
+    known[i] = tostring(config.config_name)
+    local is_default = #configs == 1 or config.default == true or known[i] == "default"
+    if known[i] == wanted or not wanted and is_default then
+      return config
+    end
+  end
+  if #known > 0 then
+    local problem = wanted and ("has no subset '%s'"):format(wanted) or "needs the option 'name'"
+    errors.raise("%s %s; %s", name, problem, errors.suggest(wanted or "", known))
+  elseif wanted then
+    errors.raise("%s declares no subsets; choose its files with the option 'data_files'", name)
+  end
+end
+
+---@param paths string[] all that the data set has
+---@param config table?
+---@param settings npp.ReadSettings
+---@param name string
+---@return string[]
+local function files_of_split(paths, config, settings, name)
+  local split, globs, splits = settings.split or "train", config and config.data_files, {}
+  if config and config.data_dir then
+    paths = select_files(paths, config.data_dir:gsub("/$", "") .. "/**", name)
+  end
+  for _, entry in ipairs(as_list(globs)) do
+    local key = type(entry) == "table" and tostring(entry.split) or "train"
+    splits[key] = splits[key] or {}
+    for _, glob in ipairs(as_list(type(entry) == "table" and entry.path or entry)) do
+      table.insert(splits[key], config and config.data_dir and "**/" .. glob or glob)
+    end
+  end
+  splits = globs and splits or splits_by_name(paths)
+  if not next(splits) then
+    errors.raise("%s has no data files (JSON, CSV, TSV, text or Parquet)", name)
+  elseif not splits[split] then
+    errors.raise(
+      "%s has no split '%s'; %s",
+      name,
+      split,
+      errors.suggest(split, errors.names(splits))
+    )
+  end
+  return globs and select_files(paths, splits[split], name) or splits[split]
+end
+
+---@param folder string
+---@param prefix string
+---@param found string[]
+---@return string[] found
+local function walk(folder, prefix, found)
+  for _, name in ipairs(files.list(folder .. "/" .. prefix)) do
+    local kind = not name:find "^%." and core.file_kind(folder .. "/" .. prefix .. name)
+    if kind == "directory" then
+      walk(folder, prefix .. name .. "/", found)
+    elseif kind then
+      found[#found + 1] = prefix .. name
+    end
+  end
+  return found
+end
+
+---@param name string
+---@param settings npp.ReadSettings
+---@param visit fun(path: string) is given each file in turn, which is downloaded only then
+function sources.each_file(name, settings, visit)
+  local kind = core.file_kind(name)
+  local is_remote = not kind and names.is_model(name) and not formats.by_name(name)
+  if kind ~= "directory" and not is_remote then
+    for _, option in ipairs { "split", "name", "data_files", "revision" } do
+      if kind and settings[option] then
+        errors.raise("%s is one file, so the option '%s' has nothing to choose", name, option)
+      end
+    end
+    return visit(name)
+  end
+  local repository = is_remote and hub.open(name, settings.revision or "main", "dataset") or nil
+  local paths, card = nil, {}
+  if repository then
+    paths, card = repository:list()
+  end
+  paths = paths or walk(name, "", {})
+  local chosen = settings.data_files and select_files(paths, settings.data_files, name)
+  if not chosen then
+    local config = choose_config(as_list(card.configs), settings.name, name)
+    chosen = files_of_split(paths, config, settings, name)
+  end
+  for _, path in ipairs(chosen) do
+    visit(repository and errors.check(repository:find(path)) or name:gsub("/$", "") .. "/" .. path)
+  end
+end
+
+return sources

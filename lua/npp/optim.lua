@@ -156,6 +156,11 @@ function AdamW:step()
   return norm, false
 end
 
+---@return boolean whether gradients have gathered since the last update
+function AdamW:has_gradients()
+  return self.gradients:norm() ~= 0
+end
+
 function AdamW:zero_grad()
   self.gradients:clear()
 end

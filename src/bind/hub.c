@@ -5,6 +5,7 @@
 #include "io/http.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <string.h>
 #include <sys/file.h>
 #include <time.h>
@@ -102,6 +103,8 @@ static int try_lock(lua_State *L) {
     luaL_Stream *stream = luaL_checkudata(L, 1, LUA_FILEHANDLE);
     const char *path = luaL_checkstring(L, 2);
     luaL_argcheck(L, stream->closef, 1, "the file is closed");
+    /* A program that a script starts must not keep the lock after this process has ended. */
+    (void)fcntl(fileno(stream->f), F_SETFD, FD_CLOEXEC);
     bool locked = flock(fileno(stream->f), LOCK_EX | LOCK_NB) == 0;
     if (!locked && errno != EWOULDBLOCK) {
         NppError error;

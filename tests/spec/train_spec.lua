@@ -98,32 +98,6 @@ describe("npp.train", function()
     end
   end
 
-  it("keeps its work, and an earlier run's, when it is cut short", function()
-    local _, _, earlier = train { max_steps = 1 }
-    local folder, model = earlier.output_dir, tiny.adapted "gpt2"
-    local log, adapter =
-      files.read(folder .. "/metrics.jsonl"), files.read(folder .. "/adapter_model.safetensors")
-    local warning, problem = fixtures.warnings(function()
-      train {
-        model = model,
-        output_dir = folder,
-        loss = ending_at(3, function()
-          error("interrupted", 0)
-        end),
-      }
-    end)
-    assert.same({
-      "training stopped after step 2; its adapter is in " .. folder .. "/stopped-at-2",
-      "interrupted",
-    }, { warning, problem })
-    local rescued = tiny.load("gpt2"):load_adapter(folder .. "/stopped-at-2", { trainable = true })
-    assert.same(tiny.flat(model, "tensor"), tiny.flat(rescued, "tensor"))
-    assert.equal(log, files.read(folder .. "/metrics.previous.jsonl"))
-    assert.equal(adapter, files.read(folder .. "/adapter_model.safetensors"))
-    train { max_steps = 1, output_dir = folder }
-    assert.is_nil((io.open(folder .. "/metrics.previous.jsonl")))
-  end)
-
   it("fails, and saves nothing, if it ends on a loss that is not finite", function()
     local folder = shell.scratch()
     local warnings, problem = fixtures.warnings(function()

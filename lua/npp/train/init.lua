@@ -1,40 +1,19 @@
 -- npp.train: the training loop, written on the calls that any script can make.
 local Pipeline = require "npp.pipeline"
 local Progress = require "npp.progress"
+local Run = require "npp.train.run"
 local RunFolder = require "npp.train.output"
+local Signals = require "npp.signals"
 local core = require "npp.core"
 local errors = require "npp.errors"
-local evaluate = require "npp.evaluate"
+local evaluation = require "npp.evaluation"
 local losses = require "npp.pipeline.loss"
 local optim = require "npp.optim"
 local options = require "npp.options"
+local plain = require "npp.train.plain"
 local random = require "npp.random"
-local rates = require "npp.train.rates"
 local read_settings = require "npp.train.settings"
 local scope = require "npp.scope"
-
----@param settings table
----@return fun(): npp.Row[] next_batch epoch after epoch, each in an order of its own
-local function endless_batches(settings)
-  local epoch, batches = 0, nil
-  return function()
-    local batch = batches and batches()
-    if not batch then
-      epoch = epoch + 1
-      local order = { shuffle = settings.shuffle, seed = random.mix(settings.seed, epoch) }
-      batches = settings.data:batches(settings.rows_per_step, order)
-      batch = batches()
-    end
-    return batch
-  end
-end
-
----The batch that needs the most memory. If it fits, so does every step.
----@param settings table
----@return npp.Row[]
-local function longest_rows(settings)
-  return settings.data:longest(settings.rows_per_step)
-end
 
 ---@class npp.TrainingSummary
 ---@field steps integer
@@ -42,75 +21,230 @@ end
 ---@field loss number the mean over the steps
 ---@field tokens integer
 ---@field seconds number
----@field eval? npp.Evaluation of `eval_data`, at the end
+---@field eval? npp.Evaluation of `eval_data`, with the weights that were written
+---@field best_metric? number
+---@field best_checkpoint? string
+
+---@class npp.Loop
+---@field run npp.Run
+---@field signals npp.Signals
+---@field progress npp.Progress
+---@field diverged boolean whether the latest loss was not finite
+---@field savable boolean false within an update or a save, whose failure leaves nothing to save
 
 ---@param settings table
----@return npp.TrainingSummary
-local function run_steps(settings)
-  local model = settings.model
-  local pipeline <close> = Pipeline.new(model, options.select(settings, Pipeline.OPTIONS))
-  local optimizer <close> = optim.adamw(model:trainable(), options.select(settings, optim.OPTIONS))
-  pipeline:plan(longest_rows(settings), settings.loss):check()
-  model:load_weights()
-  optimizer:zero_grad()
+---@param done integer steps
+---@return fun(): npp.Row[] next_batch epoch after epoch, each in an order of its own
+local function endless_batches(settings, done)
+  local batches
+  return function()
+    local epoch, taken = done // settings.steps_per_epoch + 1, done % settings.steps_per_epoch
+    if taken == 0 or not batches then
+      local seed = random.mix(settings.data_seed, epoch)
+      local order = { shuffle = settings.shuffle, seed = seed, skip = taken }
+      batches = settings.data:batches(settings.rows_per_step, order)
+    end
+    done = done + 1
+    local batch, left = batches(), settings.rows_per_epoch - taken * settings.rows_per_step
+    return #batch > left and table.move(batch, 1, left, 1, {}) or batch
+  end
+end
 
-  local folder <close> = RunFolder.open(settings.output_dir)
-  local done, diverged = 0, false
+---Marks the evaluation and the checkpoint that the strategies ask for after this step.
+---@param run npp.Run
+local function mark_due(run)
+  local settings, step, control = run.settings, run.state.step, run.state.control
+  local function is_due(strategy, steps)
+    local period = strategy == "epoch" and settings.steps_per_epoch or strategy == "steps" and steps
+    return period and (step == settings.steps or period > 0 and step % period == 0)
+  end
+  local elapsed = settings.eval_strategy == "epoch" and step / settings.steps_per_epoch or step
+  if is_due(settings.eval_strategy, settings.eval_steps) and elapsed >= settings.eval_delay then
+    control.should_evaluate = true
+  end
+  control.should_save = is_due(settings.save_strategy, settings.save_steps) or control.should_save
+end
+
+---Forward and backward. If that fails or a signal stops it, the run is as before the step.
+---@param loop npp.Loop
+---@param next_batch fun(): npp.Row[]
+---@return number loss
+local function find_gradients(loop, next_batch)
+  local run, settings = loop.run, loop.run.settings
+  local control, random_state = plain.pack(run.state.control, "run"), run.pipeline:state()
   local _ <close> = scope.on_exit(function(problem)
-    if problem and optimizer.updates > 0 and not diverged then
-      folder:rescue(model, done)
+    if problem then
+      run.state.control = plain.unpack(control)
+      run.pipeline:restore(random_state)
     end
   end)
-  local progress <close> = Progress.new("training", settings.steps)
-  local next_batch = endless_batches(settings)
-  local summary = { steps = settings.steps, skipped = 0, loss = 0, tokens = 0, seconds = 0 }
-  for step = 1, settings.steps do
-    local started = core.clock()
-    optimizer.learning_rate = settings.learning_rate
-      * rates.factor(settings.lr_scheduler_type, optimizer.updates, settings.warmup, settings.steps)
-    local loss = pipeline:step(next_batch(), settings.loss)
-    local grad_norm, updated = optimizer:step()
-    local tokens, seconds = pipeline.last.tokens, core.clock() - started
+  if run.state.step % settings.steps_per_epoch == 0 then
+    run.notify "on_epoch_begin"
+  end
+  run.notify "on_step_begin"
+  run.optimizer.learning_rate = run.state.control.learning_rate
+    * settings.rate(run.optimizer.updates)
+  return loop.signals:allow(function()
+    return run.pipeline:step(next_batch(), settings.loss)
+  end)
+end
 
-    done, diverged = step, not losses.is_finite(loss)
-    folder:log {
-      step = step,
-      loss = loss,
-      learning_rate = optimizer.learning_rate,
-      grad_norm = grad_norm,
-      tokens = tokens,
-      seconds = seconds,
-    }
-    summary.loss = summary.loss + (updated and loss or 0)
-    summary.tokens, summary.seconds = summary.tokens + tokens, summary.seconds + seconds
-    if not settings.disable_tqdm then
-      local speed = summary.tokens / summary.seconds
-      local text = "step %d/%d, loss %.4f, %.0f tokens/s"
-      progress:update(step, text:format(step, settings.steps, loss, speed))
+---@param loop npp.Loop
+---@param next_batch fun(): npp.Row[]
+local function take_step(loop, next_batch)
+  local run, started = loop.run, core.clock()
+  local settings, state, totals = run.settings, run.state, run.state.totals
+  local loss = find_gradients(loop, next_batch)
+  loop.savable = false
+  local grad_norm, updated = run.optimizer:step()
+  state.step, loop.diverged, loop.savable = state.step + 1, not losses.is_finite(loss), true
+
+  local figures = {
+    step = state.step,
+    epoch = state.step / settings.steps_per_epoch,
+    loss = loss,
+    learning_rate = run.optimizer.learning_rate,
+    grad_norm = grad_norm,
+    tokens = run.pipeline.last.tokens,
+    seconds = core.clock() - started,
+  }
+  totals.loss = totals.loss + (updated and loss or 0)
+  totals.tokens, totals.seconds = totals.tokens + figures.tokens, totals.seconds + figures.seconds
+  mark_due(run)
+  run.log:add("train", state.step, figures)
+  if updated then
+    run:prune()
+  end
+  if not settings.disable_tqdm then
+    local text, speed = "step %d/%d, loss %.4f, %.0f tokens/s", totals.tokens / totals.seconds
+    loop.progress:update(state.step, text:format(state.step, settings.steps, loss, speed))
+  end
+  run.notify("on_step_end", figures)
+  run.notify("on_log", figures)
+  if state.step % settings.steps_per_epoch == 0 or state.step == settings.steps then
+    run.notify "on_epoch_end"
+  end
+end
+
+---@param loop npp.Loop
+---@param counts boolean whether it counts toward the best, early stopping and plateaus
+---@return npp.Evaluation
+local function evaluate(loop, counts)
+  local run, state = loop.run, loop.run.state
+  loop.progress:close()
+  local metrics = loop.signals:allow(evaluation.run, run.settings.evaluation)
+  if counts then
+    run:rank(metrics)
+  end
+  state.evaluated, state.control.should_evaluate = { step = state.step, metrics = metrics }, false
+  run.log:add("eval", state.step, metrics)
+  if not run.settings.disable_tqdm then
+    io.stderr:write(("step %d: %s\n"):format(state.step, evaluation.describe(metrics)))
+  end
+  run.notify("on_evaluate", metrics)
+  return metrics
+end
+
+---Evaluates and saves, if that is due. After a loss that is not finite, both wait for one that is.
+---@param loop npp.Loop
+local function do_what_is_due(loop)
+  local run, control = loop.run, loop.run.state.control
+  if loop.diverged then
+    return
+  elseif control.should_evaluate then
+    evaluate(loop, true)
+  end
+  local strategy = run.settings.save_strategy
+  local ends_unsaved = run:is_over() and run.saved_step < run.state.step
+  if control.should_save or ends_unsaved and (strategy == "steps" or strategy == "epoch") then
+    control.should_save, loop.savable = false, false
+    local path = run:save()
+    loop.savable = true
+    run.notify("on_save", path)
+  end
+end
+
+---Keeps the work of a run that a signal or an error has cut short.
+---@param loop npp.Loop
+---@param problem any
+local function rescue(loop, problem)
+  local run = loop.run
+  loop.progress:close()
+  if not loop.savable or loop.diverged and problem ~= "interrupted" or run.state.step == 0 then
+    return
+  end
+  local saved, outcome = true, run.saved_path
+  if run.saved_step < run.state.step then
+    saved, outcome = pcall(function()
+      run.optimizer:zero_grad()
+      return run:save()
+    end)
+  end
+  local text = saved and "it can be resumed from %s" or "no checkpoint could be saved: %s"
+  errors.warn("training stopped after step %d; " .. text, run.state.step, outcome)
+end
+
+---@param run npp.Run
+---@param signals npp.Signals
+---@return npp.TrainingSummary
+local function run_to_end(run, signals)
+  local settings, state, optimizer = run.settings, run.state, run.optimizer
+  local progress <close> = Progress.new("training", settings.steps, state.step)
+  local loop =
+    { run = run, signals = signals, progress = progress, diverged = false, savable = true }
+  local _ <close> = scope.on_exit(function(problem)
+    if problem then
+      rescue(loop, problem)
     end
+  end)
+  run.notify "on_train_begin"
+  if settings.eval_on_start and state.step == 0 then
+    evaluate(loop, false)
   end
-  if diverged or optimizer.updates == 0 then
-    local what = diverged and "the loss is not finite" or "no gradient has been finite"
-    errors.raise("npp.train: step %d: %s, so the adapter is not saved", done, what)
+  do_what_is_due(loop) -- a checkpoint may have been saved while an evaluation was cut short
+  local next_batch = endless_batches(settings, state.step)
+  while not run:is_over() do
+    take_step(loop, next_batch)
+    do_what_is_due(loop)
   end
-  folder:finish(model)
-  summary.loss, summary.skipped = summary.loss / optimizer.updates, optimizer.skipped
+  if loop.diverged or optimizer.updates == 0 and state.step > 0 then
+    local what = loop.diverged and "the loss is not finite" or "no gradient has been finite"
+    errors.raise("npp.train: step %d: %s, so the result is not saved", state.step, what)
+  end
+
+  loop.savable = false -- the weights may now become the best checkpoint's
+  local summary = {
+    steps = state.step,
+    skipped = optimizer.skipped,
+    loss = state.totals.loss / optimizer.updates,
+    tokens = state.totals.tokens,
+    seconds = state.totals.seconds,
+    eval = run:finish(),
+    best_metric = state.best and state.best.value,
+    best_checkpoint = run:best_checkpoint(),
+  }
+  summary.eval = summary.eval or settings.evaluation and evaluate(loop, false)
+  run.notify("on_train_end", summary)
   return summary
 end
 
----Trains the model's adapter, and writes it and metrics.jsonl into `output_dir`.
+---Trains the model, and writes the result, checkpoints and logs into `output_dir`.
 ---@param given { model: npp.Model, data: npp.Dataset, [string]: any }
 ---@return npp.TrainingSummary
 return function(given)
   local settings = read_settings(given)
-  settings.model:set_dtype(settings.dtype)
-  local summary = run_steps(settings)
-  summary.eval = settings.eval_data
-    and evaluate {
-      model = settings.model,
-      data = settings.eval_data,
-      loss = settings.loss,
-      disable_tqdm = settings.disable_tqdm,
-    }
-  return summary
+  local model = settings.model
+  model:set_dtype(settings.dtype)
+  local pipeline <close> = Pipeline.new(model, options.select(settings, Pipeline.OPTIONS))
+  local optimizer <close> = optim.adamw(model:trainable(), options.select(settings, optim.OPTIONS))
+  -- If the batch that needs the most memory fits, so does every step.
+  local plan = pipeline:plan(settings.data:longest(settings.rows_per_step), settings.loss)
+  plan:check()
+
+  local folder <close> = RunFolder.open(settings.output_dir)
+  local parts = { settings = settings, folder = folder, pipeline = pipeline, optimizer = optimizer }
+  local run <close> = Run.open(parts, plan)
+  optimizer:zero_grad()
+  local signals <close> = Signals.hold()
+  return run_to_end(run, signals)
 end

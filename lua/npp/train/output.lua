@@ -1,53 +1,180 @@
--- The folder that a run writes. What an earlier run left there stays until this one has succeeded.
+-- The folder that a run writes. It serves one run at a time, and holds one run's checkpoints and
+-- logs: those of an earlier run are moved into previous-N/.
+local Log = require "npp.train.log"
+local core = require "npp.core"
 local errors = require "npp.errors"
 local files = require "npp.files"
-local json = require "npp.json"
+local store = require "npp.train.store"
 
 ---@class npp.RunFolder
----@field private path string
----@field private metrics file*
+---@field path string
+---@field private lock file*
 local RunFolder = {}
 RunFolder.__index = RunFolder
 
-local METRICS, PREVIOUS_METRICS = "/metrics.jsonl", "/metrics.previous.jsonl"
+local STAGING = "/result.partial"
+
+-- What a finished run leaves, as patterns of names.
+local ADAPTER = { "^adapter_config%.json$", "^adapter_model%." }
+local MODEL = { "^config%.json$", "^model[-.].*safetensors" }
+local TOKENIZER =
+  { "^tokenizer[._]", "^special_tokens_map%.", "^added_tokens%.", "^chat_template%." }
 
 ---@param path string
 ---@return npp.RunFolder
 function RunFolder.open(path)
   files.make_directories(path)
-  local previous <close> = io.open(path .. PREVIOUS_METRICS)
-  if not previous then -- if there is one, the newer log is a failed run's
-    os.rename(path .. METRICS, path .. PREVIOUS_METRICS)
+  local lock = errors.check(io.open(path .. "/.lock", "a"))
+  local can_lock, locked = pcall(core.try_lock, lock, path)
+  if not can_lock then -- some cluster file systems are mounted without locks
+    errors.warn("%s; nothing keeps a second run out of this folder", locked)
+  elseif not locked then
+    lock:close()
+    errors.raise("npp.train: another run is writing to %s; give each its own output_dir", path)
   end
-  local metrics = errors.check(io.open(path .. METRICS, "w"))
-  return setmetatable({ path = path, metrics = metrics }, RunFolder)
-end
-
----@param figures table of one step
-function RunFolder:log(figures)
-  self.metrics:write(json.encode(figures), "\n") -- into the buffer
-  local ok, problem = self.metrics:flush()
-  errors.check(ok, ("cannot write %s%s: %s"):format(self.path, METRICS, problem))
-end
-
----@param model npp.Model
-function RunFolder:finish(model)
-  model:save_adapter(self.path)
-  os.remove(self.path .. PREVIOUS_METRICS)
-end
-
----Keeps the work of a run that was cut short, apart from any finished adapter.
----@param model npp.Model
----@param step integer
-function RunFolder:rescue(model, step)
-  local path = ("%s/stopped-at-%d"):format(self.path, step)
-  local saved, problem = pcall(model.save_adapter, model, path)
-  local outcome = saved and "its adapter is in " .. path or problem
-  errors.warn("training stopped after step %d; %s", step, outcome)
+  return setmetatable({ path = path, lock = lock }, RunFolder)
 end
 
 function RunFolder:__close()
-  self.metrics:close()
+  self.lock:close()
+end
+
+---@param checkpoint string
+---@return boolean
+function RunFolder:holds(checkpoint)
+  return core.real_path(checkpoint .. "/..") == core.real_path(self.path)
+    or core.real_path(store.parent(checkpoint)) == core.real_path(self.path)
+end
+
+---@private
+---@param patterns string[]
+---@return string[] names
+function RunFolder:matching(patterns)
+  local names = {}
+  for _, name in ipairs(files.list(self.path)) do
+    for _, pattern in ipairs(patterns) do
+      names[#names + 1] = name:find(pattern) and name or nil
+    end
+  end
+  return names
+end
+
+---@private
+---@param moved string[]
+---@param copied string[]
+---@param what string
+function RunFolder:set_aside(moved, copied, what)
+  local number = 1
+  while core.file_kind(("%s/previous-%d"):format(self.path, number)) do
+    number = number + 1
+  end
+  local aside = ("%s/previous-%d"):format(self.path, number)
+  files.make_directories(aside)
+  for _, name in ipairs(copied) do
+    files.copy(self.path .. "/" .. name, aside .. "/" .. name)
+  end
+  for _, name in ipairs(moved) do
+    files.rename(self.path .. "/" .. name, aside .. "/" .. name)
+  end
+  errors.check(core.sync_path(aside))
+  errors.check(core.sync_path(self.path))
+  errors.warn("%s; see %s", what, aside)
+end
+
+---@private
+---@param step integer
+---@return string[] names of the checkpoints after that step, the oldest first
+function RunFolder:checkpoints_after(step)
+  store.sweep(self.path)
+  local names = {}
+  for _, saved in ipairs(store.steps(self.path)) do
+    names[#names + 1] = saved > step and "checkpoint-" .. saved or nil
+  end
+  return names
+end
+
+---@private
+---@return string[] names
+function RunFolder:logs()
+  local names = {}
+  for _, name in pairs(Log.FILES) do
+    names[#names + 1] = core.file_kind(self.path .. "/" .. name) and name or nil
+  end
+  return names
+end
+
+---@param list string[]
+---@param more string[]
+---@return string[] list
+local function extend(list, more)
+  return table.move(more, 1, #more, #list + 1, list)
+end
+
+---Makes way for a new run. An earlier adapter is copied, and so stays in use until this run ends.
+---@param overwrite boolean removes the earlier checkpoints and logs instead
+---@param writes_model boolean whether this run's result is a whole model
+function RunFolder:clear(overwrite, writes_model)
+  local earlier, adapter = extend(self:checkpoints_after(-1), self:logs()), self:matching(ADAPTER)
+  if overwrite then
+    for _, name in ipairs(earlier) do
+      store.discard(self.path .. "/" .. name)
+    end
+  elseif #extend(earlier, writes_model and self:matching(MODEL) or {}) + #adapter > 0 then
+    local what = "%s held an earlier run, which is kept (resume = true continues a run)"
+    self:set_aside(earlier, extend(adapter, self:matching(TOKENIZER)), what:format(self.path))
+  end
+end
+
+---Makes way for a run that goes on from one of this folder's checkpoints.
+---@param step integer
+function RunFolder:rewind(step)
+  local later = self:checkpoints_after(step)
+  if #later > 0 then
+    local what = "resuming from step %d, so what came after it (%s) is set aside"
+    self:set_aside(later, self:logs(), what:format(step, table.concat(later, ", ")))
+  end
+end
+
+---Removes the oldest checkpoints, but never the newest or the best, which count toward the limit.
+---@param limit integer?
+---@param best integer? its step
+function RunFolder:prune(limit, best)
+  local steps = limit and store.steps(self.path) or {}
+  local excess = #steps - (limit or 0)
+  for i = 1, #steps - 1 do
+    if excess > 0 and steps[i] ~= best then
+      store.discard(store.path(self.path, steps[i]))
+      excess = excess - 1
+    end
+  end
+end
+
+---Writes the result apart, and only then moves it in, so a full disk harms no earlier one.
+---@param write fun(folder: string)
+---@param is_model boolean whether it is a whole model, rather than an adapter
+function RunFolder:finish(write, is_model)
+  local staging = self.path .. STAGING
+  files.remove(staging)
+  local written, problem = pcall(function()
+    write(staging)
+    store.sync(staging)
+  end)
+  if not written then
+    pcall(files.remove, staging)
+    error(problem, 0)
+  end
+  -- transformers would take an adapter, or a shard, that is left beside a model for part of it.
+  for _, name in ipairs(is_model and extend(self:matching(ADAPTER), self:matching(MODEL)) or {}) do
+    files.remove(self.path .. "/" .. name)
+  end
+  for _, name in ipairs(files.list(staging)) do
+    if core.file_kind(staging .. "/" .. name) == "directory" then
+      files.remove(self.path .. "/" .. name)
+    end
+    files.rename(staging .. "/" .. name, self.path .. "/" .. name)
+  end
+  files.remove(staging)
+  errors.check(core.sync_path(self.path))
 end
 
 return RunFolder

@@ -2,77 +2,251 @@
 local Dataset = require "npp.data.dataset"
 local Model = require "npp.model"
 local Pipeline = require "npp.pipeline"
+local callbacks = require "npp.train.callbacks"
+local core = require "npp.core"
 local errors = require "npp.errors"
+local evaluation = require "npp.evaluation"
 local optim = require "npp.optim"
 local options = require "npp.options"
+local pasted = require "npp.train.pasted"
 local rates = require "npp.train.rates"
 
 local COUNT = { "integer", min = 1, max = 1 << 30 }
+local STEPS = { "number", min = 0, max = 1e15 } -- below 1, a share of the run
+local FLAG = { "boolean", default = false }
+local EVAL_STRATEGY = { "string", choices = { "no", "steps", "epoch" } }
 
-local OPTIONS = options.join(Pipeline.OPTIONS, optim.OPTIONS, {
+local OPTIONS = options.join(pasted.OPTIONS, Pipeline.OPTIONS, optim.OPTIONS, evaluation.METRICS, {
   model = { "table", required = true },
   data = { "table", required = true },
   eval_data = { "table" },
   loss = { "function" },
+  callbacks = { "table", default = {} },
   output_dir = { "string", default = "trainer_output", path = true },
+  overwrite_output_dir = FLAG,
+
   batch_size = COUNT,
   per_device_train_batch_size = COUNT,
   gradient_accumulation_steps = { "integer", default = 1, min = 1, max = 1 << 30 },
+  average_tokens_across_devices = { "boolean", default = true },
   num_train_epochs = { "number", default = 3, min = 1e-9, max = 1e9 },
   max_steps = { "integer", default = -1 },
-  lr_scheduler_type = { "string", default = "linear", choices = rates.NAMES },
-  warmup_steps = { "number", default = 0, min = 0, max = 1e15 },
+  shuffle = { "boolean" },
+  train_sampling_strategy = { "string", choices = { "random", "sequential" } },
+  data_seed = { "integer" },
+  dataloader_drop_last = FLAG,
+
+  lr_scheduler_type = { "string|function", default = "linear", choices = rates.NAMES },
+  lr_scheduler_kwargs = { "table" },
+  warmup_steps = STEPS,
   warmup_ratio = { "number", default = 0, min = 0, max = 1 },
   max_grad_norm = { "number", default = 1.0, min = 0 },
-  shuffle = { "boolean", default = true },
   fp16 = { "boolean" },
   bf16 = { "boolean" },
-  disable_tqdm = { "boolean", default = false },
-  logging_steps = { "number", min = 0 }, -- every step is logged, which serves any interval
+  use_cpu = FLAG,
+
+  eval_strategy = EVAL_STRATEGY,
+  evaluation_strategy = EVAL_STRATEGY,
+  eval_steps = STEPS,
+  eval_delay = { "number", default = 0, min = 0 },
+  eval_on_start = FLAG,
+  per_device_eval_batch_size = COUNT,
+  prediction_loss_only = FLAG,
+  metric_for_best_model = { "string" },
+  greater_is_better = { "boolean" },
+  load_best_model_at_end = FLAG,
+  early_stopping_patience = COUNT,
+  early_stopping_threshold = { "number", default = 0, min = 0 },
+
+  save_strategy = { "string", default = "steps", choices = { "no", "steps", "epoch", "best" } },
+  save_steps = STEPS,
+  save_total_limit = { "integer", min = 0 },
+  resume = { "boolean|string" },
+  resume_from_checkpoint = { "boolean|string" },
+
+  disable_tqdm = FLAG,
+  logging_steps = STEPS, -- every step is logged, which serves any interval
+  report_to = { "string|table", default = "none" },
+  logging_dir = { "string", path = true },
 })
 
----Checks the options, and adds `steps`, `warmup`, `rows_per_step` and the compute type `dtype`.
----@param given table
----@return table
-return function(given)
-  local settings = options.check("npp.train", given, OPTIONS)
-  local model = Model.check(settings.model, "npp.train: option 'model'")
-  Dataset.check(settings.data, "npp.train: option 'data'", model)
-  if settings.eval_data then
-    Dataset.check(settings.eval_data, "npp.train: option 'eval_data'", model)
+local DEFAULT_INTERVAL = 500
+
+---The value of an option that has two names.
+---@param settings table
+---@param name string
+---@param other string
+---@return any
+local function either(settings, name, other)
+  if settings[name] ~= nil and settings[other] ~= nil then
+    errors.raise("npp.train: give '%s' or '%s', not both", name, other)
+  elseif settings[name] == nil then
+    return settings[other]
+  end
+  return settings[name]
+end
+
+---@param settings table
+local function read_model(settings)
+  local model = settings.model
+  if #model:trainable() == 0 then
+    local hint = model.adapter and "load the adapter with { trainable = true }"
+      or "see model:add_lora"
+    errors.raise("npp.train: nothing is trainable; %s", hint)
+  elseif settings.fp16 and settings.bf16 then
+    errors.raise "npp.train: 'fp16' and 'bf16' cannot both be true"
+  elseif settings.use_cpu and table.concat(model.devices):find "cuda" then
+    errors.raise "npp.train: option 'use_cpu': give npp.load the option devices = { 'cpu' }"
+  elseif not settings.average_tokens_across_devices then
+    errors.raise "npp.train: 'average_tokens_across_devices' cannot be false: all targets count"
   end
   for _, parameter in ipairs(model:trainable()) do
     if parameter.stored and not (model.adapter and model.adapter.biases[parameter.name]) then
       errors.raise("npp.train saves the adapter alone, so it cannot train '%s'", parameter.name)
     end
   end
-  if #model:trainable() == 0 then
-    local hint = model.adapter and "load the adapter with { trainable = true }"
-      or "see model:add_lora"
-    errors.raise("npp.train: nothing is trainable; %s", hint)
-  elseif settings.batch_size and settings.per_device_train_batch_size then
-    errors.raise "npp.train: give 'batch_size' or 'per_device_train_batch_size', not both"
-  elseif settings.fp16 and settings.bf16 then
-    errors.raise "npp.train: 'fp16' and 'bf16' cannot both be true"
-  elseif settings.max_steps == 0 then
-    errors.raise "npp.train: option 'max_steps' must be above 0, or -1 to go by epochs"
+  settings.writes_model = false
+  local folder = core.real_path(settings.output_dir)
+  if settings.writes_model and folder and folder == core.real_path(model.name) then
+    errors.raise "npp.train: 'output_dir' is the base model's folder, and would lose it"
   end
-
   settings.dtype = settings.fp16 and "f16" or settings.bf16 and "bf16" or model.dtype
   if settings[settings.dtype == "f16" and "fp16" or settings.dtype] == false then
     settings.dtype = "f32"
   end
-  settings.batch_size = settings.batch_size or settings.per_device_train_batch_size or 8
+end
+
+---@param settings table
+local function read_batches(settings)
+  local size = either(settings, "batch_size", "per_device_train_batch_size") or 8
+  local order = either(settings, "shuffle", "train_sampling_strategy")
+  settings.batch_size, settings.shuffle = size, order ~= false and order ~= "sequential"
+  settings.data_seed = settings.data_seed or settings.seed
   if settings.schedule == "naive" then
-    settings.micro_batch_size = settings.micro_batch_size or settings.batch_size
+    settings.micro_batch_size = settings.micro_batch_size or size
   end
   -- Accumulated batches run as one, so the pipeline drains once for all of them.
-  settings.rows_per_step = settings.batch_size * settings.gradient_accumulation_steps
-  local steps_per_epoch = (#settings.data - 1) // settings.rows_per_step + 1
+  settings.rows_per_step = size * settings.gradient_accumulation_steps
+  local rows = #settings.data
+  settings.rows_per_epoch = settings.dataloader_drop_last and rows - rows % size or rows
+  if settings.rows_per_epoch == 0 then
+    errors.raise("npp.train: 'dataloader_drop_last' leaves no batch of the %d rows", rows)
+  elseif settings.max_steps == 0 then
+    errors.raise "npp.train: option 'max_steps' must be above 0, or -1 to go by epochs"
+  end
+  settings.steps_per_epoch = (settings.rows_per_epoch - 1) // settings.rows_per_step + 1
   settings.steps = settings.max_steps > 0 and settings.max_steps
-    or math.ceil(settings.num_train_epochs * steps_per_epoch)
-  local warmup = settings.warmup_steps > 0 and settings.warmup_steps
-  settings.warmup = warmup and warmup >= 1 and math.floor(warmup)
-    or math.ceil((warmup or settings.warmup_ratio) * settings.steps)
+    or math.ceil(settings.num_train_epochs * settings.steps_per_epoch)
+end
+
+---@param settings table
+---@param name string an option that is a count of steps, or a share of them
+---@return integer?
+local function steps_of(settings, name)
+  local value = settings[name]
+  if value and value >= 1 then
+    return options.value(("npp.train: option '%s'"):format(name), value, { "integer" })
+  end
+  return value and math.ceil(value * settings.steps)
+end
+
+---@param settings table
+local function read_rates(settings)
+  local warmup = steps_of(settings, "warmup_steps") or 0
+  settings.warmup = warmup > 0 and warmup or math.ceil(settings.warmup_ratio * settings.steps)
+  local shape = { warmup = settings.warmup, total = settings.steps, peak = settings.learning_rate }
+  local rate, kwargs = rates.new(settings.lr_scheduler_type, settings.lr_scheduler_kwargs, shape)
+  settings.rate = rate
+  settings.plateau = settings.lr_scheduler_type == "reduce_lr_on_plateau" and kwargs or nil
+end
+
+---@param settings table
+local function read_evaluation(settings)
+  local strategy = either(settings, "eval_strategy", "evaluation_strategy")
+  settings.eval_strategy = strategy or settings.eval_steps and "steps" or "no"
+  settings.eval_steps = steps_of(settings, "eval_steps")
+    or steps_of(settings, "logging_steps")
+    or DEFAULT_INTERVAL
+  if settings.eval_strategy == "steps" and settings.eval_steps == 0 then
+    errors.raise "npp.train: option 'eval_steps' must be above 0"
+  elseif not settings.eval_data then
+    local wanted = settings.eval_strategy ~= "no" and "eval_strategy"
+      or settings.eval_on_start and "eval_on_start"
+      or settings.compute_metrics and "compute_metrics"
+      or settings.metrics and "metrics"
+    errors.check(not wanted, ("npp.train: option '%s' needs 'eval_data'"):format(wanted))
+    return
+  end
+  local given = settings.prediction_loss_only and {} or options.select(settings, evaluation.METRICS)
+  given.model, given.data, given.loss = settings.model, settings.eval_data, settings.loss
+  given.batch_size, given.disable_tqdm = settings.per_device_eval_batch_size, settings.disable_tqdm
+  settings.evaluation = evaluation.read("npp.train", given, "eval_data")
+end
+
+---@param settings table
+local function read_best(settings)
+  local wanted = settings.load_best_model_at_end and "load_best_model_at_end"
+    or settings.early_stopping_patience and "early_stopping_patience"
+    or settings.save_strategy == "best" and "save_strategy"
+    or settings.plateau and "lr_scheduler_type"
+  if wanted and settings.eval_strategy == "no" then
+    errors.raise("npp.train: option '%s' needs evaluations; give 'eval_strategy'", wanted)
+  end
+  local metric = settings.evaluation and (settings.metric_for_best_model or wanted and "loss")
+  if not metric then
+    return
+  end
+  settings.metric = metric:gsub("^eval_", "")
+  local known = evaluation.names(settings.evaluation)
+  if known then
+    local label = "npp.train: option 'metric_for_best_model'"
+    options.value(label, settings.metric, { "string", choices = known })
+  end
+  if settings.greater_is_better == nil then
+    settings.greater_is_better = not (metric:find "loss$" or metric:find "perplexity$")
+  end
+  if settings.plateau then
+    settings.plateau.mode = settings.plateau.mode or settings.greater_is_better and "max" or "min"
+  end
+end
+
+---@param settings table
+local function read_output(settings)
+  settings.output_dir = settings.output_dir:gsub("(.)/+$", "%1")
+  errors.check(settings.output_dir ~= "", "npp.train: option 'output_dir' is empty")
+  settings.save_steps = steps_of(settings, "save_steps") or DEFAULT_INTERVAL
+  settings.save_total_limit = settings.save_total_limit ~= 0 and settings.save_total_limit or nil
+  settings.resume = either(settings, "resume", "resume_from_checkpoint")
+  if type(settings.resume) == "string" then
+    local path = options.value("npp.train: the checkpoint", settings.resume, options.PATH)
+    settings.resume = path:gsub("(.)/+$", "%1")
+  end
+  local targets = settings.report_to
+  for _, target in ipairs(type(targets) == "table" and targets or { targets }) do
+    if target == "tensorboard" or target == "all" then
+      settings.events_dir = settings.logging_dir or settings.output_dir .. "/runs"
+    elseif target ~= "none" then
+      local text = "npp.train: option 'report_to': nothing is sent to %s; 'tensorboard' is written"
+      errors.warn(text .. " on request, and a callback can report anywhere", errors.show(target))
+    end
+  end
+end
+
+---Checks the options, and adds what follows from them: `steps`, `steps_per_epoch`, `rows_per_step`,
+---`rows_per_epoch`, `rate`, `dtype`, `evaluation`, `metric`, `plateau` and `events_dir`.
+---@param given table
+---@return table
+return function(given)
+  local settings = options.check("npp.train", given, OPTIONS)
+  pasted.check(settings)
+  callbacks.check(settings.callbacks)
+  local model = Model.check(settings.model, "npp.train: option 'model'")
+  Dataset.check(settings.data, "npp.train: option 'data'", model)
+  read_model(settings)
+  read_batches(settings)
+  read_rates(settings)
+  read_evaluation(settings)
+  read_best(settings)
+  read_output(settings)
   return settings
 end

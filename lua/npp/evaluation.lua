@@ -1,0 +1,207 @@
+-- npp.evaluate: the loss and the metrics of a data set. Logits never leave a batch's arena, and the
+-- built-in metrics keep only sums, so working memory stays flat.
+local Dataset = require "npp.data.dataset"
+local Model = require "npp.model"
+local Pipeline = require "npp.pipeline"
+local Progress = require "npp.progress"
+local answers = require "npp.metrics.answers"
+local errors = require "npp.errors"
+local losses = require "npp.pipeline.loss"
+local metrics = require "npp.metrics"
+local options = require "npp.options"
+local rouge = require "npp.metrics.rouge"
+
+local evaluation = {}
+
+local FLAG = { "boolean", default = false }
+local BUILT_IN = { "string", required = true, choices = { "accuracy", "perplexity", "rouge" } }
+
+---The options that npp.train shares.
+---@type table<string, npp.Option>
+evaluation.METRICS = {
+  metrics = { "string|table" },
+  use_stemmer = FLAG,
+  compute_metrics = { "function" },
+  batch_eval_metrics = FLAG,
+  predict_with_generate = FLAG,
+  generation_config = { "table" },
+}
+
+local OPTIONS = options.join(evaluation.METRICS, {
+  model = { "table", required = true },
+  data = { "table", required = true },
+  batch_size = { "integer", default = 64, min = 1 },
+  micro_batch_size = Pipeline.OPTIONS.micro_batch_size,
+  loss = { "function" },
+  disable_tqdm = FLAG,
+})
+
+---@class npp.Evaluation
+---@field loss number every target weighs the same, whatever the batch size
+---@field perplexity? number with the default loss
+---@field targets integer
+---@field [string] number
+
+---Checks the options, and adds which passes they call for: `predicts` ids, and `generation`.
+---@param caller string
+---@param given table
+---@param data_name string what the caller calls the option `data`
+---@return table settings
+function evaluation.read(caller, given, data_name)
+  local settings = options.check(caller, given, OPTIONS)
+  local model = Model.check(settings.model, caller .. ": option 'model'")
+  Dataset.check(settings.data, ("%s: option '%s'"):format(caller, data_name), model)
+  local names, wanted = settings.metrics, {}
+  for _, name in pairs(type(names) == "table" and names or { names }) do
+    wanted[options.value(caller .. ": option 'metrics'", name, BUILT_IN)] = true
+  end
+  if wanted.perplexity and settings.loss then
+    errors.raise("%s: option 'metrics': 'perplexity' needs the default loss", caller)
+  end
+  settings.metrics = wanted
+  settings.scores_text = settings.compute_metrics and settings.predict_with_generate
+  settings.scores_ids = settings.compute_metrics and not settings.predict_with_generate
+  settings.predicts = wanted.accuracy or settings.scores_ids
+  if wanted.rouge or settings.scores_text then
+    settings.generation = answers.settings(caller, model, settings.data, settings.generation_config)
+  end
+  return settings
+end
+
+---@param settings table
+---@return string[]? names of the figures that it gives; nil if `compute_metrics` adds its own
+function evaluation.names(settings)
+  local names = settings.metrics.rouge and { table.unpack(rouge.NAMES) } or {}
+  names[#names + 1] = "loss"
+  names[#names + 1] = not settings.loss and "perplexity" or nil
+  names[#names + 1] = settings.metrics.accuracy and "accuracy" or nil
+  return not settings.compute_metrics and names or nil
+end
+
+---Hands batches to `compute_metrics`: each by itself, or all together after the last.
+---@param settings table
+---@param results table gets its figures
+---@return fun(batch: table<string, any[]>, is_last: boolean)
+local function scorer(settings, results)
+  local all = {}
+  return function(batch, is_last)
+    for name, list in pairs(settings.batch_eval_metrics and {} or batch) do
+      all[name] = all[name] or {}
+      table.move(list, 1, #list, #all[name] + 1, all[name])
+    end
+    local figures = (settings.batch_eval_metrics or is_last)
+      and settings.compute_metrics(settings.batch_eval_metrics and batch or all, is_last)
+    if not is_last then
+      return
+    end
+    options.value("what compute_metrics returns", figures, { "table", required = true })
+    for name, value in pairs(figures) do
+      if type(name) ~= "string" or type(value) ~= "number" then
+        local text = "compute_metrics must return numbers by name, and %s is %s"
+        errors.raise(text, errors.show(name), errors.show(value))
+      end
+      results[name] = value
+    end
+  end
+end
+
+---@param settings table
+---@param label string
+---@param visit fun(batch: npp.Row[], is_last: boolean)
+local function each_batch(settings, label, visit)
+  local progress <close> = Progress.new(label, #settings.data)
+  local rows = 0
+  for batch in settings.data:batches(settings.batch_size) do
+    rows = rows + #batch
+    visit(batch, rows == #settings.data)
+    if not settings.disable_tqdm then
+      progress:update(rows)
+    end
+  end
+end
+
+---The pass in which the model reads each row whole.
+---@param settings table
+---@param results table
+local function measure(settings, results)
+  local pipeline <close> =
+    Pipeline.new(settings.model, { micro_batch_size = settings.micro_batch_size })
+  settings.model:load_weights()
+  local run = settings.predicts and pipeline.predict or pipeline.measure
+  local sums, counts, targets, hits, score = {}, {}, 0, 0, scorer(settings, results)
+  each_batch(settings, "evaluating", function(batch, is_last)
+    local batch_sums, batch_counts, predictions, labels = run(pipeline, batch, settings.loss)
+    for i, count in ipairs(batch_counts) do
+      sums[i], counts[i] = (sums[i] or 0) + batch_sums[i], (counts[i] or 0) + count
+    end
+    targets = targets + pipeline.last.targets
+    if settings.metrics.accuracy and pipeline.last.targets > 0 then
+      hits = hits + select(2, metrics.accuracy(predictions, labels))
+    end
+    if settings.scores_ids then
+      score({ predictions = predictions, label_ids = labels }, is_last)
+    end
+  end)
+  losses.check_counts(counts, settings.data.name)
+  results.loss, results.targets = losses.value(sums, counts), targets
+  results.perplexity = not settings.loss and math.exp(results.loss) or results.perplexity
+  results.accuracy = settings.metrics.accuracy and hits / targets or results.accuracy
+  if not losses.is_finite(results.loss) then
+    local text = "%s: the loss is not finite; the weights may be damaged, or overflow"
+    errors.warn(text, settings.data.name)
+  end
+end
+
+---The pass in which the model answers each row's prompt.
+---@param settings table
+---@param results table
+local function generate(settings, results)
+  local sums, count, score = {}, 0, scorer(settings, results)
+  each_batch(settings, "generating", function(batch, is_last)
+    local texts = answers.generate(settings.model, batch, settings.generation)
+    for i, prediction in ipairs(settings.metrics.rouge and texts.predictions or {}) do
+      local scores = rouge.scores(prediction, texts.references[i], settings.use_stemmer)
+      for name, figures in pairs(scores) do
+        sums[name] = (sums[name] or 0) + figures.fmeasure
+      end
+      count = count + 1
+    end
+    if settings.scores_text then
+      score(texts, is_last)
+    end
+  end)
+  for name, sum in pairs(sums) do
+    results[name] = sum / count
+  end
+end
+
+---@param settings table from `read`
+---@return npp.Evaluation
+function evaluation.run(settings)
+  local results = {}
+  measure(settings, results)
+  if settings.generation then
+    generate(settings, results)
+  end
+  return results
+end
+
+---@param given { model: npp.Model, data: npp.Dataset, [string]: any }
+---@return npp.Evaluation
+function evaluation.evaluate(given)
+  return evaluation.run(evaluation.read("npp.evaluate", given, "data"))
+end
+
+---@param results npp.Evaluation
+---@return string line
+function evaluation.describe(results)
+  local items = { ("evaluation loss %.4f"):format(results.loss) }
+  for _, name in ipairs(errors.names(results)) do
+    if name ~= "loss" and name ~= "targets" then
+      items[#items + 1] = ("%s %.4g"):format(name, results[name])
+    end
+  end
+  return table.concat(items, ", ")
+end
+
+return evaluation

@@ -1,0 +1,303 @@
+-- npp.checkpoint: all that a loop needs to go on exactly, by name, and so free of devices.
+-- Format version 1 must open in every later release: docs/resume.md says what may change.
+local Model = require "npp.model"
+local Signals = require "npp.signals"
+local core = require "npp.core"
+local errors = require "npp.errors"
+local files = require "npp.files"
+local json = require "npp.json"
+local optim = require "npp.optim"
+local options = require "npp.options"
+local plain = require "npp.train.plain"
+local safetensors = require "npp.safetensors"
+local store = require "npp.train.store"
+local stored_tensors = require "npp.checkpoint.stored"
+
+local checkpoint = {}
+
+local STATE, WEIGHTS, MOMENTS = "/state.json", "/weights.safetensors", "/optimizer.safetensors"
+local MOMENT_NAMES = { ".exp_avg", ".exp_avg_sq" }
+local COUNTERS = { "updates", "skipped", "skips_in_a_row" }
+
+-- The fields of an adapter that change its maths without showing in its tensors' shapes.
+local ADAPTER_FIELDS = { "r", "lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout" }
+local PROBED_VALUES = 4
+
+local LOAD = {
+  model = { "table", required = true },
+  optimizer = { "table" },
+  pipeline = { "table" },
+  fixed = { "table" },
+}
+local SAVE = options.join(LOAD, {
+  optimizer = { "table", required = true },
+  pipeline = { "table", required = true },
+  state = { "table", default = {} },
+  write = { "function" },
+})
+
+---@param value any
+---@param kind string
+---@return boolean
+local function is_a(value, kind)
+  return type(value) == "table" and (getmetatable(value) or {}).__name == kind
+end
+
+---@param caller string
+---@param folder any
+---@param given any
+---@param declared table<string, npp.Option>
+---@return string folder
+---@return table parts with a list of `optimizers`
+local function read_arguments(caller, folder, given, declared)
+  folder = options.value(caller .. ": the folder", folder, options.PATH):gsub("(.)/+$", "%1")
+  local parts = options.check(caller, given, declared)
+  Model.check(parts.model, caller .. ": option 'model'")
+  parts.optimizers = getmetatable(parts.optimizer) and { parts.optimizer } or parts.optimizer or {}
+  for i = 1, parts.optimizer and math.max(#parts.optimizers, 1) or 0 do
+    if not is_a(parts.optimizers[i], "optimizer") then
+      errors.raise("%s: option 'optimizer' must come from npp.optim, or be a list of such", caller)
+    end
+  end
+  if parts.pipeline and not is_a(parts.pipeline, "pipeline") then
+    errors.raise("%s: option 'pipeline' must come from npp.pipeline", caller)
+  elseif parts.optimizer and not parts.pipeline then
+    errors.raise("%s: option 'pipeline' is needed with 'optimizer', for its random state", caller)
+  end
+  return folder, parts
+end
+
+---A tensor that is no parameter of the model is named by its place in its optimizer.
+---@param parts table
+---@return table<string, npp.Tensor> weights
+---@return table<string, npp.AdamW> owners the optimizer of each
+local function named_weights(parts)
+  local weights, owners, names = {}, {}, {}
+  for _, parameter in ipairs(parts.model:trainable()) do
+    weights[parameter.name], names[parameter.tensor] = parameter.tensor, parameter.name
+  end
+  for o, optimizer in ipairs(parts.optimizers) do
+    for t, tensor in ipairs(optimizer.tensors) do
+      local name = names[tensor] or ("#%d.%d"):format(o, t)
+      if owners[name] then
+        errors.raise("npp.checkpoint: '%s' is in two optimizers", name)
+      end
+      weights[name], owners[name] = tensor, optimizer
+    end
+  end
+  return weights, owners
+end
+
+---@param owners table<string, npp.AdamW>
+---@param weights table<string, npp.Tensor>
+---@return table<string, npp.Tensor>
+local function named_moments(owners, weights)
+  local moments = {}
+  for _, name in ipairs(errors.names(owners)) do
+    for i, moment in ipairs(owners[name]:moments_of(weights[name])) do
+      moments[name .. MOMENT_NAMES[i]] = moment
+    end
+  end
+  return moments
+end
+
+---A few values of the frozen vectors, which are f32 under any quantization and compute type. They
+---tell one base model from another of the same shape, wherever its folder has moved.
+---@param model npp.Model
+---@param wanted? table<string, any> names; default: the first vector and the last
+---@return table<string, number[]>
+local function probe(model, wanted)
+  local vectors, values = {}, {}
+  for _, parameter in ipairs(model:parameters()) do
+    local is_frozen_vector = #parameter.shape == 1 and parameter.stored and not parameter.grad
+    vectors[#vectors + 1] = is_frozen_vector and parameter or nil
+  end
+  for i, vector in ipairs(vectors) do
+    if wanted and wanted[vector.name] or not wanted and (i == 1 or i == #vectors) then
+      values[vector.name] = table.move(vector:load():tolist(), 1, PROBED_VALUES, 1, {})
+    end
+  end
+  return values
+end
+
+---What the model and the pipeline must be for a checkpoint to go on with them.
+---@param parts table
+---@return table<string, any> traits false for one that is not set
+local function traits(parts)
+  local model = parts.model
+  local found = { model_type = model.config.model_type, quantize = model.quantize or false }
+  for _, field in ipairs(ADAPTER_FIELDS) do
+    local value = model.adapter and model.adapter.config[field]
+    found[field] = value and not plain.equal(value, {}) and value or false
+  end
+  found.seed = parts.pipeline and parts.pipeline:state().seed
+  return found
+end
+
+---Saves into `folder`, which appears only when it is whole and on the disk.
+---@param folder string
+---@param given { model: npp.Model, optimizer: table, pipeline: npp.Pipeline, [string]: any }
+function checkpoint.save(folder, given)
+  local path, parts = read_arguments("npp.checkpoint.save", folder, given, SAVE)
+  local _ <close> = Signals.hold()
+  local model, weights, owners = parts.model, named_weights(parts)
+  model:load_weights()
+  local record = {
+    traits = traits(parts),
+    fixed = parts.fixed or {},
+    base = { name = model.name, probe = probe(model) },
+    compute = { dtype = model.dtype, devices = model:used_devices() },
+    pipeline = parts.pipeline:state(),
+    optimizers = {},
+    state = parts.state,
+  }
+  for i, optimizer in ipairs(parts.optimizers) do
+    if optimizer:has_gradients() then
+      errors.raise "npp.checkpoint.save: gradients are not saved; call it after optimizer:step()"
+    end
+    record.optimizers[i] = options.select(optimizer, optim.OPTIONS)
+    for _, counter in ipairs(COUNTERS) do
+      record.optimizers[i][counter] = optimizer[counter]
+    end
+  end
+  for name, part in pairs(record) do
+    record[name] = plain.pack(part, "npp.checkpoint.save: " .. name)
+  end
+  store.commit(path, function(partial)
+    if parts.write then
+      parts.write(partial)
+    end
+    if model.adapter then
+      model:save_adapter(partial)
+    end
+    safetensors.write(partial .. WEIGHTS, weights)
+    safetensors.write(partial .. MOMENTS, named_moments(owners, weights))
+    json.write(partial .. STATE, record)
+  end)
+end
+
+---@param value any
+---@return string
+local function show(value)
+  return json.encode(plain.pack(value or false, "a value"))
+end
+
+---@param saved table
+---@param now table only its names are compared
+---@return string? difference
+local function difference(saved, now)
+  for _, name in ipairs(errors.names(now)) do
+    if not plain.equal(saved[name] or false, now[name]) then
+      return ("'%s' was %s, and is now %s"):format(name, show(saved[name]), show(now[name]))
+    end
+  end
+end
+
+---@param index table<string, npp.StoredTensor>
+---@param weights table<string, npp.Tensor>
+---@param is_whole boolean false if the optimizers' own tensors are not asked for
+---@return string? difference
+local function weights_difference(index, weights, is_whole)
+  for _, name in ipairs(errors.names(weights)) do
+    if not index[name] then
+      return ("'%s' trains now, and did not then"):format(name)
+    elseif not plain.equal(index[name].shape, weights[name].shape) then
+      return difference({ [name] = index[name].shape }, { [name] = weights[name].shape })
+    end
+  end
+  for _, name in ipairs(errors.names(index)) do
+    if not weights[name] and (is_whole or not name:find "^#") then
+      return ("'%s' trained then, and does not now"):format(name)
+    end
+  end
+end
+
+---@param path string
+---@param record table
+---@param parts table
+---@return string? difference
+local function mismatch(path, record, parts)
+  local weights, owners = named_weights(parts)
+  local found = difference(record.traits, traits(parts))
+    or weights_difference(safetensors.index(path .. WEIGHTS), weights, parts.optimizer ~= nil)
+    or difference(record.fixed, parts.fixed or {})
+  if found then
+    return found
+  elseif difference(record.base.probe, probe(parts.model, record.base.probe)) then
+    return ("the base model has other weights than %s had"):format(record.base.name)
+  elseif parts.optimizer and #record.optimizers ~= #parts.optimizers then
+    return ("it has %d optimizers, not %d"):format(#record.optimizers, #parts.optimizers)
+  end
+  local moments = safetensors.index(path .. MOMENTS)
+  for _, name in ipairs(errors.names(owners)) do
+    if not moments[name .. MOMENT_NAMES[1]] then
+      return ("it has no optimizer state for '%s'"):format(name)
+    end
+  end
+end
+
+---@param path string
+---@param tensors table<string, npp.Tensor>
+local function fill(path, tensors)
+  local index = safetensors.index(path)
+  for _, name in ipairs(errors.names(tensors)) do
+    stored_tensors.read_into(index[name], tensors[name])
+  end
+end
+
+---Puts a checkpoint into the model, and into the optimizer and the pipeline if they are given. A
+---damaged one, or one of another job, is an error that changes nothing.
+---@param folder string
+---@param given { model: npp.Model, optimizer?: table, pipeline?: npp.Pipeline, fixed?: table }
+---@return table state as it was saved
+function checkpoint.load(folder, given)
+  local path, parts = read_arguments("npp.checkpoint.load", folder, given, LOAD)
+  store.recover(path)
+  if core.file_kind(path) ~= "directory" then
+    errors.raise("%s: there is no such checkpoint", path)
+  elseif #store.steps(path) > 0 then
+    errors.raise("%s is not a checkpoint; name one of the checkpoint-N folders in it", path)
+  end
+  local damage = store.damage(path)
+  errors.check(not damage, ("%s is damaged: %s"):format(path, damage))
+  local record = plain.unpack(json.decode(files.read(path .. STATE), path .. STATE))
+  local problem = mismatch(path, record, parts)
+  errors.check(not problem, ("cannot resume from %s: %s"):format(path, problem))
+  parts.model:load_weights()
+
+  local _ <close> = Signals.hold()
+  local weights, owners = named_weights(parts)
+  fill(path .. WEIGHTS, weights)
+  fill(path .. MOMENTS, named_moments(owners, weights))
+  for i, optimizer in ipairs(parts.optimizers) do
+    optimizer:zero_grad()
+    for name, value in pairs(record.optimizers[i]) do
+      if optimizer[name] ~= nil then
+        optimizer[name] = value
+      end
+    end
+  end
+  if parts.pipeline then
+    parts.pipeline:restore(record.pipeline)
+  end
+  return record.state
+end
+
+---The newest intact checkpoint-N in a folder, with a warning for each damaged one that is newer.
+---@param folder string
+---@return string? path nil if there are none; if all are damaged, that is an error
+function checkpoint.latest(folder)
+  folder = options.value("npp.checkpoint.latest: the folder", folder, options.PATH)
+  local steps = store.steps(folder)
+  for i = #steps, 1, -1 do
+    local path = store.path(folder, steps[i])
+    local damage = store.damage(path)
+    if not damage then
+      return path
+    end
+    errors.warn("%s is damaged: %s", path, damage)
+  end
+  errors.check(#steps == 0, ("cannot resume: every checkpoint in %s is damaged"):format(folder))
+end
+
+return checkpoint

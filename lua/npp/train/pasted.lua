@@ -1,0 +1,89 @@
+-- Options of transformers' and TRL's trainers that npp.train has no use for. One that changes
+-- nothing here is accepted; one that would is accepted only with a value that turns it off.
+local errors = require "npp.errors"
+local plain = require "npp.train.plain"
+
+local pasted = {
+  ---@type table<string, npp.Option>
+  OPTIONS = {},
+}
+
+local INERT = [[
+  accelerator_config auto_find_batch_size dataloader_in_order dataloader_multiprocessing_context
+  dataloader_num_workers dataloader_persistent_workers dataloader_pin_memory
+  dataloader_prefetch_factor dataset_num_proc ddp_backend ddp_broadcast_buffers ddp_bucket_cap_mb
+  ddp_find_unused_parameters ddp_static_graph ddp_timeout debug do_eval do_predict do_train
+  enable_jit_checkpoint eval_accumulation_steps eval_do_concat_batches eval_use_gather_object
+  full_determinism gradient_checkpointing_kwargs hub_always_push hub_model_id hub_private_repo
+  hub_revision hub_strategy hub_token include_num_input_tokens_seen include_tokens_per_second
+  label_names length_column_name liger_kernel_config local_rank log_level log_level_replica
+  log_on_each_node logging_first_step logging_nan_inf_filter logging_strategy project
+  remove_unused_columns restore_callback_states_from_checkpoint run_name save_on_each_node
+  save_safetensors skip_memory_metrics tf32 torch_compile torch_compile_backend torch_compile_mode
+  torch_empty_cache_steps trackio_bucket_id trackio_space_id trackio_static_space_id use_cache
+  use_liger_kernel
+]]
+
+local PREPARATION = { "it is part of preparing the data; see npp.data.load" }
+local SHARDING = { "the model is spread by its device map", "", {} }
+local EVALUATION_TYPE = { "evaluation computes in the type that training does" }
+
+---@type table<string, any[]> what to do instead, and then the values that pass, beside false
+local REFUSED = {
+  optim = {
+    "the optimizer is AdamW with f32 state, 'adamw_torch'",
+    "adamw_torch",
+    "adamw_torch_fused",
+    "adamw_apex_fused",
+    "paged_adamw_32bit",
+  },
+  optim_args = { "AdamW takes adam_beta1, adam_beta2, adam_epsilon and weight_decay", "" },
+  optim_target_modules = { "AdamW updates all that is trainable" },
+  label_smoothing_factor = { "write it as a 'loss'", 0 },
+  neftune_noise_alpha = { "no noise is added to the embeddings", 0 },
+  group_by_length = { "rows are never padded, so grouping them would gain nothing" },
+  ignore_data_skip = { "a resumed run goes on from the row where it stopped" },
+  save_only_model = { "every checkpoint can be resumed; save_total_limit bounds their room" },
+  push_to_hub = { "upload output_dir when the run has ended" },
+  include_for_metrics = { "compute_metrics is given predictions and labels", {} },
+  generation_max_length = { "give generation_config = { max_new_tokens = N }" },
+  generation_num_beams = { "there is no beam search", 1 },
+  bf16_full_eval = EVALUATION_TYPE,
+  fp16_full_eval = EVALUATION_TYPE,
+  deepspeed = SHARDING,
+  fsdp = SHARDING,
+  fsdp_config = SHARDING,
+  parallelism_config = SHARDING,
+  assistant_only_loss = PREPARATION,
+  completion_only_loss = PREPARATION,
+  dataset_text_field = PREPARATION,
+  max_length = PREPARATION,
+  max_seq_length = PREPARATION,
+  packing = PREPARATION,
+}
+-- For these two, false is a choice like any other.
+local FALSE_MATTERS = { assistant_only_loss = true, completion_only_loss = true }
+
+local ANY = { "boolean|number|string|table" }
+for name in INERT:gmatch "%S+" do
+  pasted.OPTIONS[name] = ANY
+end
+for name in pairs(REFUSED) do
+  pasted.OPTIONS[name] = ANY
+end
+
+---@param settings table
+function pasted.check(settings)
+  for _, name in ipairs(errors.names(REFUSED)) do
+    local value, rule = settings[name], REFUSED[name]
+    local passes = value == nil or value == false and not FALSE_MATTERS[name]
+    for i = 2, #rule do
+      passes = passes or plain.equal(value, rule[i])
+    end
+    if not passes then
+      errors.raise("npp.train: option '%s' cannot be %s: %s", name, errors.show(value), rule[1])
+    end
+  end
+end
+
+return pasted

@@ -1,0 +1,277 @@
+-- A run of npp.train between its steps: how it starts or resumes, saves, ranks its evaluations and
+-- ends. All that must outlive the process is in `state`, which checkpoints hold.
+local Log = require "npp.train.log"
+local callbacks = require "npp.train.callbacks"
+local checkpoint = require "npp.train.checkpoint"
+local core = require "npp.core"
+local errors = require "npp.errors"
+local files = require "npp.files"
+local optim = require "npp.optim"
+local options = require "npp.options"
+local plain = require "npp.train.plain"
+local rates = require "npp.train.rates"
+local store = require "npp.train.store"
+
+---It is part of the checkpoint format: a field may be added, but none may change its meaning.
+---@class npp.RunState
+---@field name string of the run's folder for TensorBoard
+---@field step integer steps that are done
+---@field totals { loss: number, tokens: integer, seconds: number }
+---@field control table what callbacks may set; `should_evaluate` and `should_save` mean "is due"
+---@field options table those that a resumed run may change, as they were
+---@field plan table how the steps were cut, for the reader
+---@field evaluated? { step: integer, metrics: table } the latest evaluation
+---@field best? { step: integer, value: number, metrics: table }
+---@field misses integer evaluations in a row that did not improve on the best
+---@field plateau table see rates.on_plateau
+
+---@class npp.Run
+---@field settings table
+---@field folder npp.RunFolder
+---@field pipeline npp.Pipeline
+---@field optimizer npp.AdamW
+---@field state npp.RunState
+---@field log npp.Log
+---@field notify fun(event: string, detail: any)
+---@field saved_step integer of the newest checkpoint, or 0
+---@field saved_path? string
+---@field private fixed table what a resumed run may not change
+---@field private pruned boolean
+local Run = {}
+Run.__index = Run
+
+---@param settings table
+---@return table
+local function changeable_options(settings)
+  local chosen = options.select(settings, optim.OPTIONS)
+  local schedule = settings.lr_scheduler_type
+  chosen.lr_scheduler_type = type(schedule) == "string" and schedule or "a function"
+  chosen.lr_scheduler_kwargs = settings.lr_scheduler_kwargs or {}
+  chosen.max_steps, chosen.warmup_steps = settings.steps, settings.warmup
+  chosen.dtype, chosen.dropout = settings.dtype, settings.dropout
+  chosen.eval_data = settings.eval_data and settings.eval_data:fingerprint() or false
+  chosen.metric_for_best_model = settings.metric or false
+  chosen.greater_is_better = settings.metric and settings.greater_is_better or false
+  return chosen
+end
+
+local runs_named = 0
+
+---@return string name that no other run has
+local function new_name()
+  runs_named = runs_named + 1
+  return ("%s-%d-%d"):format(os.date "%Y%m%d-%H%M%S", core.process_id(), runs_named)
+end
+
+---@private
+---@return string? path of the checkpoint to go on from
+function Run:find_checkpoint()
+  local settings = self.settings
+  if settings.resume ~= true then
+    return settings.resume or nil
+  end
+  local path = checkpoint.latest(self.folder.path)
+  if not path and settings.resume_from_checkpoint then
+    local text = "npp.train: %s has no checkpoint; with resume = true, a run then starts afresh"
+    errors.raise(text, self.folder.path)
+  end
+  return path
+end
+
+---An option that the script has changed wins over what the checkpoint has.
+---@private
+function Run:take_new_options()
+  local state, now, changed = self.state, changeable_options(self.settings), {}
+  for _, name in ipairs(errors.names(now)) do
+    if state.options[name] ~= nil and not plain.equal(state.options[name], now[name]) then
+      changed[#changed + 1], changed[name] = name, true
+      if optim.OPTIONS[name] then
+        self.optimizer[name] = now[name]
+      end
+    end
+  end
+  if changed.learning_rate or changed.lr_scheduler_type then
+    state.control.learning_rate = now.learning_rate
+  end
+  if changed.eval_data or changed.metric_for_best_model or changed.greater_is_better then
+    state.evaluated, state.best, state.misses, state.plateau = nil, nil, 0, {}
+  end
+  if #changed > 0 then
+    errors.warn("resuming after step %d with another %s", state.step, table.concat(changed, ", "))
+  end
+  state.options = now
+  state.control.should_training_stop = false
+  state.control.should_evaluate = state.control.should_evaluate and now.eval_data ~= false
+end
+
+---Makes sure of the best checkpoint now, and not at the run's end.
+---@private
+---@param parent string the folder that it was saved in
+function Run:keep_best(parent)
+  local best = self.state.best
+  if not (best and self.settings.load_best_model_at_end) then
+    return
+  end
+  local path, own = store.path(parent, best.step), store.path(self.folder.path, best.step)
+  local damage = not core.file_kind(path) and "it is gone" or store.damage(path)
+  if damage then
+    errors.warn("the best checkpoint, %s, is of no use (%s); another will be found", path, damage)
+    self.state.best, self.state.misses = nil, 0
+  elseif not core.file_kind(own) then
+    store.commit(own, function(partial)
+      files.copy(path, partial)
+    end)
+  end
+end
+
+---Starts the run, or resumes it. The folder is changed only once nothing can refuse the run.
+---@param parts table its `settings`, `folder`, `pipeline` and `optimizer`
+---@param plan npp.Plan
+---@return npp.Run
+function Run.open(parts, plan)
+  local self = setmetatable(parts, Run) --[[@as npp.Run]]
+  local settings, folder = self.settings, self.folder
+  self.fixed = {
+    data = { rows = #settings.data, fingerprint = settings.data:fingerprint() },
+    global_batch_size = settings.rows_per_step,
+    rows_per_epoch = settings.rows_per_epoch,
+    shuffle = settings.shuffle,
+    data_seed = settings.data_seed,
+  }
+  local from = self:find_checkpoint()
+  if from then
+    self.state = checkpoint.load(from, self:contents()).trainer
+    errors.check(self.state, ("%s was not saved by npp.train"):format(from))
+    self:take_new_options()
+  else
+    settings.model:load_weights()
+    self.state = {
+      name = new_name(),
+      step = 0,
+      totals = { loss = 0, tokens = 0, seconds = 0 },
+      control = {
+        learning_rate = settings.learning_rate,
+        should_evaluate = false,
+        should_save = false,
+        should_training_stop = false,
+        state = {},
+      },
+      options = changeable_options(settings),
+      plan = {},
+      misses = 0,
+      plateau = {},
+    }
+  end
+  local state = self.state
+  state.plan =
+    { micro_batch_tokens = plan.tokens, device_map = tostring(settings.model.device_map) }
+  if from and folder:holds(from) then
+    folder:rewind(state.step)
+  else
+    folder:clear(settings.overwrite_output_dir, settings.writes_model)
+    state.name = new_name()
+  end
+  if from then
+    self:keep_best(store.parent(from))
+  end
+  local events = settings.events_dir and settings.events_dir .. "/" .. state.name
+  self.log = Log.open(folder.path, { from = from, events = events })
+  self.notify = callbacks.notifier(self)
+  self.saved_step, self.saved_path, self.pruned = state.step, from, false
+  return self
+end
+
+function Run:__close()
+  local _ <close> = self.log
+end
+
+---@private
+---@return table
+function Run:contents()
+  local model, fixed = self.settings.model, self.fixed
+  return { model = model, optimizer = self.optimizer, pipeline = self.pipeline, fixed = fixed }
+end
+
+---@return string path
+function Run:save()
+  local path, contents = store.path(self.folder.path, self.state.step), self:contents()
+  contents.state = { trainer = self.state }
+  function contents.write(partial)
+    self.log:write_into(partial)
+  end
+  checkpoint.save(path, contents)
+  self.saved_step, self.saved_path, self.pruned = self.state.step, path, false
+  return path
+end
+
+---Applies `save_total_limit`. Call it after a finite step, which shows that the newest checkpoint's
+---weights work: until then the one before it is the last good one.
+function Run:prune()
+  if not self.pruned then
+    self.folder:prune(self.settings.save_total_limit, self.state.best and self.state.best.step)
+    self.pruned = true
+  end
+end
+
+---@return string? path nil if there is no best yet, or it was not saved
+function Run:best_checkpoint()
+  local path = self.state.best and store.path(self.folder.path, self.state.best.step)
+  return path and core.file_kind(path) and path or nil
+end
+
+---Compares an evaluation with the best so far, for all that depends on that.
+---@param metrics table<string, number>
+function Run:rank(metrics)
+  local settings, state = self.settings, self.state
+  if not settings.metric then
+    return
+  end
+  local value = metrics[settings.metric] or metrics["eval_" .. settings.metric]
+  if not value then
+    local hint = errors.suggest(settings.metric, errors.names(metrics))
+    errors.raise("npp.train: 'metric_for_best_model': there is no '%s'; %s", settings.metric, hint)
+  end
+  local sign = settings.greater_is_better and 1 or -1
+  local gain = sign * value - (state.best and sign * state.best.value or -math.huge)
+  state.misses = gain > settings.early_stopping_threshold and 0 or state.misses + 1
+  if gain > 0 then
+    state.best = { step = state.step, value = value, metrics = metrics }
+    if settings.load_best_model_at_end or settings.save_strategy == "best" then
+      state.control.should_save = true
+    end
+  end
+  if settings.plateau then
+    local rate = state.control.learning_rate
+    state.control.learning_rate = rates.on_plateau(rate, value, state.plateau, settings.plateau)
+  end
+end
+
+---@return boolean
+function Run:is_over()
+  local state = self.state
+  return state.step >= self.settings.steps
+    or state.control.should_training_stop
+    or state.misses >= (self.settings.early_stopping_patience or math.huge)
+end
+
+---Writes the result into the folder: the best weights if they were asked for, or else the last.
+---@return table? metrics of those weights, if they have been evaluated
+function Run:finish()
+  local settings, state, model = self.settings, self.state, self.settings.model
+  local best = settings.load_best_model_at_end and self:best_checkpoint()
+  if best and state.best.step ~= state.step then
+    checkpoint.load(best, { model = model })
+  end
+  self.folder:finish(function(path)
+    if settings.writes_model then
+      model:save_merged(path)
+    else
+      model:save_adapter(path)
+    end
+  end, settings.writes_model)
+  self:prune()
+  local evaluated = best and state.best or state.evaluated
+  return evaluated and (best or evaluated.step == state.step) and evaluated.metrics or nil
+end
+
+return Run

@@ -14,6 +14,10 @@ local Engine = {}
 ---@return integer? line if the JSON itself is at fault
 function core.tokenizer(description) end
 
+---@param bytes string
+---@return string
+function core.base64(bytes) end
+
 ---@param token string JSON in the layout of an entry of "added_tokens"
 ---@return true? ok
 ---@return string? problem
@@ -24,14 +28,30 @@ function Engine:add(token) end
 ---@return boolean is_added
 function Engine:find(token) end
 
----@return integer
+---@param id integer
+---@return string? text
+---@return table? flags of an added token
+function Engine:token(id) end
+
+---@param description string JSON in the layout of "post_processor"
+---@return true? ok
+---@return string? problem
+function Engine:set_post_processor(description) end
+
+---@return integer size one more than the highest id
+---@return integer next_id what a new token would get
 function Engine:size() end
 
 ---@param text string
+---@param pair string?
 ---@param add_special_tokens boolean
+---@param offsets boolean
 ---@return integer[]? ids
----@return string? problem
-function Engine:encode(text, add_special_tokens) end
+---@return integer[]|string type_ids with a pair or offsets; or the problem
+---@return integer[] parts with a pair or offsets
+---@return integer[] starts with offsets
+---@return integer[] stops with offsets
+function Engine:encode(text, pair, add_special_tokens, offsets) end
 
 ---@param ids integer[]
 ---@param skip_special_tokens boolean

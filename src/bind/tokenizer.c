@@ -5,6 +5,7 @@
 #include "tokenizer/tokenizer.h"
 
 #include <limits.h>
+#include <openssl/evp.h>
 
 static void release_tokenizer(void *tokenizer) {
     npp_tokenizer_free(tokenizer);
@@ -40,15 +41,24 @@ static int new_tokenizer(lua_State *L) {
     return *tokenizer ? 1 : push_failure(L, error.message);
 }
 
-static int add(lua_State *L) {
+/* Hands a piece of JSON to one of the engine's functions. */
+static int amend(lua_State *L, bool (*change)(NppTokenizer *, const json_t *, NppError *)) {
     NppTokenizer *tokenizer = npp_handle_check(L, 1, &tokenizer_type);
     NppText text = check_text(L, 2);
     NppError error;
-    json_t *token = json_loadb(text.bytes, text.size, JSON_ALLOW_NUL, NULL);
-    bool ok = npp_tokenizer_add(tokenizer, token, &error);
-    json_decref(token);
+    json_t *description = json_loadb(text.bytes, text.size, JSON_ALLOW_NUL, NULL);
+    bool ok = change(tokenizer, description, &error);
+    json_decref(description);
     lua_pushboolean(L, ok);
     return ok ? 1 : push_failure(L, error.message);
+}
+
+static int add(lua_State *L) {
+    return amend(L, npp_tokenizer_add);
+}
+
+static int set_post_processor(lua_State *L) {
+    return amend(L, npp_tokenizer_set_post_processor);
 }
 
 static int find(lua_State *L) {
@@ -65,27 +75,73 @@ static int find(lua_State *L) {
 }
 
 static int size(lua_State *L) {
-    lua_pushinteger(L, (lua_Integer)npp_tokenizer_size(npp_handle_check(L, 1, &tokenizer_type)));
-    return 1;
+    NppTokenizer *tokenizer = npp_handle_check(L, 1, &tokenizer_type);
+    lua_pushinteger(L, (lua_Integer)npp_tokenizer_size(tokenizer));
+    lua_pushinteger(L, npp_tokenizer_next_id(tokenizer));
+    return 2;
+}
+
+static void set_flag(lua_State *L, const char *name, bool value) {
+    lua_pushboolean(L, value);
+    lua_setfield(L, -2, name);
+}
+
+static int token(lua_State *L) {
+    NppTokenizer *tokenizer = npp_handle_check(L, 1, &tokenizer_type);
+    lua_Integer id = luaL_checkinteger(L, 2);
+    bool is_added = false;
+    NppTokenFlags flags = {0};
+    NppText text = {0};
+    if (id >= 0 && id <= INT32_MAX) {
+        text = npp_tokenizer_token(tokenizer, (int32_t)id, &is_added, &flags);
+    }
+    if (!text.bytes) {
+        lua_pushnil(L);
+        return 1;
+    }
+    lua_pushlstring(L, text.bytes, text.size);
+    if (!is_added) {
+        return 1;
+    }
+    lua_createtable(L, 0, 7);
+    set_flag(L, "single_word", flags.single_word);
+    set_flag(L, "lstrip", flags.lstrip);
+    set_flag(L, "rstrip", flags.rstrip);
+    set_flag(L, "normalized", flags.normalized);
+    set_flag(L, "special", flags.special);
+    return 2;
 }
 
 static int encode(lua_State *L) {
+    enum { ARGUMENTS = 5, LISTS = 5 };
     NppTokenizer *tokenizer = npp_handle_check(L, 1, &tokenizer_type);
-    NppText text = check_text(L, 2);
-    bool add_special_tokens = lua_toboolean(L, 3);
+    NppEncodeRequest request = {.texts = {check_text(L, 2)},
+                                .add_special_tokens = lua_toboolean(L, 4),
+                                .offsets = lua_toboolean(L, 5)};
+    request.texts[1].bytes = luaL_optlstring(L, 3, NULL, &request.texts[1].size);
+    lua_settop(L, ARGUMENTS);
     /* Made first: making a table can run a finalizer, which might use this tokenizer too. */
-    lua_createtable(L, (int)(text.size < INT_MAX ? text.size / 4 : 0), 0);
+    int lists = request.offsets ? LISTS : request.texts[1].bytes ? LISTS - 2 : 1;
+    size_t guess = (request.texts[0].size + request.texts[1].size) / 3 + 2;
+    for (int list = 0; list < lists; list++) {
+        lua_createtable(L, (int)(guess < INT_MAX / 4 ? guess : 0), 0);
+    }
     NppError error;
-    const int32_t *ids = NULL;
+    const NppToken *tokens = NULL;
     size_t count = 0;
-    if (!npp_tokenizer_encode(tokenizer, text, add_special_tokens, &ids, &count, &error)) {
+    if (!npp_tokenizer_encode(tokenizer, &request, &tokens, &count, &error)) {
         return push_failure(L, error.message);
     }
     for (size_t i = 0; i < count; i++) {
-        lua_pushinteger(L, ids[i]);
-        lua_rawseti(L, -2, (lua_Integer)i + 1);
+        NppToken item = tokens[i];
+        lua_Integer values[LISTS] = {item.id, item.type_id, item.part, item.span.start + 1LL,
+                                     item.span.end};
+        for (int list = 0; list < lists; list++) {
+            lua_pushinteger(L, values[list]);
+            lua_rawseti(L, ARGUMENTS + 1 + list, (lua_Integer)i + 1);
+        }
     }
-    return 1;
+    return lists;
 }
 
 static int decode(lua_State *L) {
@@ -114,12 +170,26 @@ static int decode(lua_State *L) {
     return 1;
 }
 
-static const luaL_Reg methods[] = {{"add", add},       {"find", find},     {"size", size},
-                                   {"encode", encode}, {"decode", decode}, {NULL, NULL}};
+static int base64(lua_State *L) {
+    NppText text = check_text(L, 1);
+    luaL_argcheck(L, text.size < INT_MAX / 2, 1, "too long");
+    luaL_Buffer buffer;
+    unsigned char *start = (unsigned char *)luaL_buffinitsize(L, &buffer, 2 * text.size + 4);
+    int length = EVP_EncodeBlock(start, (const unsigned char *)text.bytes, (int)text.size);
+    luaL_pushresultsize(&buffer, (size_t)length);
+    return 1;
+}
+
+static const luaL_Reg methods[] = {{"token", token},   {"set_post_processor", set_post_processor},
+                                   {"add", add},       {"find", find},
+                                   {"size", size},     {"encode", encode},
+                                   {"decode", decode}, {NULL, NULL}};
 static const NppHandleType tokenizer_type = {"npp.TokenizerEngine", release_tokenizer, methods};
 
 void npp_bind_tokenizer(lua_State *L) {
     npp_handle_register(L, &tokenizer_type);
     lua_pushcfunction(L, new_tokenizer);
     lua_setfield(L, -2, "tokenizer");
+    lua_pushcfunction(L, base64);
+    lua_setfield(L, -2, "base64");
 }

@@ -2,6 +2,8 @@
 #ifndef NPP_TOKENIZER_ADDED_TOKENS_H
 #define NPP_TOKENIZER_ADDED_TOKENS_H
 
+#include "tokenizer/piece.h"
+#include "tokenizer/trie.h"
 #include "tokenizer/vocabulary.h"
 
 typedef struct {
@@ -17,7 +19,7 @@ typedef struct {
     NppGrowable tokens;     /* in the order of addition */
     NppGrowable indices;    /* by id, int32_t: 1 + the place in `tokens`, or 0 */
     NppGrowable patterns;   /* the bytes that the tokens match */
-    NppGrowable tries[2];   /* by `normalized`; emptied by an addition, built by a search */
+    NppTrie tries[2];       /* by `normalized`; emptied by an addition, built by a search */
 } NppAddedTokens;
 
 /* Adds a token, or changes the flags of one that has this content and id. `pattern` is the
@@ -29,10 +31,12 @@ bool npp_added_tokens_add(NppAddedTokens *added, NppText content, NppText patter
 bool npp_added_tokens_get(const NppAddedTokens *added, int32_t id, NppText *pattern,
                           NppTokenFlags *flags);
 
-/* Finds the raw or the normalized tokens in `text`, leftmost and longest first. In the order of
- * the text, their ids are appended to `ids` and the stretches between them go to `sink`. */
-bool npp_added_tokens_split(NppAddedTokens *added, bool normalized, NppText text, NppGrowable *ids,
-                            NppTextSink sink, void *context, NppError *error);
+/* Receives an added token and the stretch that it covers, or -1 and a stretch between tokens. */
+typedef bool (*NppAddedSink)(void *context, int32_t id, NppPiece piece, NppError *error);
+
+/* Finds the raw or the normalized tokens in `piece`, leftmost and longest first. */
+bool npp_added_tokens_split(NppAddedTokens *added, bool normalized, NppPiece piece,
+                            NppAddedSink sink, void *context, NppError *error);
 
 void npp_added_tokens_free(NppAddedTokens *added);
 

@@ -1,12 +1,15 @@
 /* Byte-pair encoding: a word starts as characters, and the adjacent pair of lowest rank (the
  * leftmost, among equals) is merged until none can be. A heap makes that O(n log n). */
+#include "base/list.h"
 #include "tokenizer/description.h"
 #include "tokenizer/model.h"
 
 #include <stdlib.h>
-#include <string.h>
+#include <utf8proc.h>
 
 enum { NONE = -1, SHORT_CODES = 0x180 /* covers the byte-level alphabet */ };
+
+static const NppText NOTHING = {"", 0};
 
 typedef struct {
     int32_t left, right, result;
@@ -16,6 +19,7 @@ typedef struct {
 /* A node of the word's linked list. One that was merged into its left neighbour has id NONE. */
 typedef struct {
     int32_t id, previous, next;
+    uint32_t size; /* the bytes of the word that it stands for */
 } Symbol;
 
 /* A pair that could be merged when it was queued. */
@@ -32,9 +36,11 @@ typedef struct {
     /* By id: merging this token's own text is known to give the token. Most words are tokens, so
      * this does the work of a word cache in fixed memory. */
     bool *is_whole;
-    bool ignore_merges, fuse_unknown;
-    int32_t unknown_id;        /* NONE: characters outside the vocabulary are dropped */
-    NppGrowable symbols, heap; /* scratch */
+    bool ignore_merges, fuse_unknown, byte_fallback;
+    int32_t byte_ids[256];
+    NppGrowable prefix, suffix; /* mark the characters after a word's first, and its last */
+    int32_t unknown_id;         /* NONE: characters outside the vocabulary are dropped */
+    NppGrowable symbols, heap, spelling; /* scratch */
 } Bpe;
 
 /* The pair's slot, which is free if the pair has no merge. */
@@ -106,6 +112,7 @@ static void merge_symbols(Bpe *bpe, int32_t count) {
         Symbol *right = &symbols[left->next];
         left->id = merge->result;
         left->next = right->next;
+        left->size += right->size;
         right->id = NONE;
         if (left->next != NONE) {
             symbols[left->next].previous = position;
@@ -115,64 +122,94 @@ static void merge_symbols(Bpe *bpe, int32_t count) {
     }
 }
 
-/* Fills the list with the word's characters and returns their number. */
-static int32_t list_characters(Bpe *bpe, NppText word) {
-    Symbol *symbols = bpe->symbols.data;
-    int32_t count = 0;
-    bool after_unknown = false;
+static bool add_symbol(Bpe *bpe, int32_t id, size_t size, NppError *error) {
+    int32_t place = (int32_t)(bpe->symbols.size / sizeof(Symbol));
+    Symbol symbol = {id, place - 1, place + 1, (uint32_t)size};
+    return npp_growable_append(&bpe->symbols, &symbol, sizeof symbol, error);
+}
+
+/* Sets `bpe->spelling` to the three texts, joined. */
+static bool spell(Bpe *bpe, NppText first, NppText second, NppText third, NppError *error) {
+    bpe->spelling.size = 0;
+    return npp_growable_append(&bpe->spelling, first.bytes, first.size, error) &&
+           npp_growable_append(&bpe->spelling, second.bytes, second.size, error) &&
+           npp_growable_append(&bpe->spelling, third.bytes, third.size, error);
+}
+
+/* Lists the word's characters as symbols. As in the reference, an unknown one waits for the next
+ * known one, so bytes may overtake it, and one that is dropped moves the later offsets. */
+static bool list_characters(Bpe *bpe, NppText word, NppError *error) {
+    size_t unknown = 0; /* the bytes that wait to become the unknown token */
     for (size_t position = 0; position < word.size;) {
         size_t start = position;
         uint32_t code = (uint32_t)npp_text_next(word, &position);
-        int32_t id =
-            code < SHORT_CODES
-                ? bpe->character_ids[code]
-                : npp_vocabulary_find(&bpe->base.vocabulary, npp_text_slice(word, start, position));
-        bool unknown = id == NONE;
-        if (unknown && !(after_unknown && bpe->fuse_unknown)) {
-            id = bpe->unknown_id;
+        NppText text = npp_text_slice(word, start, position);
+        NppText prefix = start > 0 ? npp_growable_text(&bpe->prefix) : NOTHING;
+        NppText suffix = position == word.size ? npp_growable_text(&bpe->suffix) : NOTHING;
+        if (prefix.size > 0 || suffix.size > 0) {
+            if (!spell(bpe, prefix, text, suffix, error)) {
+                return false;
+            }
+            text = npp_growable_text(&bpe->spelling);
+            code = SHORT_CODES;
         }
-        after_unknown = unknown;
+        int32_t id = code < SHORT_CODES ? bpe->character_ids[code]
+                                        : npp_vocabulary_find(&bpe->base.vocabulary, text);
+        bool ok = true;
         if (id != NONE) {
-            symbols[count] = (Symbol){id, count - 1, count + 1};
-            count++;
+            ok = (!unknown || add_symbol(bpe, bpe->unknown_id, unknown, error)) &&
+                 add_symbol(bpe, id, position - start, error);
+            unknown = 0;
+        } else if (bpe->byte_fallback && npp_model_has_bytes(bpe->byte_ids, text)) {
+            for (size_t i = 0; ok && i < text.size; i++) {
+                ok = add_symbol(bpe, bpe->byte_ids[(unsigned char)text.bytes[i]], 1, error);
+            }
+        } else if (bpe->unknown_id != NONE) {
+            ok = !unknown || bpe->fuse_unknown || add_symbol(bpe, bpe->unknown_id, unknown, error);
+            unknown = (bpe->fuse_unknown ? unknown : 0) + position - start;
+        }
+        if (!ok) {
+            return false;
         }
     }
-    if (count > 0) {
-        symbols[count - 1].next = NONE;
-    }
-    return count;
+    return !unknown || add_symbol(bpe, bpe->unknown_id, unknown, error);
 }
 
-static bool encode(NppTokenModel *model, NppText word, NppGrowable *ids, NppError *error) {
+static bool encode(NppTokenModel *model, NppText word, NppGrowable *tokens, NppError *error) {
     Bpe *bpe = (Bpe *)model;
     int32_t whole = npp_vocabulary_find(&model->vocabulary, word);
     if (whole != NONE && (bpe->ignore_merges || bpe->is_whole[whole])) {
-        return npp_growable_append(ids, &whole, sizeof whole, error);
+        return npp_model_emit(tokens, whole, 0, word.size, error);
     }
-    if (word.size >= INT32_MAX) {
-        return npp_fail(error, "a single word is longer than 2 GiB");
-    }
-
-    /* The heap starts with under n pairs, and each of under n merges pops one and pushes two. */
     bpe->symbols.size = bpe->heap.size = 0;
-    if (!npp_growable_extend(&bpe->symbols, word.size * sizeof(Symbol), error) ||
-        !npp_growable_extend(&bpe->heap, 2 * word.size * sizeof(Candidate), error)) {
+    if (!list_characters(bpe, word, error)) {
         return false;
     }
-    int32_t count = list_characters(bpe, word);
+    size_t count = bpe->symbols.size / sizeof(Symbol);
     if (count == 0) {
         return true;
     }
-    merge_symbols(bpe, count);
+    if (count >= INT32_MAX) {
+        return npp_fail(error, "a single word has more than 2^31 symbols");
+    }
+    /* The heap starts with under n pairs, and each of under n merges pops one and pushes two. */
+    if (!npp_growable_extend(&bpe->heap, 2 * count * sizeof(Candidate), error)) {
+        return false;
+    }
+    Symbol *symbols = bpe->symbols.data;
+    symbols[count - 1].next = NONE;
+    merge_symbols(bpe, (int32_t)count);
 
-    const Symbol *symbols = bpe->symbols.data;
-    if (symbols[0].id == whole && symbols[0].next == NONE) {
+    if (symbols[0].id == whole && symbols[0].size == word.size && symbols[0].next == NONE) {
         bpe->is_whole[whole] = true;
     }
+    size_t start = 0;
     for (int32_t position = 0; position != NONE; position = symbols[position].next) {
-        if (!npp_growable_append(ids, &symbols[position].id, sizeof(int32_t), error)) {
+        size_t end = start + symbols[position].size;
+        if (!npp_model_emit(tokens, symbols[position].id, start, end, error)) {
             return false;
         }
+        start = end;
     }
     return true;
 }
@@ -182,57 +219,38 @@ static void release(NppTokenModel *model) {
     npp_vocabulary_free(&model->vocabulary);
     npp_growable_free(&bpe->symbols);
     npp_growable_free(&bpe->heap);
+    npp_growable_free(&bpe->spelling);
+    npp_growable_free(&bpe->prefix);
+    npp_growable_free(&bpe->suffix);
     free(bpe->merges);
     free(bpe->is_whole);
     free(bpe);
 }
 
 static bool read_options(Bpe *bpe, const json_t *description, NppError *error) {
-    static const char *const unsupported[] = {"dropout", "byte_fallback",
-                                              "continuing_subword_prefix", "end_of_word_suffix"};
-    for (size_t i = 0; i < sizeof unsupported / sizeof *unsupported; i++) {
-        const json_t *value = npp_description_field(description, unsupported[i]);
-        bool is_off = !value || json_is_false(value) ||
-                      (json_is_string(value) && json_string_length(value) == 0) ||
-                      (json_is_number(value) && json_number_value(value) == 0);
-        if (!is_off) {
-            return npp_fail(error, "BPE with '%s' is not supported", unsupported[i]);
-        }
+    const json_t *dropout = npp_description_field(description, "dropout");
+    if (dropout && !(json_is_number(dropout) && json_number_value(dropout) == 0)) {
+        return npp_fail(error, "BPE with 'dropout' is not supported");
     }
     return npp_description_flag(description, "ignore_merges", &bpe->ignore_merges, error) &&
-           npp_description_flag(description, "fuse_unk", &bpe->fuse_unknown, error);
+           npp_description_flag(description, "fuse_unk", &bpe->fuse_unknown, error) &&
+           npp_description_flag(description, "byte_fallback", &bpe->byte_fallback, error) &&
+           npp_description_string(description, "continuing_subword_prefix", "", &bpe->prefix,
+                                  error) &&
+           npp_description_string(description, "end_of_word_suffix", "", &bpe->suffix, error);
 }
 
 static bool read_vocabulary(Bpe *bpe, const json_t *description, NppError *error) {
     NppVocabulary *vocabulary = &bpe->base.vocabulary;
-    json_t *tokens = json_object_get(description, "vocab");
-    if (!json_is_object(tokens)) {
-        return npp_fail(error, "'vocab' must map tokens to ids");
+    if (!npp_model_read_vocabulary(&bpe->base, description, &bpe->unknown_id, error)) {
+        return false;
     }
-    for (size_t code = 0; code < SHORT_CODES; code++) {
-        bpe->character_ids[code] = NONE;
+    for (int32_t code = 0; code < SHORT_CODES; code++) {
+        uint8_t bytes[4];
+        size_t size = (size_t)utf8proc_encode_char(code, bytes);
+        bpe->character_ids[code] = npp_vocabulary_find(vocabulary, (NppText){(char *)bytes, size});
     }
-    const char *key = NULL;
-    const json_t *value = NULL;
-    json_object_foreach(tokens, key, value) {
-        NppText text = {key, strlen(key)};
-        int32_t id = 0;
-        if (!npp_description_id(value, &id, error) ||
-            !npp_vocabulary_add(vocabulary, text, id, error)) {
-            return npp_fail(error, "token '%.*s': %s", NPP_TEXT_SHOWN(text), error->message);
-        }
-        size_t end = 0;
-        uint32_t code = text.size ? (uint32_t)npp_text_next(text, &end) : SHORT_CODES;
-        if (end == text.size && code < SHORT_CODES) {
-            bpe->character_ids[code] = id;
-        }
-    }
-    const json_t *unknown = npp_description_field(description, "unk_token");
-    NppText name = npp_description_text(unknown);
-    bpe->unknown_id = unknown ? npp_vocabulary_find(vocabulary, name) : NONE;
-    if (unknown && bpe->unknown_id == NONE) {
-        return npp_fail(error, "unk_token '%.*s' is not in the vocabulary", NPP_TEXT_SHOWN(name));
-    }
+    npp_model_find_bytes(&bpe->base, bpe->byte_ids);
     bpe->is_whole = calloc(npp_vocabulary_id_bound(vocabulary) + 1, sizeof(bool));
     return bpe->is_whole || npp_fail(error, "out of memory");
 }
@@ -266,13 +284,11 @@ static bool read_merge(Bpe *bpe, const json_t *entry, uint32_t rank, NppError *e
         return npp_fail(error, "expected two tokens");
     }
     Merge merge = {.rank = rank};
-    NppGrowable *joined = &bpe->symbols;
-    joined->size = 0;
+    size_t marker = bpe->prefix.size < right.size ? bpe->prefix.size : right.size;
     if (!find_token(bpe, left, &merge.left, error) ||
         !find_token(bpe, right, &merge.right, error) ||
-        !npp_growable_append(joined, left.bytes, left.size, error) ||
-        !npp_growable_append(joined, right.bytes, right.size, error) ||
-        !find_token(bpe, npp_growable_text(joined), &merge.result, error)) {
+        !spell(bpe, left, npp_text_slice(right, marker, right.size), NOTHING, error) ||
+        !find_token(bpe, npp_growable_text(&bpe->spelling), &merge.result, error)) {
         return false;
     }
     *merge_slot(bpe, merge.left, merge.right) = merge; /* a repeated pair takes its last rank */
@@ -302,9 +318,8 @@ static bool read_merges(Bpe *bpe, const json_t *description, NppError *error) {
 }
 
 NppTokenModel *npp_bpe_new(const json_t *description, NppError *error) {
-    Bpe *bpe = calloc(1, sizeof *bpe);
+    Bpe *bpe = npp_zeroed(1, sizeof *bpe, error);
     if (!bpe) {
-        npp_error_set(error, "out of memory");
         return NULL;
     }
     bpe->base.encode = encode;

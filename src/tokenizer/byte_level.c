@@ -26,8 +26,9 @@ static int byte_of_code(int32_t code) {
     return code == 0x143 ? 0xAD : -1;
 }
 
-bool npp_byte_level_spell(NppText text, NppGrowable *output, NppError *error) {
-    unsigned char *end = npp_growable_extend(output, 2 * text.size, error);
+bool npp_byte_level_spell(NppPiece piece, NppRewrite *output, NppError *error) {
+    NppText text = piece.text;
+    unsigned char *end = npp_growable_extend(&output->bytes, 2 * text.size, error);
     if (!end) {
         return false;
     }
@@ -39,8 +40,12 @@ bool npp_byte_level_spell(NppText text, NppGrowable *output, NppError *error) {
             *end++ = (unsigned char)(0xC0 | code >> 6);
             *end++ = (unsigned char)(0x80 | (code & 0x3F));
         }
+        if (piece.origins &&
+            !npp_rewrite_trace(output, piece.origins[i], 1 + (code >= 0x80), error)) {
+            return false;
+        }
     }
-    output->size = (size_t)(end - (unsigned char *)output->data);
+    output->bytes.size = (size_t)(end - (unsigned char *)output->bytes.data);
     return true;
 }
 

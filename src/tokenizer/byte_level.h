@@ -2,10 +2,12 @@
 #ifndef NPP_TOKENIZER_BYTE_LEVEL_H
 #define NPP_TOKENIZER_BYTE_LEVEL_H
 
-#include "tokenizer/text.h"
+#include "tokenizer/piece.h"
 
-/* Appends the spelling of `text`'s bytes. */
-bool npp_byte_level_spell(NppText text, NppGrowable *output, NppError *error);
+enum { NPP_BYTE_LEVEL_SPACE = 0x120 };
+
+/* Appends the spelling of the piece's bytes. */
+bool npp_byte_level_spell(NppPiece piece, NppRewrite *output, NppError *error);
 
 /* Appends the bytes that `token` spells, or the token itself if it strays from the alphabet. */
 bool npp_byte_level_read(NppText token, NppGrowable *output, NppError *error);

@@ -2,20 +2,22 @@
 #ifndef NPP_TOKENIZER_DECODER_H
 #define NPP_TOKENIZER_DECODER_H
 
-#include "tokenizer/text.h"
+#include "tokenizer/piece.h"
 
 #include <jansson.h>
 
-/* Starts zeroed, which joins the tokens with spaces. */
+/* Starts zeroed, and is then read, even from no description. */
 typedef struct {
-    bool byte_level;
-    NppGrowable bytes; /* scratch */
+    NppGrowable steps;
+    NppRewrite outputs[2]; /* a step reads one and writes the other */
+    NppGrowable scratch;
 } NppDecoder;
 
 bool npp_decoder_read(NppDecoder *decoder, const json_t *description, NppError *error);
 
-/* Appends valid UTF-8 to `output`: bytes that form no character become U+FFFD. */
-bool npp_decoder_join(NppDecoder *decoder, const NppText *tokens, size_t count, NppGrowable *output,
+/* Overwrites `tokens`. The text is valid UTF-8, with U+FFFD for bytes that form no character, and
+ * lasts until the next call. */
+bool npp_decoder_join(NppDecoder *decoder, NppText *tokens, size_t count, NppText *text,
                       NppError *error);
 
 void npp_decoder_free(NppDecoder *decoder);

@@ -27,6 +27,65 @@ bool npp_description_flag(const json_t *object, const char *key, bool *flag, Npp
     return true;
 }
 
+bool npp_description_string(const json_t *object, const char *key, const char *fallback,
+                            NppGrowable *text, NppError *error) {
+    const json_t *value = npp_description_field(object, key);
+    if (value ? !json_is_string(value) : !fallback) {
+        return npp_fail(error, "'%s' must be a string", key);
+    }
+    NppText source = value ? npp_description_text(value) : npp_text_of(fallback);
+    if (source.size > NPP_TOKEN_BYTE_LIMIT) {
+        return npp_fail(error, "'%s' is longer than %d bytes", key, NPP_TOKEN_BYTE_LIMIT);
+    }
+    return npp_growable_append(text, source.bytes, source.size, error);
+}
+
+bool npp_description_count(const json_t *object, const char *key, size_t limit, size_t *count,
+                           NppError *error) {
+    const json_t *value = npp_description_field(object, key);
+    if (!value) {
+        return true;
+    }
+    if (!json_is_integer(value) || (uint64_t)json_integer_value(value) > limit) {
+        return npp_fail(error, "'%s' must be an integer from 0 to %zu", key, limit);
+    }
+    *count = (size_t)json_integer_value(value);
+    return true;
+}
+
+bool npp_description_metaspace(const json_t *step, NppGrowable *replacement,
+                               NppPrependScheme *scheme, NppError *error) {
+    bool add_prefix_space = true; /* the older spelling */
+    if (!npp_description_string(step, "replacement", NULL, replacement, error) ||
+        !npp_description_flag(step, "add_prefix_space", &add_prefix_space, error)) {
+        return false;
+    }
+    size_t end = 0;
+    if (replacement->size == 0 || npp_text_next(npp_growable_text(replacement), &end) < 0 ||
+        end != replacement->size) {
+        return npp_fail(error, "'replacement' must be one character");
+    }
+    static const char *const names[] = {"always", "first", "never"};
+    const json_t *given = npp_description_field(step, "prepend_scheme");
+    const char *name = given ? npp_description_text(given).bytes : names[0];
+    for (int i = NPP_PREPEND_ALWAYS; i <= NPP_PREPEND_NEVER; i++) {
+        if (strcmp(name, names[i]) == 0) {
+            *scheme = add_prefix_space ? (NppPrependScheme)i : NPP_PREPEND_NEVER;
+            return true;
+        }
+    }
+    return npp_fail(error, "Metaspace has no prepend_scheme '%.100s'", name);
+}
+
+void *npp_description_add_step(NppGrowable *steps, size_t size, NppError *error) {
+    if (steps->size == NPP_STEP_LIMIT * size) {
+        npp_error_set(error, "more than %d steps", NPP_STEP_LIMIT);
+        return NULL;
+    }
+    void *step = npp_growable_extend(steps, size, error);
+    return step ? memset(step, 0, size) : NULL;
+}
+
 bool npp_description_id(const json_t *number, int32_t *id, NppError *error) {
     json_int_t value = json_is_integer(number) ? json_integer_value(number) : -1;
     if (value < 0 || value >= NPP_TOKEN_ID_LIMIT) {

@@ -1,127 +1,245 @@
-/* Unicode NFC. utf8proc decomposes and composes; combining marks are put in order here, because
- * its own sort is quadratic in the length of a run of marks. */
+/* Each normalizer of a description becomes a few primitive steps, each a pass over the text. */
 #include "tokenizer/normalizer.h"
 
+#include "tokenizer/charsmap.h"
 #include "tokenizer/description.h"
+#include "tokenizer/pattern.h"
+#include "tokenizer/unicode.h"
 
-#include <stdlib.h>
-#include <string.h>
 #include <utf8proc.h>
 
-enum {
-    NFC = UTF8PROC_STABLE | UTF8PROC_COMPOSE,
-    LONGEST_DECOMPOSITION = 4,
-    CODE_BITS = 21,
-    FIRST_MARK_LEAD_BYTE = 0xCC, /* of U+0300; text without a byte this high is already in NFC */
-};
+/* Changes codes[0] into up to three characters, and returns their number. */
+typedef int (*Mapping)(int32_t codes[3]);
 
-static bool read_step(void *stage, const char *type, const json_t *step, NppError *error) {
-    (void)step;
-    if (strcmp(type, "NFC") != 0) {
-        return npp_fail(error, "'%s' is not supported (only NFC is)", type);
+typedef struct {
+    enum { MAP, NORMAL_FORM, CHARSMAP, REPLACE, PREPEND, STRIP } kind;
+    Mapping mapping;
+    bool keeps[128]; /* MAP: the ASCII that it leaves alone */
+    int form;
+    NppCharsmap charsmap;
+    NppPattern pattern;
+    NppGrowable content; /* REPLACE and PREPEND */
+    bool left, right;    /* STRIP */
+} Step;
+
+static int lowercase(int32_t codes[3]) {
+    if (codes[0] == 0x130) { /* the one capital whose small form is two characters */
+        codes[0] = 'i';
+        codes[1] = 0x307;
+        return 2;
     }
-    ((NppNormalizer *)stage)->compose = true;
+    codes[0] = utf8proc_tolower(codes[0]);
+    return 1;
+}
+
+static int drop_marks(int32_t codes[3]) {
+    return !npp_unicode_is_mark(codes[0]);
+}
+
+static int drop_nonspacing_marks(int32_t codes[3]) {
+    return !npp_unicode_is_nonspacing(codes[0]);
+}
+
+static int clean_for_bert(int32_t codes[3]) {
+    if (npp_unicode_is_control(codes[0])) {
+        return 0;
+    }
+    codes[0] = npp_unicode_is_space(codes[0]) ? ' ' : codes[0];
+    return 1;
+}
+
+static int pad_chinese(int32_t codes[3]) {
+    if (!npp_unicode_is_chinese(codes[0])) {
+        return 1;
+    }
+    codes[1] = codes[0];
+    codes[0] = codes[2] = ' ';
+    return 3;
+}
+
+static int clean_for_nmt(int32_t codes[3]) {
+    int32_t code = codes[0];
+    if (code == '\t' || code == '\n' || code == '\f' || code == '\r' || code == 0x1680 ||
+        (code >= 0x200B && code <= 0x200F) || code == 0x2028 || code == 0x2029 || code == 0x2581 ||
+        code == 0xFEFF || code == 0xFFFD) {
+        codes[0] = ' ';
+        return 1;
+    }
+    return !((code > 0 && code < ' ') || code == 0x7F || code == 0x8F || code == 0x9F);
+}
+
+static bool map(const Step *step, NppPiece piece, NppRewrite *output, NppError *error) {
+    size_t copied = 0;
+    for (size_t position = 0; position < piece.text.size;) {
+        size_t start = position;
+        int32_t code = npp_text_next(piece.text, &position);
+        if (code < 0x80 && step->keeps[code & 0x7F]) {
+            continue;
+        }
+        int32_t codes[3] = {code};
+        int count = step->mapping(codes);
+        if (count == 1 && codes[0] == code) {
+            continue;
+        }
+        bool ok = npp_rewrite_copy(output, piece, copied, start, error);
+        for (int i = 0; ok && i < count; i++) {
+            ok = npp_rewrite_put_code(output, codes[i], piece, start, error);
+        }
+        if (!ok) {
+            return false;
+        }
+        copied = position;
+    }
+    return npp_rewrite_copy(output, piece, copied, piece.text.size, error);
+}
+
+static bool strip(const Step *step, NppPiece piece, NppRewrite *output, NppError *error) {
+    size_t start = 0;
+    size_t end = piece.text.size;
+    for (size_t after = 0;
+         step->left && start < end && npp_unicode_is_space(npp_text_next(piece.text, &after));) {
+        start = after;
+    }
+    for (size_t before = end; step->right && start < end &&
+                              npp_unicode_is_space(npp_text_previous(piece.text, &before));) {
+        end = before;
+    }
+    return npp_rewrite_copy(output, piece, start, end, error);
+}
+
+static bool run(NppNormalizer *normalizer, const Step *step, NppPiece piece, NppRewrite *output,
+                NppError *error) {
+    NppGrowable *edits = &normalizer->edits;
+    NppText content = npp_growable_text(&step->content);
+    switch (step->kind) {
+    case MAP:
+        return map(step, piece, output, error);
+    case NORMAL_FORM:
+        if (!npp_unicode_may_change(piece.text, step->form)) {
+            break;
+        }
+        return npp_unicode_normalize(piece.text, step->form, edits, &normalizer->scratch, error) &&
+               npp_rewrite_edits(output, edits, piece, error);
+    case CHARSMAP:
+        if (!npp_charsmap_may_change(&step->charsmap, piece.text)) {
+            break;
+        }
+        return npp_charsmap_apply(&step->charsmap, piece.text, output->limit, edits, error) &&
+               npp_rewrite_edits(output, edits, piece, error);
+    case REPLACE:
+        return npp_pattern_replace(&step->pattern, content, piece, output, error);
+    case PREPEND:
+        return npp_rewrite_prepend(output, content, piece, error);
+    case STRIP:
+        return strip(step, piece, output, error);
+    }
+    return npp_rewrite_copy(output, piece, 0, piece.text.size, error);
+}
+
+bool npp_normalizer_apply(NppNormalizer *normalizer, NppPiece *piece, NppError *error) {
+    const Step *steps = normalizer->steps.data;
+    size_t limit = npp_rewrite_limit(piece->text.size);
+    for (size_t i = 0; i < normalizer->steps.size / sizeof *steps && piece->text.size > 0; i++) {
+        NppRewrite *output = &normalizer->outputs[i % 2];
+        npp_rewrite_start(output, limit);
+        if (!run(normalizer, &steps[i], *piece, output, error)) {
+            return false;
+        }
+        *piece = npp_rewrite_piece(output);
+    }
     return true;
+}
+
+static Step *add_step(NppNormalizer *normalizer, Step fields, NppError *error) {
+    Step *step = npp_description_add_step(&normalizer->steps, sizeof *step, error);
+    if (step) {
+        *step = fields;
+    }
+    return step;
+}
+
+static bool add_mapping(NppNormalizer *normalizer, Mapping mapping, NppError *error) {
+    Step step = {.kind = MAP, .mapping = mapping};
+    for (int32_t code = 0; code < 0x80; code++) {
+        int32_t codes[3] = {code};
+        step.keeps[code] = mapping(codes) == 1 && codes[0] == code;
+    }
+    return add_step(normalizer, step, error) != NULL;
+}
+
+static bool read_bert(NppNormalizer *normalizer, const json_t *description, NppError *error) {
+    bool clean = true;
+    bool chinese = true;
+    bool lower = true;
+    if (!npp_description_flag(description, "clean_text", &clean, error) ||
+        !npp_description_flag(description, "handle_chinese_chars", &chinese, error) ||
+        !npp_description_flag(description, "lowercase", &lower, error)) {
+        return false;
+    }
+    bool unaccent = lower;
+    return npp_description_flag(description, "strip_accents", &unaccent, error) &&
+           (!clean || add_mapping(normalizer, clean_for_bert, error)) &&
+           (!chinese || add_mapping(normalizer, pad_chinese, error)) &&
+           (!unaccent || (add_step(normalizer, (Step){.kind = NORMAL_FORM}, error) &&
+                          add_mapping(normalizer, drop_nonspacing_marks, error))) &&
+           (!lower || add_mapping(normalizer, lowercase, error));
+}
+
+static bool read_step(void *stage, const char *type, const json_t *description, NppError *error) {
+    static const char *const forms[] = {"NFD", "NFC", "NFKD", "NFKC"}; /* by their flags */
+    static const struct {
+        const char *type;
+        Mapping mapping;
+    } mappings[] = {{"Lowercase", lowercase}, {"StripAccents", drop_marks}, {"Nmt", clean_for_nmt}};
+    for (size_t i = 0; i < sizeof forms / sizeof *forms; i++) {
+        if (strcmp(type, forms[i]) == 0) {
+            return add_step(stage, (Step){.kind = NORMAL_FORM, .form = (int)i}, error) != NULL;
+        }
+    }
+    for (size_t i = 0; i < sizeof mappings / sizeof *mappings; i++) {
+        if (strcmp(type, mappings[i].type) == 0) {
+            return add_mapping(stage, mappings[i].mapping, error);
+        }
+    }
+    if (strcmp(type, "BertNormalizer") == 0) {
+        return read_bert(stage, description, error);
+    }
+    if (strcmp(type, "Precompiled") == 0) {
+        NppText base64 = npp_description_text(json_object_get(description, "precompiled_charsmap"));
+        Step *step = add_step(stage, (Step){.kind = CHARSMAP}, error);
+        return step && npp_charsmap_read(&step->charsmap, base64, error);
+    }
+    if (strcmp(type, "Replace") == 0) {
+        Step *step = add_step(stage, (Step){.kind = REPLACE}, error);
+        return step && npp_pattern_read(&step->pattern, description, error) &&
+               npp_description_string(description, "content", NULL, &step->content, error);
+    }
+    if (strcmp(type, "Prepend") == 0) {
+        Step *step = add_step(stage, (Step){.kind = PREPEND}, error);
+        return step && npp_description_string(description, "prepend", NULL, &step->content, error);
+    }
+    if (strcmp(type, "Strip") == 0) {
+        Step *step = add_step(stage, (Step){.kind = STRIP}, error);
+        return step && npp_description_flag(description, "strip_left", &step->left, error) &&
+               npp_description_flag(description, "strip_right", &step->right, error);
+    }
+    return npp_fail(error, "'%.100s' is not supported", type);
 }
 
 bool npp_normalizer_read(NppNormalizer *normalizer, const json_t *description, NppError *error) {
     return npp_description_steps(description, "normalizers", read_step, normalizer, error);
 }
 
-static uint64_t combining_class(int32_t code) {
-    return (uint64_t)utf8proc_get_property(code)->combining_class;
-}
-
-static int compare_keys(const void *left, const void *right) {
-    uint64_t a = *(const uint64_t *)left;
-    uint64_t b = *(const uint64_t *)right;
-    return (a > b) - (a < b);
-}
-
-/* Sorts by combining class, keeping the order of equals. */
-static bool sort_marks(NppNormalizer *normalizer, int32_t *marks, size_t count, NppError *error) {
-    normalizer->keys.size = 0;
-    uint64_t *keys = npp_growable_extend(&normalizer->keys, count * sizeof *keys, error);
-    if (!keys) {
-        return false;
-    }
-    for (size_t i = 0; i < count; i++) {
-        keys[i] = combining_class(marks[i]) << 56 | (uint64_t)i << CODE_BITS | (uint64_t)marks[i];
-    }
-    qsort(keys, count, sizeof *keys, compare_keys);
-    for (size_t i = 0; i < count; i++) {
-        marks[i] = (int32_t)(keys[i] & ((1U << CODE_BITS) - 1));
-    }
-    return true;
-}
-
-static bool decompose(NppNormalizer *normalizer, NppText text, NppError *error) {
-    normalizer->codes.size = 0;
-    for (size_t position = 0; position < text.size;) {
-        int32_t parts[LONGEST_DECOMPOSITION];
-        utf8proc_ssize_t count =
-            utf8proc_decompose_char(npp_text_next(text, &position), parts, LONGEST_DECOMPOSITION,
-                                    (utf8proc_option_t)NFC, NULL);
-        if (count < 0 || count > LONGEST_DECOMPOSITION) {
-            return npp_fail(error, "cannot decompose the character before byte %zu", position + 1);
-        }
-        if (!npp_growable_append(&normalizer->codes, parts, (size_t)count * sizeof *parts, error)) {
-            return false;
-        }
-    }
-    int32_t *codes = normalizer->codes.data;
-    size_t count = normalizer->codes.size / sizeof *codes;
-    for (size_t start = 0, end = 0; start < count; start = ++end) {
-        while (end < count && combining_class(codes[end]) != 0) {
-            end++;
-        }
-        if (end - start > 1 && !sort_marks(normalizer, codes + start, end - start, error)) {
-            return false;
-        }
-    }
-    return true;
-}
-
-static bool may_change(NppText text) {
-    for (size_t i = 0; i < text.size; i++) {
-        if ((unsigned char)text.bytes[i] >= FIRST_MARK_LEAD_BYTE) {
-            return true;
-        }
-    }
-    return false;
-}
-
-/* Composes the codes and overwrites them with UTF-8, which is never longer. utf8proc 2.8 swallows
- * the vowel U+11A7 after a Hangul syllable, so each call to it starts afresh at that vowel. */
-static NppText compose(NppNormalizer *normalizer) {
-    int32_t *codes = normalizer->codes.data;
-    size_t count = normalizer->codes.size / sizeof *codes;
-    size_t size = 0;
-    for (size_t start = 0, end = 1; start < count; start = end++) {
-        while (end < count && codes[end] != 0x11A7) {
-            end++;
-        }
-        utf8proc_ssize_t composed = utf8proc_normalize_utf32(
-            codes + start, (utf8proc_ssize_t)(end - start), (utf8proc_option_t)NFC);
-        for (utf8proc_ssize_t i = 0; i < composed; i++) {
-            size += (size_t)utf8proc_encode_char(codes[start + (size_t)i], (uint8_t *)codes + size);
-        }
-    }
-    return (NppText){(const char *)codes, size};
-}
-
-bool npp_normalizer_apply(NppNormalizer *normalizer, NppText *text, NppError *error) {
-    if (!normalizer->compose || !may_change(*text)) {
-        return true;
-    }
-    if (!decompose(normalizer, *text, error)) {
-        return false;
-    }
-    *text = compose(normalizer);
-    return true;
-}
-
 void npp_normalizer_free(NppNormalizer *normalizer) {
-    npp_growable_free(&normalizer->codes);
-    npp_growable_free(&normalizer->keys);
+    Step *steps = normalizer->steps.data;
+    for (size_t i = 0; i < normalizer->steps.size / sizeof *steps; i++) {
+        npp_charsmap_free(&steps[i].charsmap);
+        npp_pattern_free(&steps[i].pattern);
+        npp_growable_free(&steps[i].content);
+    }
+    npp_growable_free(&normalizer->steps);
+    npp_rewrite_free(&normalizer->outputs[0]);
+    npp_rewrite_free(&normalizer->outputs[1]);
+    npp_growable_free(&normalizer->edits);
+    npp_growable_free(&normalizer->scratch);
 }

@@ -4,36 +4,34 @@
 
 #include "tokenizer/byte_level.h"
 #include "tokenizer/description.h"
-
-#include <limits.h>
-#include <oniguruma.h>
-#include <string.h>
-
-enum { MAX_STEPS = 32 }; /* bounds the recursion */
+#include "tokenizer/pattern.h"
+#include "tokenizer/unicode.h"
 
 static const char GPT2_WORD[] =
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+";
-static const char DIGIT[] = "\\p{N}";
 
 /* What becomes of a pattern's matches. */
 typedef enum { REMOVED, ISOLATED, WITH_PREVIOUS, WITH_NEXT, CONTIGUOUS, BEHAVIOR_COUNT } Behavior;
 static const char *const BEHAVIOR_NAMES[BEHAVIOR_COUNT] = {
     "Removed", "Isolated", "MergedWithPrevious", "MergedWithNext", "Contiguous"};
 
+typedef enum { SPLIT, REPLACE, PREFIX, SPELL_BYTES } Kind;
+
 typedef struct {
-    enum { SPLIT, PREFIX_SPACE, SPELL_BYTES } kind;
-    NppGrowable rewritten; /* PREFIX_SPACE and SPELL_BYTES: the piece being passed on */
-    OnigRegex pattern;     /* SPLIT, like the rest */
-    OnigRegion *match;
-    Behavior behavior;
+    Kind kind;
+    NppPattern pattern; /* SPLIT and REPLACE */
+    Behavior behavior;  /* SPLIT, with `invert` */
     bool invert;
+    NppGrowable content; /* what REPLACE puts in, and what PREFIX adds where it is missing */
+    bool only_first;     /* PREFIX: only at the start of the caller's text */
+    NppRewrite output;   /* all but SPLIT: the piece being passed on */
 } Step;
 
 /* The rest of the chain. */
 typedef struct {
     Step *steps;
     size_t count;
-    NppTextSink sink;
+    NppPieceSink sink;
     void *context;
 } Chain;
 
@@ -41,22 +39,22 @@ typedef struct {
 typedef struct {
     const Step *step;
     const Chain *rest;
-    NppText text;
+    NppPiece whole;
     size_t start, end; /* the piece not yet passed on */
     bool ends_in_match;
 } Gatherer;
 
-static bool run(const Chain *chain, NppText text, NppError *error);
+static bool run(const Chain *chain, NppPiece piece, NppError *error);
 
 static bool flush(Gatherer *gatherer, NppError *error) {
-    NppText piece = npp_text_slice(gatherer->text, gatherer->start, gatherer->end);
+    NppPiece piece = npp_piece_slice(gatherer->whole, gatherer->start, gatherer->end);
     gatherer->start = gatherer->end;
     return (gatherer->step->behavior == REMOVED && gatherer->ends_in_match) ||
            run(gatherer->rest, piece, error);
 }
 
-/* Takes in the next match or gap, which ends at `end`. */
-static bool gather(Gatherer *gatherer, size_t end, bool is_match, NppError *error) {
+static bool gather(void *context, size_t end, bool is_match, NppError *error) {
+    Gatherer *gatherer = context;
     Behavior behavior = gatherer->step->behavior;
     is_match = is_match != gatherer->step->invert;
     bool joins = is_match == gatherer->ends_in_match
@@ -70,172 +68,166 @@ static bool gather(Gatherer *gatherer, size_t end, bool is_match, NppError *erro
     return true;
 }
 
-static bool fail_with_regex_status(int status, OnigErrorInfo *details, NppError *error) {
-    OnigUChar reason[ONIG_MAX_ERROR_MESSAGE_LEN];
-    onig_error_code_to_str(reason, status, details);
-    return npp_fail(error, "the pattern failed: %s", (const char *)reason);
-}
-
-static bool split(const Step *step, const Chain *rest, NppText text, NppError *error) {
-    if (text.size > INT_MAX) {
-        return npp_fail(error, "the text is longer than 2 GiB");
-    }
-    Gatherer gatherer = {.step = step, .rest = rest, .text = text};
-    const OnigUChar *first = (const OnigUChar *)text.bytes;
-    const OnigUChar *last = first + text.size;
-    bool has_matched = false;
-    for (size_t position = 0;;) {
-        int status = onig_search(step->pattern, first, last, first + position, last, step->match,
-                                 ONIG_OPTION_NONE);
-        if (status == ONIG_MISMATCH) {
-            break;
-        }
-        if (status < 0) {
-            return fail_with_regex_status(status, NULL, error);
-        }
-        size_t start = (size_t)step->match->beg[0];
-        size_t end = (size_t)step->match->end[0];
-        if (has_matched && end <= gatherer.end) { /* an empty match may not touch the last one */
-            if (position == text.size) {
-                break;
-            }
-            npp_text_next(text, &position);
-            continue;
-        }
-        if ((start > gatherer.end && !gather(&gatherer, start, false, error)) ||
-            !gather(&gatherer, end, true, error)) {
-            return false;
-        }
-        has_matched = true;
-        position = end;
-    }
-    return (gatherer.end == text.size || gather(&gatherer, text.size, false, error)) &&
-           flush(&gatherer, error);
-}
-
-static bool run(const Chain *chain, NppText text, NppError *error) {
-    if (text.size == 0) {
+static bool run(const Chain *chain, NppPiece piece, NppError *error) {
+    if (piece.text.size == 0) {
         return true;
     }
+    if (piece.text.size > INT32_MAX) {
+        return npp_fail(error, "the text has grown past 2 GiB");
+    }
     if (chain->count == 0) {
-        return chain->sink(chain->context, text, error);
+        return chain->sink(chain->context, piece, error);
     }
     Step *step = chain->steps;
     Chain rest = {step + 1, chain->count - 1, chain->sink, chain->context};
-    step->rewritten.size = 0;
-    switch (step->kind) {
-    case SPLIT:
-        return split(step, &rest, text, error);
-    case PREFIX_SPACE:
-        if (!npp_growable_append(&step->rewritten, " ", text.bytes[0] != ' ', error) ||
-            !npp_growable_append(&step->rewritten, text.bytes, text.size, error)) {
-            return false;
-        }
-        break;
-    case SPELL_BYTES:
-        if (!npp_byte_level_spell(text, &step->rewritten, error)) {
-            return false;
-        }
-        break;
+    if (step->kind == SPLIT) {
+        Gatherer gatherer = {.step = step, .rest = &rest, .whole = piece};
+        return npp_pattern_scan(&step->pattern, piece.text, gather, &gatherer, error) &&
+               flush(&gatherer, error);
     }
-    return run(&rest, npp_growable_text(&step->rewritten), error);
+    NppText content = npp_growable_text(&step->content);
+    if (step->kind == PREFIX && (npp_text_starts_with(piece.text, content) ||
+                                 (step->only_first && piece.origins[0].start > 0))) {
+        return run(&rest, piece, error);
+    }
+    NppRewrite *output = &step->output;
+    npp_rewrite_start(output, INT32_MAX);
+    bool ok = step->kind == PREFIX ? npp_rewrite_prepend(output, content, piece, error)
+              : step->kind == REPLACE
+                  ? npp_pattern_replace(&step->pattern, content, piece, output, error)
+                  : npp_byte_level_spell(piece, output, error);
+    return ok && run(&rest, npp_rewrite_piece(output), error);
 }
 
-bool npp_pre_tokenizer_split(NppPreTokenizer *pre_tokenizer, NppText text, NppTextSink sink,
+bool npp_pre_tokenizer_split(NppPreTokenizer *pre_tokenizer, NppPiece piece, NppPieceSink sink,
                              void *context, NppError *error) {
     NppGrowable *steps = &pre_tokenizer->steps;
-    return run(&(Chain){steps->data, steps->size / sizeof(Step), sink, context}, text, error);
+    return run(&(Chain){steps->data, steps->size / sizeof(Step), sink, context}, piece, error);
 }
 
-static Step *add_step(NppPreTokenizer *pre_tokenizer, Step step, NppError *error) {
-    if (pre_tokenizer->steps.size == MAX_STEPS * sizeof step) {
-        npp_error_set(error, "more than %d steps", MAX_STEPS);
+/* The step lasts until the next is added. */
+static Step *add_step(NppPreTokenizer *pre_tokenizer, Kind kind, NppText content, NppError *error) {
+    Step *step = npp_description_add_step(&pre_tokenizer->steps, sizeof *step, error);
+    if (!step || !npp_growable_append(&step->content, content.bytes, content.size, error)) {
         return NULL;
     }
-    Step *added = npp_growable_extend(&pre_tokenizer->steps, sizeof step, error);
-    if (added) {
-        *added = step;
-    }
-    return added;
+    step->kind = kind;
+    return step;
 }
 
-static bool add_split(NppPreTokenizer *pre_tokenizer, Step options, NppText pattern,
-                      OnigSyntaxType *syntax, NppError *error) {
-    options.kind = SPLIT;
-    Step *step = add_step(pre_tokenizer, options, error);
-    if (!step) {
-        return false;
+/* Without a `test`, the caller fills in the pattern. */
+static Step *add_split(NppPreTokenizer *pre_tokenizer, bool (*test)(int32_t), Behavior behavior,
+                       NppError *error) {
+    Step *step = add_step(pre_tokenizer, SPLIT, npp_text_of(""), error);
+    if (step) {
+        step->pattern.test = test;
+        step->behavior = behavior;
     }
-    OnigEncoding encoding = ONIG_ENCODING_UTF8;
-    onig_initialize(&encoding, 1); /* does nothing the second time */
-    const OnigUChar *source = (const OnigUChar *)pattern.bytes;
-    OnigErrorInfo details;
-    int status = onig_new(&step->pattern, source, source + pattern.size, ONIG_OPTION_NONE, encoding,
-                          syntax, &details);
-    if (status != ONIG_NORMAL) {
-        return fail_with_regex_status(status, &details, error);
-    }
-    step->match = onig_region_new();
-    return step->match || npp_fail(error, "out of memory");
+    return step;
 }
 
-static bool read_byte_level(NppPreTokenizer *pre_tokenizer, const json_t *step, NppError *error) {
+static bool read_byte_level(NppPreTokenizer *pre_tokenizer, const json_t *description,
+                            NppError *error) {
+    if (pre_tokenizer->spells_bytes) {
+        return npp_fail(error, "a second ByteLevel is not supported");
+    }
+    pre_tokenizer->spells_bytes = true;
     bool add_prefix_space = true;
     bool use_regex = true;
-    if (!npp_description_flag(step, "add_prefix_space", &add_prefix_space, error) ||
-        !npp_description_flag(step, "use_regex", &use_regex, error)) {
+    if (!npp_description_flag(description, "add_prefix_space", &add_prefix_space, error) ||
+        !npp_description_flag(description, "use_regex", &use_regex, error) ||
+        (add_prefix_space && !add_step(pre_tokenizer, PREFIX, npp_text_of(" "), error))) {
         return false;
     }
-    if (add_prefix_space && !add_step(pre_tokenizer, (Step){.kind = PREFIX_SPACE}, error)) {
+    if (use_regex) {
+        Step *step = add_split(pre_tokenizer, NULL, ISOLATED, error);
+        if (!step || !npp_pattern_compile(&step->pattern, npp_text_of(GPT2_WORD), error)) {
+            return false;
+        }
+    }
+    return add_step(pre_tokenizer, SPELL_BYTES, npp_text_of(""), error) != NULL;
+}
+
+static bool add_metaspace(NppPreTokenizer *pre_tokenizer, NppText mark, NppPrependScheme scheme,
+                          bool split, NppError *error) {
+    Step *step = add_step(pre_tokenizer, REPLACE, mark, error);
+    if (!step || !npp_growable_append(&step->pattern.literal, " ", 1, error)) {
         return false;
     }
-    if (use_regex &&
-        !add_split(pre_tokenizer, (Step){.behavior = ISOLATED},
-                   (NppText){GPT2_WORD, strlen(GPT2_WORD)}, ONIG_SYNTAX_DEFAULT, error)) {
-        return false;
+    if (scheme != NPP_PREPEND_NEVER) {
+        step = add_step(pre_tokenizer, PREFIX, mark, error);
+        if (!step) {
+            return false;
+        }
+        step->only_first = scheme == NPP_PREPEND_FIRST;
+        pre_tokenizer->needs_origins |= step->only_first;
     }
-    return add_step(pre_tokenizer, (Step){.kind = SPELL_BYTES}, error) != NULL;
+    if (!split) {
+        return true;
+    }
+    step = add_split(pre_tokenizer, NULL, WITH_NEXT, error);
+    return step && npp_growable_append(&step->pattern.literal, mark.bytes, mark.size, error);
 }
 
-static bool read_digits(NppPreTokenizer *pre_tokenizer, const json_t *step, NppError *error) {
-    bool individual = false;
-    return npp_description_flag(step, "individual_digits", &individual, error) &&
-           add_split(pre_tokenizer, (Step){.behavior = individual ? ISOLATED : CONTIGUOUS},
-                     (NppText){DIGIT, strlen(DIGIT)}, ONIG_SYNTAX_DEFAULT, error);
+static bool read_metaspace(NppPreTokenizer *pre_tokenizer, const json_t *description,
+                           NppError *error) {
+    NppGrowable mark = {0};
+    NppPrependScheme scheme = NPP_PREPEND_ALWAYS;
+    bool split = true;
+    bool ok = npp_description_metaspace(description, &mark, &scheme, error) &&
+              npp_description_flag(description, "split", &split, error) &&
+              add_metaspace(pre_tokenizer, npp_growable_text(&mark), scheme, split, error);
+    npp_growable_free(&mark);
+    return ok;
 }
 
-static bool read_split(NppPreTokenizer *pre_tokenizer, const json_t *step, NppError *error) {
-    const char *name = npp_description_text(json_object_get(step, "behavior")).bytes;
-    int behavior = 0;
-    while (behavior < BEHAVIOR_COUNT && strcmp(name, BEHAVIOR_NAMES[behavior]) != 0) {
-        behavior++;
+/* A split with the description's "behavior", if it names one. */
+static Step *read_split(NppPreTokenizer *pre_tokenizer, const json_t *description,
+                        bool (*test)(int32_t), NppError *error) {
+    const json_t *given = npp_description_field(description, "behavior");
+    const char *name = given ? npp_description_text(given).bytes : BEHAVIOR_NAMES[ISOLATED];
+    for (int behavior = 0; behavior < BEHAVIOR_COUNT; behavior++) {
+        if (strcmp(name, BEHAVIOR_NAMES[behavior]) == 0) {
+            return add_split(pre_tokenizer, test, (Behavior)behavior, error);
+        }
     }
-    if (behavior == BEHAVIOR_COUNT) {
-        return npp_fail(error, "Split has no behavior '%s'", name);
-    }
-    const json_t *regex = json_object_get(json_object_get(step, "pattern"), "Regex");
-    const json_t *pattern =
-        regex ? regex : json_object_get(json_object_get(step, "pattern"), "String");
-    if (!json_is_string(pattern)) {
-        return npp_fail(error, "Split needs a 'pattern' that is a Regex or a String");
-    }
-    Step options = {.behavior = (Behavior)behavior};
-    return npp_description_flag(step, "invert", &options.invert, error) &&
-           add_split(pre_tokenizer, options, npp_description_text(pattern),
-                     regex ? ONIG_SYNTAX_DEFAULT : ONIG_SYNTAX_ASIS, error);
+    npp_error_set(error, "there is no behavior '%.100s'", name);
+    return NULL;
 }
 
-static bool read_step(void *stage, const char *type, const json_t *step, NppError *error) {
+static bool read_step(void *stage, const char *type, const json_t *description, NppError *error) {
     if (strcmp(type, "ByteLevel") == 0) {
-        return read_byte_level(stage, step, error);
+        return read_byte_level(stage, description, error);
     }
-    if (strcmp(type, "Digits") == 0) {
-        return read_digits(stage, step, error);
+    if (strcmp(type, "Metaspace") == 0) {
+        return read_metaspace(stage, description, error);
     }
     if (strcmp(type, "Split") == 0) {
-        return read_split(stage, step, error);
+        Step *step = read_split(stage, description, NULL, error);
+        return step && npp_description_flag(description, "invert", &step->invert, error) &&
+               npp_pattern_read(&step->pattern, description, error);
     }
-    return npp_fail(error, "'%s' is not supported (only ByteLevel, Digits and Split are)", type);
+    if (strcmp(type, "Punctuation") == 0) {
+        return read_split(stage, description, npp_unicode_is_punctuation, error) != NULL;
+    }
+    if (strcmp(type, "Digits") == 0) {
+        bool individual = false;
+        return npp_description_flag(description, "individual_digits", &individual, error) &&
+               add_split(stage, npp_unicode_is_number, individual ? ISOLATED : CONTIGUOUS, error);
+    }
+    if (strcmp(type, "CharDelimiterSplit") == 0) {
+        Step *step = add_split(stage, NULL, REMOVED, error);
+        return step && npp_description_string(description, "delimiter", NULL,
+                                              &step->pattern.literal, error);
+    }
+    bool is_bert = strcmp(type, "BertPreTokenizer") == 0;
+    bool is_words = strcmp(type, "Whitespace") == 0;
+    if (is_bert || is_words || strcmp(type, "WhitespaceSplit") == 0) {
+        return add_split(stage, npp_unicode_is_space, REMOVED, error) &&
+               (!is_bert || add_split(stage, npp_unicode_is_punctuation, ISOLATED, error)) &&
+               (!is_words || add_split(stage, npp_unicode_is_word, CONTIGUOUS, error));
+    }
+    return npp_fail(error, "'%.100s' is not supported", type);
 }
 
 bool npp_pre_tokenizer_read(NppPreTokenizer *pre_tokenizer, const json_t *description,
@@ -246,11 +238,9 @@ bool npp_pre_tokenizer_read(NppPreTokenizer *pre_tokenizer, const json_t *descri
 void npp_pre_tokenizer_free(NppPreTokenizer *pre_tokenizer) {
     Step *steps = pre_tokenizer->steps.data;
     for (size_t i = 0; i < pre_tokenizer->steps.size / sizeof *steps; i++) {
-        npp_growable_free(&steps[i].rewritten);
-        onig_free(steps[i].pattern);
-        if (steps[i].match) {
-            onig_region_free(steps[i].match, 1);
-        }
+        npp_pattern_free(&steps[i].pattern);
+        npp_growable_free(&steps[i].content);
+        npp_rewrite_free(&steps[i].output);
     }
     npp_growable_free(&pre_tokenizer->steps);
 }

@@ -2,29 +2,16 @@
 #include "tokenizer/text.h"
 
 #include <stdlib.h>
-#include <string.h>
 
-void *npp_growable_extend(NppGrowable *array, size_t size, NppError *error) {
-    if (!array->data || size > array->capacity - array->size) {
-        size_t capacity = array->size + size + array->capacity + 64;
-        void *data = realloc(array->data, capacity);
-        if (!data) {
-            npp_error_set(error, "out of memory");
-            return NULL;
-        }
-        array->data = data;
-        array->capacity = capacity;
+bool npp_growable_reserve(NppGrowable *array, size_t size, NppError *error) {
+    size_t capacity = array->size + size + array->capacity + 64;
+    void *data = realloc(array->data, capacity);
+    if (!data) {
+        return npp_fail(error, "out of memory");
     }
-    array->size += size;
-    return (char *)array->data + (array->size - size);
-}
-
-bool npp_growable_append(NppGrowable *array, const void *data, size_t size, NppError *error) {
-    void *end = npp_growable_extend(array, size, error);
-    if (end && size > 0) {
-        memcpy(end, data, size);
-    }
-    return end != NULL;
+    array->data = data;
+    array->capacity = capacity;
+    return true;
 }
 
 void npp_growable_free(NppGrowable *array) {
@@ -32,12 +19,9 @@ void npp_growable_free(NppGrowable *array) {
     *array = (NppGrowable){0};
 }
 
-int32_t npp_text_next(NppText text, size_t *position) {
+int32_t npp_text_next_wide(NppText text, size_t *position) {
     const unsigned char *bytes = (const unsigned char *)text.bytes;
     int lead = bytes[(*position)++];
-    if (lead < 0x80) {
-        return lead;
-    }
     if (lead < 0xC2 || lead > 0xF4) {
         return -1;
     }

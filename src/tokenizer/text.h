@@ -1,4 +1,4 @@
-/* What every stage of the tokenizer works on: slices of UTF-8, growing buffers and sinks. */
+/* What every stage of the tokenizer works on: slices of UTF-8 and growing buffers. */
 #ifndef NPP_TOKENIZER_TEXT_H
 #define NPP_TOKENIZER_TEXT_H
 
@@ -6,6 +6,7 @@
 
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 /* Borrowed bytes, not terminated. */
 typedef struct {
@@ -16,19 +17,42 @@ typedef struct {
 /* The arguments of "%.*s" for a text, cut to a length that suits a message. */
 #define NPP_TEXT_SHOWN(text) (int)((text).size < 100 ? (text).size : 100), (text).bytes
 
-/* Receives the pieces that a stage cuts, in order. A piece lasts only for the call. */
-typedef bool (*NppTextSink)(void *context, NppText piece, NppError *error);
-
 /* A growing array of any one type. It starts zeroed and owns `data`; sizes are in bytes. */
 typedef struct {
     void *data;
     size_t size, capacity;
 } NppGrowable;
 
-/* Adds `size` uninitialized bytes and returns their address, valid until the array next grows. */
-void *npp_growable_extend(NppGrowable *array, size_t size, NppError *error);
-bool npp_growable_append(NppGrowable *array, const void *data, size_t size, NppError *error);
+/* Makes room for `size` more bytes. */
+bool npp_growable_reserve(NppGrowable *array, size_t size, NppError *error);
 void npp_growable_free(NppGrowable *array);
+
+/* Adds `size` uninitialized bytes and returns their address, valid until the array next grows. */
+static inline void *npp_growable_extend(NppGrowable *array, size_t size, NppError *error) {
+    if ((!array->data || size > array->capacity - array->size) &&
+        !npp_growable_reserve(array, size, error)) {
+        return NULL;
+    }
+    array->size += size;
+    return (char *)array->data + (array->size - size);
+}
+
+static inline bool npp_growable_append(NppGrowable *array, const void *data, size_t size,
+                                       NppError *error) {
+    void *end = npp_growable_extend(array, size, error);
+    if (end && size > 0) {
+        memcpy(end, data, size);
+    }
+    return end != NULL;
+}
+
+static inline NppText npp_text_of(const char *string) {
+    return (NppText){string, strlen(string)};
+}
+
+static inline bool npp_text_starts_with(NppText text, NppText prefix) {
+    return text.size >= prefix.size && memcmp(text.bytes, prefix.bytes, prefix.size) == 0;
+}
 
 static inline NppText npp_growable_text(const NppGrowable *array) {
     return (NppText){array->data ? array->data : "", array->size};
@@ -40,7 +64,15 @@ static inline NppText npp_text_slice(NppText text, size_t start, size_t end) {
 
 /* Reads the character at `*position` and steps over it. Malformed UTF-8 gives -1 and steps over
  * the longest prefix of a character, the unit that Unicode replaces with one U+FFFD. */
-int32_t npp_text_next(NppText text, size_t *position);
+int32_t npp_text_next_wide(NppText text, size_t *position);
+static inline int32_t npp_text_next(NppText text, size_t *position) {
+    unsigned char lead = (unsigned char)text.bytes[*position];
+    if (lead >= 0x80) {
+        return npp_text_next_wide(text, position);
+    }
+    ++*position;
+    return lead;
+}
 
 /* Steps back over the character before `*position`, in valid UTF-8, and returns it. */
 int32_t npp_text_previous(NppText text, size_t *position);

@@ -3,13 +3,11 @@
 
 #include "tokenizer/decoder.h"
 #include "tokenizer/description.h"
-#include "tokenizer/model.h"
 #include "tokenizer/normalizer.h"
 #include "tokenizer/post_processor.h"
 #include "tokenizer/pre_tokenizer.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 struct NppTokenizer {
     NppAddedTokens added;
@@ -18,32 +16,24 @@ struct NppTokenizer {
     NppTokenModel *model;
     NppPostProcessor post_processor;
     NppDecoder decoder;
-    size_t size;
-    NppGrowable ids, tokens, text; /* results and scratch: int32_t, NppText, bytes */
+    NppGrowable tokens;    /* NppToken: the result of encoding */
+    NppGrowable origins;   /* NppSpan, for each byte of the text being encoded */
+    NppGrowable spellings; /* NppText, for each token being decoded */
 };
 
-static NppTokenModel *new_model(const json_t *description, NppError *error) {
-    const char *type = json_string_value(json_object_get(description, "type"));
-    if (!type && json_object_get(description, "merges")) {
-        type = "BPE"; /* early files, GPT-2's among them, name no type */
-    }
-    if (type && strcmp(type, "BPE") == 0) {
-        return npp_bpe_new(description, error);
-    }
-    if (type) {
-        npp_error_set(error, "'%s' is not supported (only BPE is)", type);
-    } else {
-        npp_error_set(error, "it has no 'type' and no 'merges' (only BPE is supported)");
-    }
-    return NULL;
-}
+/* The work on one text. */
+typedef struct {
+    NppTokenizer *tokenizer;
+    NppText text;
+    bool offsets;
+    size_t first; /* its first token's place in the result */
+} Encoder;
 
 static bool read_stages(NppTokenizer *tokenizer, const json_t *description, NppError *error) {
-    tokenizer->model = new_model(npp_description_field(description, "model"), error);
+    tokenizer->model = npp_model_new(npp_description_field(description, "model"), error);
     if (!tokenizer->model) {
         return npp_fail(error, "model: %s", error->message);
     }
-    tokenizer->size = tokenizer->model->vocabulary.count;
     if (!npp_normalizer_read(&tokenizer->normalizer,
                              npp_description_field(description, "normalizer"), error)) {
         return npp_fail(error, "normalizer: %s", error->message);
@@ -52,9 +42,9 @@ static bool read_stages(NppTokenizer *tokenizer, const json_t *description, NppE
                                 npp_description_field(description, "pre_tokenizer"), error)) {
         return npp_fail(error, "pre_tokenizer: %s", error->message);
     }
-    if (!npp_post_processor_read(&tokenizer->post_processor,
-                                 npp_description_field(description, "post_processor"), error)) {
-        return npp_fail(error, "post_processor: %s", error->message);
+    if (!npp_tokenizer_set_post_processor(
+            tokenizer, npp_description_field(description, "post_processor"), error)) {
+        return false;
     }
     if (!npp_decoder_read(&tokenizer->decoder, npp_description_field(description, "decoder"),
                           error)) {
@@ -98,9 +88,9 @@ void npp_tokenizer_free(NppTokenizer *tokenizer) {
     }
     npp_post_processor_free(&tokenizer->post_processor);
     npp_decoder_free(&tokenizer->decoder);
-    npp_growable_free(&tokenizer->ids);
+    npp_growable_free(&tokenizer->origins);
     npp_growable_free(&tokenizer->tokens);
-    npp_growable_free(&tokenizer->text);
+    npp_growable_free(&tokenizer->spellings);
     free(tokenizer);
 }
 
@@ -115,6 +105,24 @@ static bool read_flags(const json_t *token, NppTokenFlags *flags, NppError *erro
            npp_description_flag(token, "rstrip", &flags->rstrip, error);
 }
 
+bool npp_tokenizer_set_post_processor(NppTokenizer *tokenizer, const json_t *description,
+                                      NppError *error) {
+    NppPostProcessor fresh = {0};
+    if (!npp_post_processor_read(&fresh, description, error)) {
+        npp_post_processor_free(&fresh);
+        return npp_fail(error, "post_processor: %s", error->message);
+    }
+    npp_post_processor_free(&tokenizer->post_processor);
+    tokenizer->post_processor = fresh;
+    return true;
+}
+
+int32_t npp_tokenizer_next_id(const NppTokenizer *tokenizer) {
+    size_t after_added = npp_vocabulary_id_bound(&tokenizer->added.contents);
+    size_t after_model = tokenizer->model->vocabulary.count;
+    return (int32_t)(after_added > after_model ? after_added : after_model);
+}
+
 /* Like the reference, this numbers new tokens itself and does not read their "id". */
 bool npp_tokenizer_add(NppTokenizer *tokenizer, const json_t *token, NppError *error) {
     if (!json_is_string(json_object_get(token, "content"))) {
@@ -124,7 +132,7 @@ bool npp_tokenizer_add(NppTokenizer *tokenizer, const json_t *token, NppError *e
     if (content.size == 0) {
         return true;
     }
-    NppText pattern = content;
+    NppPiece pattern = {content, NULL};
     NppTokenFlags flags = {0};
     if (!read_flags(token, &flags, error) ||
         (flags.normalized && !npp_normalizer_apply(&tokenizer->normalizer, &pattern, error))) {
@@ -133,17 +141,10 @@ bool npp_tokenizer_add(NppTokenizer *tokenizer, const json_t *token, NppError *e
 
     bool is_added = false;
     int32_t id = npp_tokenizer_find(tokenizer, content, &is_added);
-    bool is_new = id < 0;
-    if (is_new) {
-        size_t after_added = npp_vocabulary_id_bound(&tokenizer->added.contents);
-        size_t after_model = tokenizer->model->vocabulary.count;
-        id = (int32_t)(after_added > after_model ? after_added : after_model);
+    if (id < 0) {
+        id = npp_tokenizer_next_id(tokenizer);
     }
-    if (!npp_added_tokens_add(&tokenizer->added, content, pattern, id, flags, error)) {
-        return false;
-    }
-    tokenizer->size += is_new;
-    return true;
+    return npp_added_tokens_add(&tokenizer->added, content, pattern.text, id, flags, error);
 }
 
 int32_t npp_tokenizer_find(const NppTokenizer *tokenizer, NppText token, bool *is_added) {
@@ -152,49 +153,147 @@ int32_t npp_tokenizer_find(const NppTokenizer *tokenizer, NppText token, bool *i
     return *is_added ? id : npp_vocabulary_find(&tokenizer->model->vocabulary, token);
 }
 
+NppText npp_tokenizer_token(const NppTokenizer *tokenizer, int32_t id, bool *is_added,
+                            NppTokenFlags *flags) {
+    NppText pattern = {0};
+    *is_added = npp_added_tokens_get(&tokenizer->added, id, &pattern, flags);
+    return npp_vocabulary_text(
+        *is_added ? &tokenizer->added.contents : &tokenizer->model->vocabulary, id);
+}
+
 size_t npp_tokenizer_size(const NppTokenizer *tokenizer) {
-    return tokenizer->size;
+    size_t after_added = npp_vocabulary_id_bound(&tokenizer->added.contents);
+    size_t after_model = npp_vocabulary_id_bound(&tokenizer->model->vocabulary);
+    return after_added > after_model ? after_added : after_model;
 }
 
-static bool encode_word(void *context, NppText word, NppError *error) {
-    NppTokenizer *tokenizer = context;
-    return tokenizer->model->encode(tokenizer->model, word, &tokenizer->ids, error);
+static size_t token_count(const NppTokenizer *tokenizer) {
+    return tokenizer->tokens.size / sizeof(NppToken);
 }
 
-static bool encode_normalized(void *context, NppText text, NppError *error) {
-    NppTokenizer *tokenizer = context;
-    return npp_pre_tokenizer_split(&tokenizer->pre_tokenizer, text, encode_word, tokenizer, error);
+/* Moves the spans of the tokens from `first` on out of `piece` and into the caller's text. */
+static void locate(const Encoder *encoder, size_t first, NppPiece piece, bool is_added) {
+    NppTokenizer *tokenizer = encoder->tokenizer;
+    NppToken *tokens = tokenizer->tokens.data;
+    size_t last = piece.text.size - 1;
+    for (size_t i = first; encoder->offsets && i < token_count(tokenizer); i++) {
+        NppSpan *span = &tokens[i].span; /* may overshoot, if a marked character became bytes */
+        *span = (NppSpan){piece.origins[span->start < last ? span->start : last].start,
+                          piece.origins[span->end <= last ? span->end - 1 : last].end};
+        if (tokenizer->post_processor.trims_offsets) {
+            NppText spelling =
+                is_added ? piece.text
+                         : npp_vocabulary_text(&tokenizer->model->vocabulary, tokens[i].id);
+            npp_post_processor_trim(&tokenizer->post_processor, encoder->text, spelling,
+                                    i == encoder->first, span);
+        }
+    }
 }
 
-static bool encode_raw(void *context, NppText text, NppError *error) {
-    NppTokenizer *tokenizer = context;
-    return npp_normalizer_apply(&tokenizer->normalizer, &text, error) &&
-           npp_added_tokens_split(&tokenizer->added, true, text, &tokenizer->ids, encode_normalized,
-                                  tokenizer, error);
-}
-
-bool npp_tokenizer_encode(NppTokenizer *tokenizer, NppText text, bool add_special_tokens,
-                          const int32_t **ids, size_t *count, NppError *error) {
-    static const NppPostProcessor nothing = {0};
-    const NppPostProcessor *frame = add_special_tokens ? &tokenizer->post_processor : &nothing;
-    NppGrowable *result = &tokenizer->ids;
-    result->size = 0;
-    if (!npp_text_check(text, error) ||
-        !npp_growable_append(result, frame->before.data, frame->before.size, error) ||
-        !npp_added_tokens_split(&tokenizer->added, false, text, result, encode_raw, tokenizer,
-                                error) ||
-        !npp_growable_append(result, frame->after.data, frame->after.size, error)) {
+static bool encode_added(const Encoder *encoder, int32_t id, NppPiece piece, NppError *error) {
+    size_t first = token_count(encoder->tokenizer);
+    if (!npp_model_emit(&encoder->tokenizer->tokens, id, 0, piece.text.size, error)) {
         return false;
     }
-    *ids = result->data;
-    *count = result->size / sizeof **ids;
+    locate(encoder, first, piece, true);
+    return true;
+}
+
+static bool encode_word(void *context, NppPiece word, NppError *error) {
+    NppTokenizer *tokenizer = ((Encoder *)context)->tokenizer;
+    size_t first = token_count(tokenizer);
+    if (!tokenizer->model->encode(tokenizer->model, word.text, &tokenizer->tokens, error)) {
+        return false;
+    }
+    locate(context, first, word, false);
+    return true;
+}
+
+static bool encode_normalized(void *context, int32_t id, NppPiece piece, NppError *error) {
+    NppTokenizer *tokenizer = ((Encoder *)context)->tokenizer;
+    return id >= 0 ? encode_added(context, id, piece, error)
+                   : npp_pre_tokenizer_split(&tokenizer->pre_tokenizer, piece, encode_word, context,
+                                             error);
+}
+
+static bool encode_raw(void *context, int32_t id, NppPiece piece, NppError *error) {
+    NppTokenizer *tokenizer = ((Encoder *)context)->tokenizer;
+    if (id >= 0) {
+        return encode_added(context, id, piece, error);
+    }
+    return npp_normalizer_apply(&tokenizer->normalizer, &piece, error) &&
+           npp_added_tokens_split(&tokenizer->added, true, piece, encode_normalized, context,
+                                  error);
+}
+
+static const NppSpan *own_origins(NppGrowable *buffer, NppText text, NppError *error) {
+    buffer->size = 0;
+    NppSpan *origins = npp_growable_extend(buffer, text.size * sizeof *origins, error);
+    for (size_t start = 0, end = 0; origins && start < text.size; start = end) {
+        npp_text_next(text, &end);
+        for (size_t i = start; i < end; i++) {
+            origins[i] = (NppSpan){(uint32_t)start, (uint32_t)end};
+        }
+    }
+    return origins;
+}
+
+/* Appends the tokens of the text that `place`, an item of a template, stands for. */
+static bool encode_text(NppTokenizer *tokenizer, const NppEncodeRequest *request, NppToken place,
+                        NppError *error) {
+    NppPiece piece = {request->texts[place.part - 1], NULL};
+    if (piece.text.size >= INT32_MAX) {
+        return npp_fail(error, "the text is longer than 2 GiB");
+    }
+    if (!npp_text_check(piece.text, error)) {
+        return place.part == 2 && npp_fail(error, "pair: %s", error->message);
+    }
+    if (request->offsets || tokenizer->pre_tokenizer.needs_origins) {
+        piece.origins = own_origins(&tokenizer->origins, piece.text, error);
+        if (!piece.origins) {
+            return false;
+        }
+    }
+    Encoder encoder = {tokenizer, piece.text, request->offsets, token_count(tokenizer)};
+    if (!npp_added_tokens_split(&tokenizer->added, false, piece, encode_raw, &encoder, error)) {
+        return false;
+    }
+    NppToken *tokens = tokenizer->tokens.data;
+    for (size_t i = encoder.first; i < token_count(tokenizer); i++) {
+        tokens[i].type_id = place.type_id;
+        tokens[i].part = place.part;
+    }
+    return true;
+}
+
+bool npp_tokenizer_encode(NppTokenizer *tokenizer, const NppEncodeRequest *request,
+                          const NppToken **tokens, size_t *count, NppError *error) {
+    const NppGrowable *template =
+        &tokenizer->post_processor.templates[request->texts[1].bytes != NULL];
+    const NppToken *items = template->data;
+    if (template->size == 0) {
+        return npp_fail(error,
+                        "the post-processor has no template that holds both texts of a pair");
+    }
+    tokenizer->tokens.size = 0;
+    for (size_t i = 0; i < template->size / sizeof *items; i++) {
+        bool ok = items[i].part ? encode_text(tokenizer, request, items[i], error)
+                                : !request->add_special_tokens ||
+                                      npp_growable_append(&tokenizer->tokens, &items[i],
+                                                          sizeof *items, error);
+        if (!ok) {
+            return false;
+        }
+    }
+    *tokens = tokenizer->tokens.data;
+    *count = token_count(tokenizer);
     return true;
 }
 
 bool npp_tokenizer_decode(NppTokenizer *tokenizer, const int32_t *ids, size_t count,
                           bool skip_special_tokens, NppText *text, NppError *error) {
-    NppGrowable *tokens = &tokenizer->tokens;
-    tokens->size = tokenizer->text.size = 0;
+    NppGrowable *spellings = &tokenizer->spellings;
+    spellings->size = 0;
     for (size_t i = 0; i < count; i++) {
         NppText token = {0};
         NppTokenFlags flags = {0};
@@ -202,14 +301,10 @@ bool npp_tokenizer_decode(NppTokenizer *tokenizer, const int32_t *ids, size_t co
             token = npp_vocabulary_text(&tokenizer->model->vocabulary, ids[i]);
         }
         if (token.bytes && !(flags.special && skip_special_tokens) &&
-            !npp_growable_append(tokens, &token, sizeof token, error)) {
+            !npp_growable_append(spellings, &token, sizeof token, error)) {
             return false;
         }
     }
-    if (!npp_decoder_join(&tokenizer->decoder, tokens->data, tokens->size / sizeof(NppText),
-                          &tokenizer->text, error)) {
-        return false;
-    }
-    *text = npp_growable_text(&tokenizer->text);
-    return true;
+    return npp_decoder_join(&tokenizer->decoder, spellings->data, spellings->size / sizeof(NppText),
+                            text, error);
 }

@@ -51,6 +51,24 @@ static bool make_room(NppVocabulary *vocabulary, NppError *error) {
     return true;
 }
 
+/* The text's slot, or the free one where it would go. The table has slots. */
+static NppVocabularySlot *slot_of(const NppVocabulary *vocabulary, NppText text, uint32_t hash) {
+    size_t mask = vocabulary->slot_count - 1;
+    for (size_t index = hash & mask;; index = (index + 1) & mask) {
+        NppVocabularySlot *slot = &vocabulary->slots[index];
+        if (!slot->hash) {
+            return slot;
+        }
+        if (slot->hash == hash) {
+            Span span = ((const Span *)vocabulary->spans.data)[slot->id];
+            const char *texts = vocabulary->texts.data;
+            if (span.size == text.size && memcmp(texts + span.start, text.bytes, text.size) == 0) {
+                return slot;
+            }
+        }
+    }
+}
+
 bool npp_vocabulary_add(NppVocabulary *vocabulary, NppText text, int32_t id, NppError *error) {
     NppText holder = npp_vocabulary_text(vocabulary, id);
     if (holder.bytes) {
@@ -74,7 +92,8 @@ bool npp_vocabulary_add(NppVocabulary *vocabulary, NppText text, int32_t id, Npp
         return false;
     }
     ((Span *)vocabulary->spans.data)[id] = span;
-    insert(vocabulary->slots, vocabulary->slot_count, (NppVocabularySlot){hash_text(text), id});
+    uint32_t hash = hash_text(text);
+    *slot_of(vocabulary, text, hash) = (NppVocabularySlot){hash, id};
     vocabulary->count++;
     return true;
 }
@@ -83,20 +102,8 @@ int32_t npp_vocabulary_find(const NppVocabulary *vocabulary, NppText text) {
     if (vocabulary->count == 0) {
         return -1;
     }
-    uint32_t hash = hash_text(text);
-    size_t mask = vocabulary->slot_count - 1;
-    for (size_t index = hash & mask; vocabulary->slots[index].hash; index = (index + 1) & mask) {
-        NppVocabularySlot slot = vocabulary->slots[index];
-        if (slot.hash != hash) {
-            continue;
-        }
-        Span span = ((const Span *)vocabulary->spans.data)[slot.id];
-        const char *texts = vocabulary->texts.data;
-        if (span.size == text.size && memcmp(texts + span.start, text.bytes, text.size) == 0) {
-            return slot.id;
-        }
-    }
-    return -1;
+    const NppVocabularySlot *slot = slot_of(vocabulary, text, hash_text(text));
+    return slot->hash ? slot->id : -1;
 }
 
 NppText npp_vocabulary_text(const NppVocabulary *vocabulary, int32_t id) {

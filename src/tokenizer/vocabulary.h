@@ -15,7 +15,8 @@ typedef struct {
     size_t slot_count;        /* a power of two */
 } NppVocabulary;
 
-/* Copies in a text that is not yet in the table. An id that is taken is an error. */
+/* Copies in a text. One that is there already is found under its new id from now on, and keeps the
+ * old one for decoding. An id that is taken is an error. */
 bool npp_vocabulary_add(NppVocabulary *vocabulary, NppText text, int32_t id, NppError *error);
 
 /* The text's id, or -1. */

@@ -170,26 +170,26 @@ describe("loading a tokenizer", function()
 
   -- The path of a field in tokenizer.json, its new value, and the message.
   for _, case in ipairs {
-    { "normalizer", { type = "NFKC" }, "normalizer: 'NFKC' is not supported" },
+    { "normalizer", { type = "Rot13" }, "normalizer: 'Rot13' is not supported" },
     {
       "normalizer",
-      { type = "Sequence", normalizers = { { type = "NFC" }, { type = "Lowercase" } } },
-      "normalizer: 'Lowercase' is not supported",
+      { type = "Sequence", normalizers = { { type = "NFC" }, { type = "ByteLevel" } } },
+      "normalizer: 'ByteLevel' is not supported",
     },
     { "normalizer", "NFC", "normalizer: expected an object with a 'type'" },
-    { "pre_tokenizer", { type = "Metaspace" }, "pre_tokenizer: 'Metaspace' is not supported" },
+    { "pre_tokenizer", { type = "UnicodeScripts" }, "pre_tokenizer: 'UnicodeScripts' is not" },
     { "pre_tokenizer", split("(", "Isolated"), "pre_tokenizer: the pattern failed" },
-    { "pre_tokenizer", split("a", "Glued"), "pre_tokenizer: Split has no behavior 'Glued'" },
+    { "pre_tokenizer", split("a", "Glued"), "pre_tokenizer: there is no behavior 'Glued'" },
     { "pre_tokenizer", sequence(33), "pre_tokenizer: more than 32 steps" },
     { "pre_tokenizer.use_regex", 1, "pre_tokenizer: 'use_regex' must be true or false" },
-    { "post_processor.type", "BertProcessing", "post_processor: 'BertProcessing' is not" },
+    { "post_processor.type", "Wrap", "post_processor: 'Wrap' is not supported" },
+    { "post_processor.type", "BertProcessing", "post_processor: 'cls' and 'sep' must" },
     { "post_processor.type", "TemplateProcessing", "post_processor: the template 'single'" },
-    { "decoder.type", "WordPiece", "decoder: 'WordPiece' is not supported" },
-    { "model.type", "Unigram", "model: 'Unigram' is not supported" },
-    { "model.byte_fallback", true, "model: BPE with 'byte_fallback' is not supported" },
+    { "decoder.type", "CTC", "decoder: 'CTC' is not supported" },
+    { "model.type", "WordLevel", "model: 'WordLevel' is not supported" },
+    { "model.type", "Unigram", "model: 'vocab' must list" },
+    { "model.type", "WordPiece", "model: WordPiece needs an 'unk_token'" },
     { "model.dropout", 0.1, "model: BPE with 'dropout' is not supported" },
-    { "model.end_of_word_suffix", "</w>", "model: BPE with 'end_of_word_suffix' is not" },
-    { "model.continuing_subword_prefix", "##", "model: BPE with 'continuing_subword_prefix'" },
     { "model.unk_token", "<?>", "model: unk_token '<?>' is not in the vocabulary" },
     { "model.vocab", { "a" }, "model: 'vocab' must map tokens to ids" },
     { "model.vocab", { a = 1 << 40 }, "model: token 'a': an id must be an integer from 0" },
@@ -197,7 +197,7 @@ describe("loading a tokenizer", function()
     { "model.merges", { "a a", "a" }, "model: merge 2: expected two tokens" },
     { "model.merges", { { "Z", "Q" } }, "model: merge 1: 'ZQ' is not in the vocabulary" },
     { "added_tokens", { { id = 3 } }, "added token 1: 'content' must be a string" },
-    { "added_tokens", { { content = ("x"):rep(1025) } }, "added token 1: an added token must" },
+    { "added_tokens", { { content = ("x"):rep(1025) } }, "added token 1: an added token may" },
   } do
     it("refuses " .. case[3], function()
       local folder = edited("gpt2", function(description)
@@ -213,7 +213,6 @@ describe("loading a tokenizer", function()
   -- A fixture, its changed files, and the message.
   for _, case in ipairs {
     { "gpt2", { ["tokenizer.json"] = '{\n"model":\n' }, "tokenizer.json, line 3: invalid JSON" },
-    { "gpt2", { ["tokenizer.json"] = false, ["tokenizer.model"] = "" }, "tokenizer.model is not" },
     { "gpt2", { [CONFIG] = { split_special_tokens = true } }, "'split_special_tokens' is not" },
     { "gpt2", { [CONFIG] = { eos_token = 2 } }, CONFIG .. ": 'eos_token' must be a string or" },
     { "gpt2", { [CONFIG] = { added_tokens_decoder = { x = "a" } } }, "added token x: its id" },
@@ -221,8 +220,8 @@ describe("loading a tokenizer", function()
     { "opt", { ["merges.txt"] = false }, "has no file merges.txt" },
     { "opt", { ["merges.txt"] = "#version: 0.2\na a\nZ Q\n" }, "merges.txt, line 3: expected" },
     { "opt", { ["vocab.json"] = "{\n\n," }, "vocab.json, line 3: invalid JSON" },
-    { "opt", { [CONFIG] = { tokenizer_class = "CLIPTokenizer" } }, "CLIPTokenizer is not" },
-    { "opt", { ["config.json"] = { model_type = "bart" } }, "model type 'bart' is not supported" },
+    { "opt", { [CONFIG] = { tokenizer_class = "XGLMTokenizer" } }, "XGLMTokenizer is not" },
+    { "opt", { ["config.json"] = { model_type = "xglm" } }, "model type 'xglm' is not supported" },
   } do
     it("reports " .. case[3], function()
       assert_fails(case[3], load, changed(case[1], case[2]))

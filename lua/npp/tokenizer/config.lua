@@ -1,37 +1,27 @@
 -- What transformers keeps beside a tokenizer's vocabulary: its class, the tokens that have a role,
--- and added tokens. Three generations of files say this, and are merged here as it merges them.
+-- added tokens and chat templates. Three generations of files say this, and are merged here as it
+-- merges them.
+local classes = require "npp.tokenizer.classes"
 local errors = require "npp.errors"
+local files = require "npp.files"
 local json = require "npp.json"
 local options = require "npp.options"
 
 local config = {}
 
 -- In the order in which transformers numbers those that are new.
-local ROLES =
+config.ROLES =
   { "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token" }
 
-local END = "<|endoftext|>"
-local DEFAULTS = {
-  GPT2Tokenizer = { bos_token = END, eos_token = END, unk_token = END },
-  GPTNeoXTokenizer = {
-    bos_token = END,
-    eos_token = END,
-    unk_token = END,
-    pad_token = "<|padding|>",
-  },
-  Qwen2Tokenizer = { eos_token = END, unk_token = END, pad_token = END },
+-- A Hub repository's folder cannot be listed cheaply. These are the names that models use.
+config.TEMPLATE_FILES = {
+  default = "chat_template.jinja",
+  tool_use = "additional_chat_templates/tool_use.jinja",
+  rag = "additional_chat_templates/rag.jinja",
 }
-local CLASS_OF_MODEL = {
-  gpt2 = "GPT2Tokenizer",
-  gpt_neo = "GPT2Tokenizer",
-  gptj = "GPT2Tokenizer",
-  opt = "GPT2Tokenizer",
-  gpt_neox = "GPTNeoXTokenizer",
-  qwen2 = "Qwen2Tokenizer",
-}
+
 -- OPT has no class of its own. This stands in for the tokenizer_config.json that it ships with.
 local OPT = {
-  add_bos_token = true,
   bos_token = "</s>",
   eos_token = "</s>",
   unk_token = "</s>",
@@ -50,18 +40,19 @@ local OPT = {
 
 ---@class npp.TokenizerConfig
 ---@field class? string without "Fast"; for an unknown model type, a phrase that names it
----@field add_prefix_space boolean
----@field add_bos_token boolean
----@field add_eos_token boolean
+---@field fields table tokenizer_config.json, with its nulls
+---@field field fun(key: string, types: string, default: any?): any one of those, checked
 ---@field roles table<string, string> the text of "bos_token" and its like
 ---@field guessed table<string, boolean> the texts that only the class's defaults name
 ---@field added npp.AddedToken[] tokens that come with an id, in its order
 ---@field special npp.AddedToken[] tokens named as special, the roles' first
+---@field additional string[] the special tokens that have no role
+---@field chat_template? string|table<string, string>
 
 ---@param label string
 ---@param value any a text, or an object with "content" and flags
 ---@return npp.AddedToken
-local function read_token(label, value)
+function config.read_token(label, value)
   options.value(label, value, { "string|table", required = true })
   local given = type(value) == "table" and value or { content = value }
   local token = {}
@@ -80,7 +71,8 @@ end
 local function read_fields(source)
   local fields, file_of = {}, {}
   local function merge(filename)
-    for key, value in pairs(source:json(filename, { keep_nulls = true }) or {}) do
+    local object = source:json(filename, { keep_nulls = true, keep_order = true })
+    for key, value in pairs(object or {}) do
       fields[key], file_of[key] = value, filename
     end
   end
@@ -109,7 +101,7 @@ local function read_added(source, listed, special)
   end
   for id, token in pairs(listed or {}) do
     local label = ("%s: tokenizer_config.json: added token %s"):format(source.name, id)
-    add(label, read_token(label, token), tonumber(id) or id)
+    add(label, config.read_token(label, token), tonumber(id) or id)
   end
   for content, id in pairs(not listed and source:json "added_tokens.json" or {}) do
     local label = ("%s: added_tokens.json: %s"):format(source.name, errors.show(content))
@@ -122,33 +114,66 @@ local function read_added(source, listed, special)
 end
 
 ---@param source npp.Source
+---@param listed string|table|nil the field "chat_template", which files overrule
+---@param label string
+---@return string|table<string, string>|nil
+local function read_chat_template(source, listed, label)
+  local templates = {}
+  if source:find(config.TEMPLATE_FILES.default) then
+    for name, filename in pairs(config.TEMPLATE_FILES) do
+      local path = source:find(filename)
+      templates[name] = path and files.without_mark(files.read(path))
+    end
+    return #errors.names(templates) == 1 and templates.default or templates
+  elseif type(listed) ~= "table" then
+    return listed
+  end
+  for key, entry in pairs(listed) do
+    local name, text = key, entry
+    if type(entry) == "table" then
+      name, text = entry.name, entry.template
+    end
+    if type(name) ~= "string" or type(text) ~= "string" then
+      errors.raise("%s must be a template, or a list of 'name' and 'template'", label)
+    end
+    templates[name] = text
+  end
+  return next(templates) and templates or nil
+end
+
+---@param source npp.Source
 ---@return npp.TokenizerConfig
 function config.read(source)
   local model = source:json "config.json" or {}
   local fields, label = read_fields(source)
-  local function field(key, types)
-    return fields[key] ~= json.null and options.value(label(key), fields[key], { types }) or nil
+  local function field(key, types, default)
+    if fields[key] == json.null then
+      return default
+    end
+    return options.value(label(key), fields[key], { types, default = default })
   end
   if field("split_special_tokens", "boolean") then
     errors.raise("%s is not supported", label "split_special_tokens")
   end
   local class = field("tokenizer_class", "string")
     or model.tokenizer_class
-    or CLASS_OF_MODEL[model.model_type]
+    or classes.of_model[model.model_type]
     or model.model_type and "the tokenizer of model type " .. errors.show(model.model_type)
   class = class and (tostring(class):gsub("Fast$", ""))
-  local defaults = model.model_type == "opt" and not source:find "tokenizer_config.json" and OPT
-    or DEFAULTS[class or "GPT2Tokenizer"]
-    or {}
+  class = class or not source:find "tokenizer.json" and classes.guess(source) or nil
+  local defaults = (classes.by_name[class or "GPT2Tokenizer"] or {}).roles or {}
+  if model.model_type == "opt" and not source:find "tokenizer_config.json" then
+    defaults, fields.add_bos_token = OPT, true
+  end
 
-  local roles, guessed, special = {}, {}, {}
+  local roles, guessed, special, additional = {}, {}, {}, {}
   local function add_special(key, value)
-    local token = read_token(label(key), value)
+    local token = config.read_token(label(key), value)
     token.special = true
     special[#special + 1] = token
     return token.content
   end
-  for _, role in ipairs(ROLES) do
+  for _, role in ipairs(config.ROLES) do
     local default = defaults[role]
     if field(role, "string|table") then
       roles[role] = add_special(role, fields[role])
@@ -158,17 +183,31 @@ function config.read(source)
       guessed[default] = guessed[default] ~= false
     end
   end
-  for _, key in ipairs { "additional_special_tokens", "extra_special_tokens" } do
-    local tokens = field(key, "table") or {} -- a list, or tokens by name
-    for index, name in ipairs(errors.names(tokens)) do
-      guessed[add_special(key, tokens[index] or tokens[name])] = false
+  for _, key in ipairs(errors.names(fields)) do -- a model's own roles, such as "image_token"
+    if key:find "_token$" and not roles[key] and type(fields[key]) == "string" then
+      roles[key] = add_special(key, fields[key])
+      guessed[roles[key]] = false
     end
   end
+  for _, key in ipairs { "additional_special_tokens", "extra_special_tokens" } do
+    local tokens = field(key, "table", {}) -- a list, or tokens by role
+    for index, name in ipairs(errors.names(tokens)) do
+      local content = add_special(key, tokens[index] or tokens[name])
+      guessed[content] = false
+      if tokens[index] then
+        additional[#additional + 1] = content
+      else
+        roles[name] = content
+      end
+    end
+  end
+  local template = field("chat_template", "string|table")
   return {
     class = class,
-    add_prefix_space = field("add_prefix_space", "boolean") or false,
-    add_bos_token = field("add_bos_token", "boolean") or defaults.add_bos_token or false,
-    add_eos_token = field("add_eos_token", "boolean") or false,
+    fields = fields,
+    field = field,
+    additional = additional,
+    chat_template = read_chat_template(source, template, label "chat_template"),
     roles = roles,
     guessed = guessed,
     added = read_added(source, field("added_tokens_decoder", "table"), special),

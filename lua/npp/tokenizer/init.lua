@@ -1,109 +1,35 @@
 -- A checkpoint's tokenizer: text to ids (which start at 0) and back. The work is done in
--- src/tokenizer; this chooses the files and settles the special tokens.
+-- src/tokenizer; this checks arguments and keeps the special tokens.
+local Stream = require "npp.tokenizer.stream"
+local chat = require "npp.chat"
 local config = require "npp.tokenizer.config"
-local core = require "npp.core"
 local errors = require "npp.errors"
-local files = require "npp.files"
 local json = require "npp.json"
+local load_files = require "npp.tokenizer.load"
 local methods = require "npp.methods"
 local options = require "npp.options"
+local save = require "npp.tokenizer.save"
 local sources = require "npp.source"
-
-local UNSUPPORTED_FILES =
-  { "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.txt" }
 
 local tokenizer = {}
 
+---Each role, such as `pad_token`, has a field for its text and one for its id. Either can be set.
 ---@class npp.Tokenizer
 ---@field name string the checkpoint's
----@field vocab_size integer added tokens included
+---@field vocab_size integer one more than the highest id, added tokens included; also `#tokenizer`
+---@field chat_template? string|table<string, string>
+---@field special_tokens_map table<string, string|string[]> a new table each time
+---@field bos_token? string
+---@field eos_token? string
+---@field pad_token? string
 ---@field bos_token_id? integer
 ---@field eos_token_id? integer
 ---@field pad_token_id? integer
----@field private engine npp.TokenizerEngine
----@field private leading_id? integer these two frame a text when there is no tokenizer.json
----@field private trailing_id? integer
-local Tokenizer = { __name = "npp.Tokenizer" }
-Tokenizer.__index = Tokenizer
-
----@param description string
----@param where string
----@return npp.TokenizerEngine
-local function new_engine(description, where)
-  local engine, problem, line = core.tokenizer(description)
-  if line then
-    errors.raise("%s, line %d: invalid JSON: %s", where, line, problem)
-  end
-  return errors.check(engine, ("%s: %s"):format(where, problem))
-end
-
----@param path string
----@return string
-local function read_text(path)
-  return files.without_mark(files.read(path))
-end
-
----@param path string
----@param vocabulary table<string, integer>
----@return string[]
-local function read_merges(path, vocabulary)
-  local merges, number = {}, 0
-  for line in read_text(path):gmatch "([^\n]*)\n?" do
-    number = number + 1
-    local left, right = line:match "^([^ ]+) ([^ \r]+)\r?$"
-    if left and vocabulary[left] and vocabulary[right] and vocabulary[left .. right] then
-      merges[#merges + 1] = left .. " " .. right
-    elseif not line:find "^#version" and line:find "[^\r]" then
-      local text = "%s, line %d: expected two tokens that vocab.json has, apart and joined"
-      errors.raise(text, path, number)
-    end
-  end
-  return merges
-end
-
----The two files do not say how text is cut into words, so the class must be one that we know.
----@param source npp.Source
----@param settings npp.TokenizerConfig
----@return npp.TokenizerEngine
-local function engine_from_vocabulary(source, settings)
-  if settings.class and settings.class ~= "GPT2Tokenizer" then
-    errors.raise("%s: %s is not supported without tokenizer.json", source.name, settings.class)
-  end
-  local path = source:path "vocab.json"
-  local merges = read_merges(source:path "merges.txt", source:json "vocab.json" or {})
-  local layout = '{"pre_tokenizer": %s, "decoder": %s, "model": {"merges": %s, "vocab": %s}}'
-  local description = layout:format(
-    json.encode { type = "ByteLevel", add_prefix_space = settings.add_prefix_space },
-    json.encode { type = "ByteLevel" },
-    json.encode(merges),
-    read_text(path)
-  )
-  return new_engine(description, path)
-end
-
----Adds the tokens that only the configuration files know.
----@param engine npp.TokenizerEngine
----@param settings npp.TokenizerConfig
----@param name string
-local function add_tokens(engine, settings, name)
-  local function add(token)
-    local ok, problem = engine:add(json.encode(token))
-    errors.check(ok, ("%s: token %s: %s"):format(name, errors.show(token.content), problem))
-  end
-  for _, token in ipairs(settings.added) do
-    local _, is_added = engine:find(token.content)
-    if not (is_added and token.is_bare) then
-      add(token)
-    end
-  end
-  for _, token in ipairs(settings.special) do
-    local id, is_added = engine:find(token.content)
-    -- A default that the vocabulary lacks would get an id that the model has no row for.
-    if not is_added and (id or not settings.guessed[token.content]) then
-      add(token)
-    end
-  end
-end
+---@field package engine npp.TokenizerEngine
+---@field package settings npp.TokenizerConfig
+---@field package description string|table<string, string> tokenizer.json; its members, once saved
+---@operator len: integer
+local Tokenizer = { __name = "npp.Tokenizer", apply_chat_template = chat.apply }
 
 ---@param source string|npp.Source a folder, a Hub name or an open source
 ---@return npp.Tokenizer? tokenizer nil if the checkpoint has no tokenizer files
@@ -112,54 +38,62 @@ function tokenizer.load(source)
   if type(source) == "string" then
     source = sources.open(source)
   end
-  local whole = source:find "tokenizer.json"
-  if not (whole or source:find "vocab.json" or source:find "merges.txt") then
-    for _, filename in ipairs(UNSUPPORTED_FILES) do
-      if source:find(filename) then
-        errors.raise("%s: %s is not supported; tokenizer.json is needed", source.name, filename)
-      end
-    end
-    return nil
-  end
-  local settings = config.read(source)
-  local engine = whole and new_engine(read_text(whole), whole)
-    or engine_from_vocabulary(source, settings)
-  add_tokens(engine, settings, source.name)
-
-  local function id_of(role)
-    return settings.roles[role] and (engine:find(settings.roles[role]))
-  end
-  return setmetatable({
-    name = source.name,
-    engine = engine,
-    vocab_size = engine:size(),
-    bos_token_id = id_of "bos_token",
-    eos_token_id = id_of "eos_token",
-    pad_token_id = id_of "pad_token",
-    leading_id = not whole and settings.add_bos_token and id_of "bos_token" or nil,
-    trailing_id = not whole and settings.add_eos_token and id_of "eos_token" or nil,
-  }, Tokenizer)
+  local engine, settings, description = load_files(source)
+  return engine
+    and setmetatable({
+      name = source.name,
+      engine = engine,
+      settings = settings,
+      description = description,
+      chat_template = settings.chat_template,
+    }, Tokenizer)
 end
 
-local ENCODE_OPTIONS = { add_special_tokens = { "boolean", default = true } }
-local DECODE_OPTIONS = { skip_special_tokens = { "boolean", default = false } }
+---`options.check` without the defaults, and quick where all is well: these calls run once a row.
+---@param caller string
+---@param given any
+---@param declared table<string, npp.Option> each of one plain type
+---@return table
+local function checked(caller, given, declared)
+  local is_plain = type(given) == "table" and not getmetatable(given)
+  if is_plain then
+    for name, value in pairs(given) do
+      is_plain = is_plain and declared[name] and declared[name][1] == type(value)
+    end
+  end
+  return is_plain and given or options.check(caller, given, declared)
+end
+
+local NO_OPTIONS = {}
+local TEXT, LIST = { "string", required = true }, { "table", required = true }
+local ENCODE_OPTIONS =
+  { add_special_tokens = { "boolean" }, pair = { "string" }, offsets = { "boolean" } }
+local DECODE_OPTIONS = { skip_special_tokens = { "boolean" } }
+local STREAM_OPTIONS = options.join(DECODE_OPTIONS, { prompt = { "table" } })
+
+---@class npp.TokenDetails lists with an item for each id
+---@field type_ids integer[]
+---@field parts integer[] 1 for the text, 2 for its pair, 0 for a token that frames them
+---@field starts integer[] with `offsets`: the token is `text:sub(starts[i], stops[i])`
+---@field stops integer[]
 
 ---@param text string UTF-8
----@param settings? { add_special_tokens?: boolean }
+---@param settings? { add_special_tokens?: boolean, pair?: string, offsets?: boolean }
 ---@return integer[] ids
+---@return npp.TokenDetails details only with `pair` or `offsets`
 function Tokenizer:encode(text, settings)
-  options.value("tokenizer:encode: the text", text, { "string", required = true })
-  local framed = settings == nil
-    or options.check("tokenizer:encode", settings, ENCODE_OPTIONS).add_special_tokens
-  local ids, problem = self.engine:encode(text, framed)
-  ids = ids or error("tokenizer:encode: " .. problem, 0)
-  if framed and self.leading_id then
-    table.insert(ids, 1, self.leading_id)
+  if type(text) ~= "string" then
+    options.value("tokenizer:encode: the text", text, TEXT)
   end
-  if framed and self.trailing_id then
-    table.insert(ids, self.trailing_id)
+  settings = settings == nil and NO_OPTIONS or checked("tokenizer:encode", settings, ENCODE_OPTIONS)
+  local ids, type_ids, parts, starts, stops =
+    self.engine:encode(text, settings.pair, settings.add_special_tokens ~= false, settings.offsets)
+  if not ids then
+    error("tokenizer:encode: " .. type_ids, 0)
+  elseif not type_ids then
+    return ids ---@diagnostic disable-line: missing-return-value
   end
-  return ids
+  return ids, { type_ids = type_ids, parts = parts, starts = starts, stops = stops }
 end
 
 ---Ids without a token are skipped, and bytes that form no character become U+FFFD.
@@ -167,19 +101,215 @@ end
 ---@param settings? { skip_special_tokens?: boolean }
 ---@return string
 function Tokenizer:decode(ids, settings)
-  options.value("tokenizer:decode: the ids", ids, { "table", required = true })
+  options.value("tokenizer:decode: the ids", ids, LIST)
   errors.check(#ids > 0 or not next(ids), "tokenizer:decode takes a list of ids, as from tolist()")
-  local skip = options.check("tokenizer:decode", settings, DECODE_OPTIONS).skip_special_tokens
-  local text, problem = self.engine:decode(ids, skip)
+  settings = settings == nil and NO_OPTIONS or checked("tokenizer:decode", settings, DECODE_OPTIONS)
+  local text, problem = self.engine:decode(ids, settings.skip_special_tokens)
   return text or error("tokenizer:decode: " .. problem, 0)
+end
+
+---Decodes ids as they come. With `prompt`, the text continues that of those ids.
+---@param settings? { skip_special_tokens?: boolean, prompt?: integer[] }
+---@return npp.TextStream
+function Tokenizer:stream(settings)
+  settings = options.check("tokenizer:stream", settings, STREAM_OPTIONS)
+  local decoding = options.select(settings, DECODE_OPTIONS)
+  return Stream.new(function(ids)
+    return self:decode(ids, decoding)
+  end, settings.prompt or {})
+end
+
+---@param token string as the vocabulary spells it
+---@return integer? id
+function Tokenizer:token_to_id(token)
+  return (self.engine:find(options.value("tokenizer:token_to_id: the token", token, TEXT)))
+end
+
+---@param id integer
+---@return string? token
+function Tokenizer:id_to_token(id)
+  id = options.value("tokenizer:id_to_token: the id", id, { "integer", required = true })
+  return (self.engine:token(id))
+end
+
+local LONGEST_TOKEN = 1024
+local FLAG = { "boolean" }
+local TOKEN_FIELDS = {
+  content = TEXT,
+  special = FLAG,
+  normalized = FLAG,
+  single_word = FLAG,
+  lstrip = FLAG,
+  rstrip = FLAG,
+}
+
+---@param label string
+---@param given any a text, or a table of `content` and flags
+---@return npp.AddedToken
+local function new_token(label, given)
+  options.value(label, given, { "string|table", required = true })
+  local token = type(given) == "table" and options.check(label, given, TOKEN_FIELDS)
+    or { content = given, is_bare = true }
+  if token.content == "" or #token.content > LONGEST_TOKEN or not utf8.len(token.content) then
+    errors.raise("%s must be 1 to %d bytes of UTF-8", label, LONGEST_TOKEN)
+  end
+  return token
+end
+
+---@param label string
+---@param list any
+---@return npp.AddedToken[]
+local function new_tokens(label, list)
+  list = options.value(label, list, { "string|table", required = true })
+  list = (type(list) == "string" or list.content) and { list } or list
+  errors.check(#errors.names(list) == #list, label .. " must be a list")
+  local tokens = {}
+  for i, given in ipairs(list) do
+    tokens[i] = new_token(("%s: item %d"):format(label, i), given)
+  end
+  return tokens
+end
+
+---@param self npp.Tokenizer
+---@param token npp.AddedToken
+---@return integer count 1 if it got a new id
+local function add(self, token)
+  local id = self.engine:find(token.content)
+  local size, next_id = self.engine:size()
+  local _, flags = self.engine:token(id or -1)
+  if not id and next_id < size then
+    local text = "%s: tokens cannot be added: the ids have gaps, so transformers would use %d twice"
+    errors.raise(text, self.name, next_id)
+  elseif not (flags and token.is_bare and (flags.special or not token.special)) then
+    errors.check(self.engine:add(json.encode(token)))
+  end
+  return id and 0 or 1
+end
+
+---A token that is there already keeps its id.
+---@param list (string|npp.AddedToken)[]
+---@return integer count of new ids
+function Tokenizer:add_tokens(list)
+  local count = 0
+  for _, token in ipairs(new_tokens("tokenizer:add_tokens: the tokens", list)) do
+    count = count + add(self, token)
+  end
+  return count
+end
+
+local SPECIAL_OPTIONS =
+  { additional_special_tokens = { "table" }, extra_special_tokens = { "table" } }
+local IS_ROLE = {}
+for _, role in ipairs(config.ROLES) do
+  SPECIAL_OPTIONS[role], IS_ROLE[role] = { "string|table" }, true
+end
+
+---@param given table tokens by role, and a list `additional_special_tokens`
+---@return integer count of new ids
+function Tokenizer:add_special_tokens(given)
+  local caller = "tokenizer:add_special_tokens"
+  given = options.check(caller, given, SPECIAL_OPTIONS)
+  local tokens, role_of = {}, {}
+  for _, role in ipairs(config.ROLES) do
+    if given[role] then
+      tokens[#tokens + 1] = new_token(("%s: '%s'"):format(caller, role), given[role])
+      role_of[#tokens] = role
+    end
+  end
+  for _, key in ipairs { "additional_special_tokens", "extra_special_tokens" } do
+    local list = new_tokens(("%s: '%s'"):format(caller, key), given[key] or {})
+    table.move(list, 1, #list, #tokens + 1, tokens)
+  end
+  local count, additional, is_listed = 0, self.settings.additional, {}
+  for _, text in ipairs(additional) do
+    is_listed[text] = true
+  end
+  for i, token in ipairs(tokens) do
+    token.special = true
+    count = count + add(self, token)
+    if role_of[i] then
+      self.settings.roles[role_of[i]] = token.content
+    elseif not is_listed[token.content] then
+      additional[#additional + 1], is_listed[token.content] = token.content, true
+    end
+  end
+  return count
+end
+
+---Writes the files from which npplua and transformers load this tokenizer as it is now.
+---@param folder string
+function Tokenizer:save(folder)
+  folder = options.value("tokenizer:save: the folder", folder, options.PATH)
+  if type(self.description) == "string" then
+    self.description = save.members(self.description --[[@as string]])
+  end
+  local added = {}
+  for id = 0, #self - 1 do
+    local content, token = self.engine:token(id)
+    if token then
+      token.id, token.content = id, content
+      added[#added + 1] = token
+    end
+  end
+  save.write(folder, {
+    members = self.description --[[@as table]],
+    added = added,
+    settings = self.settings,
+    chat_template = self.chat_template,
+  })
+end
+
+---@return integer
+function Tokenizer:__len()
+  return (self.engine:size())
+end
+
+---@param key any
+---@return any
+function Tokenizer:__index(key)
+  local method = Tokenizer[key]
+  if method or type(key) ~= "string" then
+    return method
+  end
+  local roles = self.settings.roles
+  if key == "vocab_size" then
+    return #self
+  elseif key == "special_tokens_map" then
+    local additional = self.settings.additional
+    local copy = additional[1] and table.move(additional, 1, #additional, 1, {})
+    return options.join(roles, { additional_special_tokens = copy })
+  end
+  local text = key:sub(-3) == "_id" and roles[key:sub(1, -4)]
+  return roles[key] or text and self.engine:find(text) or nil
+end
+
+---@param key any
+---@param value any
+function Tokenizer:__newindex(key, value)
+  local role = type(key) == "string" and key:gsub("_id$", "")
+  if key == "vocab_size" or key == "special_tokens_map" then
+    errors.raise("tokenizer.%s cannot be set; use tokenizer:add_special_tokens", key)
+  elseif not IS_ROLE[role] then
+    rawset(self, key, value)
+  elseif value == nil then
+    self.settings.roles[role] = nil
+  else
+    options.value("tokenizer." .. key, value, { key == role and "string" or "integer" })
+    local text = key == role and value or self:id_to_token(value)
+    if not (text and self.engine:find(text)) then
+      local message = "tokenizer.%s: there is no token %s; tokenizer:add_special_tokens adds one"
+      errors.raise(message, key, errors.show(value))
+    end
+    self:add_special_tokens { [role] = text }
+  end
 end
 
 ---@return string
 function Tokenizer:__tostring()
-  local parts = { self.name, self.vocab_size .. " tokens" }
+  local parts = { self.name, #self .. " tokens" }
   for _, role in ipairs { "bos", "eos", "pad" } do
-    local id = self[role .. "_token_id"] --[[@as integer?]]
-    parts[#parts + 1] = id and ("%s %s = %d"):format(role, self:decode { id }, id)
+    local text = self.settings.roles[role .. "_token"]
+    parts[#parts + 1] = text and ("%s %s = %d"):format(role, text, self:token_to_id(text))
   end
   return ("Tokenizer(%s)"):format(table.concat(parts, ", "))
 end

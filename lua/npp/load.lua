@@ -3,6 +3,7 @@ local Checkpoint = require "npp.checkpoint"
 local Model = require "npp.model"
 local Tensor = require "npp.tensor"
 local bitsandbytes = require "npp.checkpoint.bitsandbytes"
+local configs = require "npp.export.configs"
 local devices = require "npp.devices"
 local errors = require "npp.errors"
 local models = require "npp.models"
@@ -12,9 +13,7 @@ local sources = require "npp.source"
 local stored_tensors = require "npp.checkpoint.stored"
 local tokenizers = require "npp.tokenizer"
 
-local OPTIONS = {
-  quantize = { "string", choices = { "int8", "nf4", "fp4" } },
-  double_quant = { "boolean", default = false },
+local OPTIONS = options.join(bitsandbytes.OPTIONS, {
   dtype = { "string", default = "auto", choices = { "auto", "f32", "bf16", "f16" } },
   devices = { "string|table" },
   device_map = { "string|table|function", default = "auto" },
@@ -23,7 +22,7 @@ local OPTIONS = {
   revision = { "string" },
   tokenizer = { "boolean", default = true },
   weights = { "boolean", default = true },
-}
+})
 
 ---@param config table
 local function check_task(config)
@@ -59,12 +58,10 @@ local function find_weights(net, checkpoint, is_quantized)
   end
 end
 
----@param settings table
+---@param wanted string?
 ---@param stored npp.Quantization? the checkpoint's own
 ---@return string? dtype of the quantized weights
-local function quantized_type(settings, stored)
-  local wanted = settings.quantize
-    and settings.quantize .. (settings.double_quant and "_double" or "")
+local function quantized_type(wanted, stored)
   if stored and wanted and stored.dtype ~= wanted and stored.dtype ~= wanted .. "_double" then
     errors.raise(
       "npp.load: the checkpoint is already %s, and cannot become %s; leave out 'quantize'",
@@ -110,14 +107,12 @@ end
 ---@return npp.Tokenizer? tokenizer nil if the checkpoint has none
 return function(name, settings)
   settings = options.check("npp.load", settings, OPTIONS)
-  if settings.double_quant and settings.quantize ~= "nf4" and settings.quantize ~= "fp4" then
-    errors.raise 'npp.load: option \'double_quant\' needs quantize = "nf4" or "fp4"'
-  end
+  local wanted = bitsandbytes.chosen_type("npp.load", settings)
   local among = devices.list(settings.devices)
   local max_memory = devices.limits(settings.max_memory, among)
   local source = sources.open(name, { revision = settings.revision })
   local config, net, family, quantization = read_config(source, settings.task)
-  local quantize = quantized_type(settings, quantization)
+  local quantize = quantized_type(wanted, quantization)
   local tokenizer = settings.tokenizer and tokenizers.load(source) or nil
   local checkpoint = settings.weights and Checkpoint.open(source, family.prefix, quantization)
     or Checkpoint.assume(source, config, net, quantization)
@@ -127,11 +122,17 @@ return function(name, settings)
     errors.warn("%s: config.json has no use for %d weights, such as '%s'", name, #unused, unused[1])
   end
 
+  local generation_config = source:json "generation_config.json" or {}
   local model = Model.new {
     name = name,
+    source = source,
     revision = settings.revision,
     config = config,
-    generation_config = source:json "generation_config.json" or {},
+    generation_config = generation_config,
+    originals = {
+      config = configs.remember(source, "config.json", config),
+      generation_config = configs.remember(source, "generation_config.json", generation_config),
+    },
     family = family,
     net = net,
     tokenizer = tokenizer,

@@ -71,6 +71,21 @@ function options.value(label, given, option)
   return value
 end
 
+local UNITS = { [""] = 1, kb = 1e3, mb = 1e6, gb = 1e9, kib = 2 ^ 10, mib = 2 ^ 20, gib = 2 ^ 30 }
+
+---Reads a size as accelerate does: a number of bytes, "10GiB", "500MB", or "8Gb" in bits.
+---@param label string
+---@param size any
+---@return integer bytes
+function options.bytes(label, size)
+  local number, unit = tostring(size):match "^%s*([%d.e+]+)%s*(%a*)%s*$"
+  local factor = unit and UNITS[unit:lower()]
+  if not factor or not tonumber(number) or tonumber(number) * factor > 2 ^ 62 then
+    errors.raise('%s: %s is not a size like "10GiB" or "500MB"', label, errors.show(size))
+  end
+  return math.floor(tonumber(number) * factor / (unit:find "^%ab$" and 8 or 1))
+end
+
 ---Returns a new table: the given options over the defaults. An unknown name is an error.
 ---@param caller string the call, for messages
 ---@param given table?

@@ -39,6 +39,22 @@ local FIELDS = {
   },
 }
 
+---How a script chooses a quantized type.
+bitsandbytes.OPTIONS = {
+  quantize = { "string", choices = { "int8", "nf4", "fp4" } },
+  double_quant = { "boolean", default = false },
+}
+
+---@param caller string
+---@param settings table those options, checked
+---@return string? dtype
+function bitsandbytes.chosen_type(caller, settings)
+  if settings.double_quant and settings.quantize ~= "nf4" and settings.quantize ~= "fp4" then
+    errors.raise('%s: option \'double_quant\' needs quantize = "nf4" or "fp4"', caller)
+  end
+  return settings.quantize and settings.quantize .. (settings.double_quant and "_double" or "")
+end
+
 ---@class npp.Quantization
 ---@field dtype string of the quantized matrices
 ---@field compute? string the compute type that it asks for

@@ -63,24 +63,30 @@ function Parameter:unload()
   end
 end
 
----@param parameter npp.Parameter
+---Undoes `load`. Unlike `unload`, it keeps its tensor, so that recorded steps stay valid.
+function Parameter:release()
+  self.tensor:storage():vacate()
+  self.loaded = nil
+end
+
 ---@param dtype string
----@return boolean
-local function is_transposed(parameter, dtype)
-  return parameter.transposed == true and Tensor.KINDS[dtype] ~= "quantized"
+---@return boolean whether a checkpoint that has it in this type has it as [in, out]
+function Parameter:is_transposed(dtype)
+  return self.transposed == true and Tensor.KINDS[dtype] ~= "quantized"
 end
 
 ---@param dtype string
 ---@return integer[] shape that it has in a checkpoint, if it has this type there
 function Parameter:stored_shape(dtype)
-  return is_transposed(self, dtype) and { self.shape[2], self.shape[1] } or self.shape
+  return self:is_transposed(dtype) and { self.shape[2], self.shape[1] } or self.shape
 end
 
----The checkpoint's values, in their stored type, on this parameter's device.
+---The checkpoint's values, in their stored type.
+---@param device? string default: its own
 ---@return npp.Tensor
-function Parameter:read_stored()
-  local tensor = stored_tensors.read(assert(self.stored), self.tensor.device)
-  if not is_transposed(self, tensor.dtype) then
+function Parameter:read_stored(device)
+  local tensor = stored_tensors.read(assert(self.stored), device or self.tensor.device)
+  if not self:is_transposed(tensor.dtype) then
     return tensor
   end
   local as_stored <close> = tensor
@@ -102,7 +108,7 @@ end
 ---@return integer bytes that its device needs beside it while it is read and converted
 function Parameter:staging_bytes()
   local stored = assert(self.stored)
-  local copies = is_transposed(self, stored.dtype) and 2 or stored.dtype ~= self.dtype and 1 or 0
+  local copies = self:is_transposed(stored.dtype) and 2 or stored.dtype ~= self.dtype and 1 or 0
   local read = copies * stored.bytes
   if stored.quantized then
     read = stored.bytes + stored.quantized.bytes

@@ -1,0 +1,98 @@
+-- The files of an export that are not weights: the two configs and the tokenizer.
+local bitsandbytes = require "npp.checkpoint.bitsandbytes"
+local files = require "npp.files"
+local json = require "npp.json"
+local stored_tensors = require "npp.checkpoint.stored"
+
+local configs = {}
+
+---The files that transformers reads a tokenizer from.
+configs.TOKENIZER_FILES = {
+  "added_tokens.json",
+  "additional_chat_templates",
+  "chat_template.jinja",
+  "chat_template.json",
+  "merges.txt",
+  "sentencepiece.bpe.model",
+  "special_tokens_map.json",
+  "spiece.model",
+  "tokenizer.json",
+  "tokenizer.model",
+  "tokenizer_config.json",
+  "vocab.json",
+  "vocab.txt",
+}
+
+---A config as its file has it. The table that scripts see differs: it has defaults, and no nulls.
+---@class npp.Original
+---@field text string of the file
+---@field loaded table<string, string> each field of that table as JSON, before any script saw it
+
+---@param source npp.Source
+---@param file string
+---@param config table
+---@return npp.Original
+function configs.remember(source, file, config)
+  local path, loaded = source:find(file), {}
+  for name, value in pairs(config) do
+    loaded[name] = json.encode(value)
+  end
+  return { text = path and files.read(path) or "{}", loaded = loaded }
+end
+
+---@param original npp.Original
+---@param config table
+---@return table fields of the file, but for those that have been changed since it was read
+local function updated(original, config)
+  local fields = json.decode(original.text, "", { keep_nulls = true, keep_order = true })
+  for name in pairs(original.loaded) do
+    if config[name] == nil then
+      fields[name] = json.null
+    end
+  end
+  for name, value in pairs(config) do
+    if json.encode(value) ~= original.loaded[name] then
+      fields[name] = value
+    end
+  end
+  return fields
+end
+
+---@param model npp.Model
+---@param folder string
+---@param facts { dtype: string, tied: boolean, quantization?: npp.Quantization }
+function configs.write(model, folder, facts)
+  local config = updated(model.originals.config, model.config)
+  config.dtype = stored_tensors.torch_name(facts.dtype)
+  config.torch_dtype = config.dtype -- its name before transformers 4.56
+  config.tie_word_embeddings = facts.tied
+  config.vocab_size = model.net.head.out_features
+  config.quantization_config = facts.quantization and bitsandbytes.write_config(facts.quantization)
+  json.write(folder .. "/config.json", config)
+
+  local generation = updated(model.originals.generation_config, model.generation_config)
+  if next(generation) then
+    json.write(folder .. "/generation_config.json", generation)
+  end
+end
+
+---@param model npp.Model
+---@param folder string
+---@return boolean whether there was one to write
+function configs.write_tokenizer(model, folder)
+  if model.tokenizer then
+    model.tokenizer:save(folder)
+    return true
+  end
+  local copied = false -- npp.load was told to skip it, so it is as the checkpoint has it
+  for _, name in ipairs(configs.TOKENIZER_FILES) do
+    local path = model.source:find(name)
+    if path then
+      files.copy(path, folder .. "/" .. name)
+      copied = true
+    end
+  end
+  return copied
+end
+
+return configs

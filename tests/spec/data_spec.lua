@@ -1,120 +1,398 @@
+-- From records to rows, and what a data set does with its rows.
+local Store = require "npp.data.store"
+local data = require "support.data"
 local expect = require "support.expect"
+local files = require "npp.files"
+local fixtures = require "support.fixtures"
+local micro_batches = require "npp.pipeline.micro_batches"
 local npp = require "npp"
+local shell = require "support.shell"
 local tiny = require "support.tiny"
 
-local tokenizer = require("npp.tokenizer").load "tests/fixtures/tokenizers/gpt2"
+local column, gpt2 = data.column, data.gpt2
+local CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
+  .. "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 
-local function load(text, settings)
-  settings = settings or {}
-  settings.tokenizer = tokenizer
-  return npp.data.load(tiny.file("rows.jsonl", text), settings)
+local function from(records, settings)
+  return npp.data.from(records, fixtures.merge({ tokenizer = gpt2 }, settings))
 end
 
-local function ids_of(data)
-  local ids = {}
-  for i = 1, #data do
-    ids[i] = data:row(i).input_ids
+-- What data:show prints, without its headings.
+local function shown(set, index)
+  local text = require "npp.data.show"(set:row(index or 1), set.preparer.settings.tokenizer, false)
+  return (text:gsub("[^\n]*: %d+ tokens, %d+ targets\n", ""))
+end
+
+local function numbers(set)
+  local list = column(set, "place")
+  for i, place in ipairs(list) do
+    list[i] = tonumber(place:match "%d+$")
   end
-  return ids
+  return list
 end
 
-local function closed(text)
-  local ids = tokenizer:encode(text)
-  ids[#ids + 1] = tokenizer.eos_token_id
-  return ids
-end
-
-describe("npp.data", function()
-  local CLEAN = '{"quote": "one thing"}\n{"quote": "caf\\u00e9 null", "by": null}\n'
-
-  for name, text in pairs {
-    clean = CLEAN,
-    ["with a byte order mark"] = "\239\187\191" .. CLEAN,
-    ["with CRLF"] = CLEAN:gsub("\n", "\r\n"),
-    ["with blank lines"] = "\n" .. CLEAN:gsub("\n", "\n \n"),
-    ["with no final newline"] = CLEAN:sub(1, -2),
-  } do
-    it("reads a file " .. name, function()
-      assert.same(
-        { closed "one thing", closed "café null" },
-        ids_of(load(text, { text = "quote" }))
-      )
+describe("rows equal those of TRL's SFTTrainer:", function()
+  for _, case in ipairs(npp.json.read(fixtures.root .. "data/trl.json")) do
+    it(("%s with %s"):format(case.name, case.tokenizer), function()
+      local set
+      local _, problem = fixtures.warnings(function()
+        set = from(
+          case.records,
+          fixtures.merge(case.options, { tokenizer = data.tokenizer(case.tokenizer) })
+        )
+      end)
+      assert.is_nil(problem)
+      assert.equal(#case.rows, #set)
+      for i, expected in ipairs(case.rows) do
+        local row = set:row(i)
+        local labels = row.labels or row.input_ids
+        -- The first token is never predicted, whatever its label.
+        labels = { expected.labels[1], table.unpack(labels, 2) }
+        assert.same(
+          expected,
+          { input_ids = row.input_ids, labels = labels, seq_lengths = row.seq_lengths }
+        )
+      end
     end)
   end
+end)
 
-  it("adds one EOS, and none to a row that is cut", function()
-    local ids = closed "one thing and another"
-    assert.same({ ids }, ids_of(load '{"text": "one thing and another<|endoftext|>"}'))
-    local cut = load('{"text": "one thing and another"}', { max_length = 3 })
-    assert.same({ { ids[1], ids[2], ids[3] } }, ids_of(cut))
+describe("a row", function()
+  it("learns the token that joins a prompt's last space to the answer", function()
+    assert.equal(1, #gpt2:encode " the")
+    local set = from { { prompt = "It is ", completion = "the end" } }
+    assert.equal("It is« the end<|endoftext|>»", shown(set))
   end)
 
-  it("passes tokenized rows through, without their padding", function()
-    local row = load(
-      '{"input_ids": [9, 5, 6, 9], "labels": [9, -100, 6, 9], '
-        .. '"attention_mask": [0, 1, 1, 0], "w": 2}'
-    ):row(1)
-    assert.same({ { 5, 6 }, { -100, 6 }, 2 }, { row.input_ids, row.labels, row.w })
+  it("has one BOS, if the text brings its own too", function()
+    local llama = { tokenizer = data.tokenizer "llama3" }
+    for _, name in ipairs { "text", "prompt" } do
+      local own = { [name] = "<|begin_of_text|>one", completion = " thing" }
+      local plain = { [name] = "one", completion = " thing" }
+      assert.same(data.expected({ plain }, llama), data.expected({ own }, llama))
+    end
   end)
+
+  it("of Alpaca has its prompt, in which a null or blank input is none", function()
+    local set = from {
+      { instruction = "Add.", input = "1, 2", output = 3 },
+      { instruction = "Stop.", input = npp.json.null, output = "null" },
+      { instruction = "Stop.", input = " ", output = "null" },
+    }
+    assert.equal(
+      "Below is an instruction that describes a task, paired with an input that provides further "
+        .. "context. Write a response that appropriately completes the request.\n\n"
+        .. "### Instruction:\nAdd.\n\n### Input:\n1, 2\n\n### Response:\n«3<|endoftext|>»",
+      shown(set, 1)
+    )
+    for i = 2, 3 do
+      assert.equal(
+        "Below is an instruction that describes a task. Write a response that appropriately "
+          .. "completes the request.\n\n### Instruction:\nStop.\n\n### Response:\n«null<|endoftext|>»",
+        shown(set, i)
+      )
+    end
+  end)
+
+  it("is the same from ShareGPT and from messages, and names an unknown role", function()
+    local settings = { tokenizer = data.tokenizer "smollm2", chat_template = CHATML }
+    local function turns(role, content, user, assistant)
+      return { { [role] = user, [content] = "a?" }, { [role] = assistant, [content] = "b" } }
+    end
+    local messages = turns("role", "content", "user", "assistant")
+    table.insert(messages, 1, { role = "system", content = "s" })
+    local set = from({ { messages = messages } }, settings)
+    assert.matches(
+      "s<|im_end|>\n<|im_start|>user\na?<|im_end|>\n<|im_start|>assistant\n«b<|im_end|>»\n",
+      shown(set),
+      1,
+      true
+    )
+    assert.equal(CHATML, settings.tokenizer.chat_template)
+    for _, roles in ipairs { { "human", "gpt" }, { "User", "assistant" } } do
+      local shared = { system = "s", conversations = turns("from", "value", table.unpack(roles)) }
+      assert.same(data.tokens(set), data.expected({ shared }, settings))
+    end
+    expect.failure(function()
+      from(
+        { { messages = messages }, { messages = turns("from", "value", "human", "narrator") } },
+        settings
+      )
+    end, "row 2: message 2 of 'messages' has the unknown role 'narrator'")
+    expect.failure(function()
+      from({ { messages = { { role = "user", content = npp.json.null } } } }, settings)
+    end, "row 1: message 1 of 'messages'", "null")
+  end)
+
+  it("gives a template its tools as the file has them", function()
+    local template = "{{ tools | tojson }}{{ x }}" .. CHATML
+    local set = data.load(
+      "rows.jsonl",
+      '{"tools": [{"z": null, "a": {}}], "chat_template_kwargs": {"x": "!"}, "messages": '
+        .. '[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}',
+      { tokenizer = data.tokenizer "smollm2", chat_template = template }
+    )
+    local again = set:map(function(row)
+      row.messages[2].content = "c"
+    end)
+    assert.matches('^%[{"z": null, "a": {}}%]!.*«b<', shown(set))
+    assert.matches('^%[{"z": null, "a": {}}%]!.*«c<', shown(again))
+  end)
+
+  it("passes through tokenized, without its padding and with its other fields", function()
+    local other = { w = -2.5, n = math.mininteger, no = false, f = print, t = { 1, k = { "\0" } } }
+    local padded =
+      { input_ids = { 9, 5, 6, 9 }, labels = { 9, -100, 6, 9 }, attention_mask = { 0, 1, 1, 0 } }
+    local expected = { input_ids = { 5, 6 }, labels = { -100, 6 }, place = "row 1" }
+    assert.same(fixtures.merge(other, expected), from({ fixtures.merge(other, padded) }):row(1))
+    other.input_ids, other.t.t = { 1, 2 }, other.t
+    expect.failure(function()
+      from { other }
+    end, "row 1: a table holds itself")
+  end)
+
+  it("that is too long can be split, so that no token is lost", function()
+    local set = from(
+      { { input_ids = { 1, 2, 3, 4, 5 } } },
+      { max_length = 3, truncation_mode = "split" }
+    )
+    assert.same({ { 1, 2, 3 }, { 4, 5 } }, column(set, "input_ids"))
+    local packed = { input_ids = { 1, 2, 3, 4, 5, 6 }, position_ids = { 0, 1, 0, 1, 2, 0 } }
+    set = from({ packed }, { max_length = 4 })
+    assert.same({ { 2, 2 }, 1 }, { set:row(1).seq_lengths, set.truncated })
+  end)
+
+  it("that the model cannot take is named before training", function()
+    local text = '{"input_ids": [1, 2]}\n{"input_ids": [1, 900]}'
+    for _, settings in ipairs { {}, { packing = true, max_length = 8 } } do
+      expect.failure(function()
+        npp.train { model = tiny.adapted "llama", data = data.load("rows.jsonl", text, settings) }
+      end, "rows.jsonl, line 2: item 2 of 'input_ids' is 900")
+    end
+  end)
+
+  it("is shown with its place, and with no character cut in two or obeyed", function()
+    local code = "require('npp').data.from({ { input_ids = { 4, 5, 6, 7 }, "
+      .. "labels = { 4, -100, 6, -100 } } }):show()"
+    assert.equal("row 1: 4 tokens, 1 targets\n4 5 «6» 7\n", (shell.lua(code)))
+    assert.equal("«語\\x1b<|endoftext|>»", shown(from { "語\27" }))
+  end)
+end)
+
+describe("records", function()
+  local QUOTES = { { quote = "one", by = "a" }, { quote = "two" }, { quote = "three", by = "c" } }
+
+  it("come from an iterator, which is asked for no more than the limit", function()
+    local count = 0
+    local set = from(function()
+      count = count + 1
+      return "text " .. count
+    end, { limit = 2 })
+    assert.same({ { "text 1", "text 2" }, 2 }, { column(set, "text"), count })
+  end)
+
+  it("are filtered and then mapped, and keep their place", function()
+    local set = from(QUOTES, {
+      filter = function(record)
+        return record.by
+      end,
+      map = function(record)
+        record.text = record.quote .. " by " .. record.by
+      end,
+    })
+    assert.same(data.expected { "one by a", "three by c" }, data.tokens(set))
+    assert.same({ 1, 3 }, numbers(set))
+    assert.is_nil(QUOTES[1].text)
+  end)
+
+  it("are read by what map wrote, before what they had", function()
+    local set = from({ { prompt = "a", completion = "b" } }, {
+      map = function(record)
+        return "Q: " .. record.prompt
+      end,
+    })
+    assert.same(data.expected { "Q: a" }, data.tokens(set))
+  end)
+
+  it("name the one that a user's function fails on", function()
+    expect.failure(function()
+      from(QUOTES, {
+        map = function(record)
+          return record.quote .. record.by
+        end,
+      })
+    end, "row 2: ", "concatenate a nil")
+  end)
+end)
+
+describe("a data set", function()
+  local ten = npp.data.from(tiny.rows(10))
+  local IN_ORDER = { 1, 2, 3, 4, 5, 6, 7, 8, 9, 10 }
+
+  local function order(settings)
+    local places, sizes = {}, {}
+    for batch in ten:batches(4, settings) do
+      sizes[#sizes + 1] = #batch
+      for _, row in ipairs(batch) do
+        places[#places + 1] = tonumber(row.place:match "%d+")
+      end
+    end
+    return places, sizes
+  end
 
   it("gives every row once in its batches, in an order that the seed fixes", function()
-    local data = npp.data.from(tiny.rows(10))
-    local function order(settings)
-      local places, sizes = {}, {}
-      for batch in data:batches(4, settings) do
-        sizes[#sizes + 1] = #batch
-        for _, row in ipairs(batch) do
-          places[#places + 1] = tonumber(row.place:match "%d+")
-        end
-      end
-      assert.same({ 4, 4, 2 }, sizes)
-      return places
-    end
-    local shuffled = order { shuffle = true, seed = 1 }
-    assert.same(shuffled, order { shuffle = true, seed = 1 })
-    assert.not_same(shuffled, order { shuffle = true, seed = 2 })
+    local shuffled, sizes = order { shuffle = true, seed = 1 }
+    assert.same({ 4, 4, 2 }, sizes)
+    assert.same(shuffled, numbers(ten:shuffle(1)))
+    assert.not_same(shuffled, (order { shuffle = true, seed = 2 }))
+    assert.same({ table.unpack(shuffled, 5) }, (order { shuffle = true, seed = 1, skip = 1 }))
+    assert.same({}, (order { skip = math.maxinteger }))
     table.sort(shuffled)
-    assert.same(order(), shuffled)
-    local rest, held_out = data:split(3)
-    assert.same({ 7, 3 }, { #rest, #held_out })
+    assert.same({ IN_ORDER, IN_ORDER }, { shuffled, (order()) })
   end)
 
-  for message, line in pairs {
-    ["invalid JSON"] = '{"text": "open',
-    ["expected JSON"] = '"bare text"',
-    ["'text' is missing or null; the row has: quote"] = '{"quote": "a", "text": null}',
-    ["'text' must be text, not 5.5"] = '{"text": 5.5}',
-    ["item 2 of 'input_ids' is 1.5"] = '{"input_ids": [1, 1.5]}',
-    ["'input_ids' must be a list"] = '{"input_ids": "1 2"}',
-    ["'attention_mask' must be 1s"] = '{"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]}',
-    ["item 1 of 'labels' is null"] = '{"input_ids": [1, 2], "labels": [null, 2]}',
-  } do
-    it("names a bad line: " .. message, function()
-      expect.failure(function()
-        load('{"text": "fine"}\n\n' .. line)
-      end, "rows.jsonl, line 3", message)
+  it("shuffles without favour", function()
+    local counts, chi_square = {}, 0
+    for seed = 1, 2400 do
+      local at = require "npp.data.order"(4, seed)
+      local key = at(1) .. at(2) .. at(3) .. at(4)
+      counts[key] = (counts[key] or 0) + 1
+    end
+    for _, count in pairs(counts) do
+      chi_square = chi_square + (count - 100) ^ 2 / 100
+    end
+    assert.equal(24, #require("npp.errors").names(counts))
+    assert.is_true(chi_square < 49.7, chi_square) -- p = 0.001 at 23 degrees of freedom
+  end)
+
+  it("splits by a count or a share into parts that have no row in common", function()
+    local rest, held_out = ten:split(3)
+    assert.same({ 7, 3 }, { #rest, #held_out })
+    assert.same(numbers(held_out), numbers(select(2, ten:split(0.25))))
+    local all = table.move(numbers(held_out), 1, 3, 8, numbers(rest))
+    table.sort(all)
+    assert.same(IN_ORDER, all)
+  end)
+
+  it("filters and maps its rows, and tokenizes a changed text again", function()
+    local set = from { "one", "two", "three" }
+    local odd = set:filter(function(_, index)
+      return index % 2 == 1
     end)
+    local weighed = odd:map(function(row)
+      return { weight = #row.text }
+    end)
+    assert.same({ data.tokens(odd), { 3, 5 } }, { data.tokens(weighed), column(weighed, "weight") })
+    local upper = odd:map(function(row)
+      row.text = row.text:upper()
+    end)
+    assert.same(data.expected { "ONE", "THREE" }, data.tokens(upper))
+    assert.same({ { 1, 3 }, { "one", "two", "three" } }, { numbers(upper), column(set, "text") })
+    expect.failure(function()
+      set:filter(function() end)
+    end, "no row is left")
+  end)
+
+  it("has a fingerprint of its ids, labels, borders and order alone", function()
+    local a, b = { input_ids = { 1, 2, 3, 4 } }, { input_ids = { 5, 6 } }
+    local seen = {}
+    for _, first in ipairs {
+      {},
+      { input_ids = { 1, 2, 4, 3 } },
+      { labels = { 1, -100, 3, 4 } },
+      { seq_lengths = { 2, 2 } },
+    } do
+      seen[from({ fixtures.merge(a, first), b }):fingerprint()] = true
+    end
+    seen[from({ b, a }):fingerprint()] = true
+    assert.equal(5, #require("npp.errors").names(seen))
+    local file = data.load("a.jsonl", '{"input_ids": [1, 2, 3, 4], "n": 1}\n{"input_ids": [5, 6]}')
+    assert.equal(from({ a, b }):fingerprint(), file:fingerprint())
+  end)
+
+  it("finds its longest rows, and among packed ones the longest piece", function()
+    local lengths = {}
+    for i, row in ipairs(npp.data.from(tiny.rows(30)):longest(4)) do
+      lengths[i] = #row.input_ids
+    end
+    assert.same({ 15, 15, 15, 14 }, lengths)
+    assert.equal(10, #ten:longest(99))
+    local rows = tiny.rows(6, 5)
+    rows[7] = tiny.rows(1, 9)[1]
+    assert.same({ 9 }, npp.data.from(rows):pack(10):longest(2)[2].seq_lengths)
+  end)
+end)
+
+describe("a large data set", function()
+  local memory = Store.MEMORY
+  after_each(function()
+    Store.MEMORY = memory
+  end)
+
+  it("gives the same rows from its scratch files", function()
+    local function rows()
+      return npp.data.from(tiny.rows(200)):split(20):pack(40):batches(999, { shuffle = true })()
+    end
+    local expected = rows()
+    Store.MEMORY = 100
+    assert.same(expected, rows())
+  end)
+
+  it("takes no more of Lua's memory than a small one", function()
+    local function kilobytes(count)
+      local set = npp.data.from(function()
+        return { input_ids = { 1, 2, 3 } }
+      end, { limit = count })
+      local batches = set:shuffle():batches(1, { shuffle = true })
+      collectgarbage()
+      return collectgarbage "count", batches
+    end
+    assert.is_true(-kilobytes(200) + kilobytes(20000) < 50)
+  end)
+
+  local SPILL = [[
+    require("npp.data.store").MEMORY = 100
+    local data = require("npp").data.from(function() return { input_ids = { 1, 2 } } end, { limit = 99 })
+    local pid = require("npp.core").process_id()
+    os.execute(("readlink /proc/%d/fd/*; kill -KILL %d"):format(pid, pid))]]
+
+  it("leaves nothing behind after kill -9, and is not kept in /tmp", function()
+    local folder = shell.scratch()
+    local output, status = shell.lua(SPILL, "NPP_SCRATCH_DIR=" .. folder)
+    assert.matches(folder .. "/", output, 1, true)
+    assert.same({ 137, {} }, { status, files.list(folder) })
+    assert.matches("/var/tmp/", (shell.lua(SPILL, "env -u NPP_SCRATCH_DIR TMPDIR=/tmp")))
+  end)
+
+  it("says so if there is no room for it", function()
+    local output = shell.lua(SPILL, "NPP_SCRATCH_DIR=/absent")
+    assert.matches("cannot write a scratch file in /absent: No such file.*NPP_SCRATCH_DIR", output)
+  end)
+end)
+
+describe("micro-batches", function()
+  local function parts_of(rows)
+    return micro_batches.parts(rows, nil, 0)
   end
 
-  it("names a file that is absent, empty or not UTF-8", function()
-    expect.failure(function()
-      npp.data.load "absent.jsonl"
-    end, "absent.jsonl: No such file")
-    expect.failure(function()
-      load "\n"
-    end, "rows.jsonl has no rows")
-    expect.failure(function()
-      load "\255\254{\0"
-    end, "rows.jsonl, line 1")
-    expect.failure(function()
-      load '{"text": "caf\233"}'
-    end, "rows.jsonl, line 1", "0xe9")
+  it("are balanced by tokens, within their limit", function()
+    local parts = parts_of(tiny.rows(3000))
+    for _, case in ipairs { { 7, 1e9 }, { 1, 16 }, { 1, 50 }, { 40, 500 } } do
+      local least, most, count = math.huge, 0, 0
+      local list = micro_batches.by_tokens(parts, case[1], math.tointeger(case[2]))
+      for _, micro_batch in ipairs(list) do
+        least, most = math.min(least, micro_batch.tokens), math.max(most, micro_batch.tokens)
+        count = count + #micro_batch.parts
+      end
+      assert.equal(3000, count)
+      assert.is_true(#list >= case[1] and most <= case[2])
+      assert.is_true(#list > case[1] or most - least <= 5, "by more than the shortest row")
+    end
   end)
 
-  it("names a row that the model cannot take, before training", function()
-    local data = load '{"input_ids": [1, 2]}\n{"input_ids": [1, 900]}'
-    expect.failure(function()
-      npp.train { model = tiny.adapted "llama", data = data }
-    end, "rows.jsonl, line 2: item 2 of 'input_ids' is 900")
+  it("count a packed row as one of micro_batch_size", function()
+    local batch = npp.data.from(tiny.rows(6, 5), { packing = true, max_length = 10 }):batches(3)()
+    local list = micro_batches.by_rows(parts_of(batch), 2)
+    assert.same({ 2, 20, 10 }, { #list, list[1].tokens, list[2].tokens })
   end)
 end)

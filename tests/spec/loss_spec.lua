@@ -150,6 +150,19 @@ describe("rows side by side in a micro-batch", function()
       end
     end)
 
+    it("keep their own losses and fields when they are packed in " .. name, function()
+      local b = fixtures.merge(row_of(12, 3), { weight = 1 })
+      b.input_ids[5] = EOS
+      local alone = step(name, { b }, nil, chosen_rows)
+      -- Together they are longer than GPT-2's positions, so those must start again.
+      for _, a in ipairs { row_of(90, 4), row_of(20, 5) } do
+        a.weight = 0
+        local data = npp.data.from({ a, b }, { packing = true, max_length = 128 })
+        assert.same({ 1, { #a.input_ids, 12 } }, { #data, data:row(1).seq_lengths })
+        fixtures.assert_step(alone, step(name, { data:row(1) }, nil, chosen_rows), ROUNDING)
+      end
+    end)
+
     it("do not end at an EOS inside them in " .. name, function()
       local labels = { -100, -100, -100, -100, 30, 31 }
       local first = step(name, { { input_ids = { 10, 11, EOS, 29, 30, 31 }, labels = labels } })
@@ -157,6 +170,15 @@ describe("rows side by side in a micro-batch", function()
       assert(math.abs(first.loss - second.loss) > 1e-3)
     end)
   end
+
+  it("may be packed by hand, with seq_lengths or position_ids", function()
+    local apart = step("opt", { { input_ids = { 5, 6, 7 } }, { input_ids = { 8, 9 } } })
+    for name, list in pairs { seq_lengths = { 3, 2 }, position_ids = { 0, 1, 2, 0, 1 } } do
+      local packed = step("opt", { { input_ids = { 5, 6, 7, 8, 9 }, [name] = list } })
+      assert.equal(3, packed.report.targets)
+      fixtures.assert_step(apart, packed, ROUNDING)
+    end
+  end)
 end)
 
 describe("truncation", function()

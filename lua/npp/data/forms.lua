@@ -135,7 +135,7 @@ local function encode_chat(record, messages, settings, first_target)
   return require("npp.chat").row(settings.tokenizer, messages, {
     tools = type(tools) == "table" and next(tools) and tools or nil,
     documents = structure_of(record, "documents"),
-    variables = structure_of(record, "chat_template_kwargs"),
+    chat_template_kwargs = structure_of(record, "chat_template_kwargs"),
     assistant_only_loss = settings.assistant_only_loss or first_target ~= nil,
     first_target = first_target,
   })

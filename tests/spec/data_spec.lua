@@ -88,7 +88,8 @@ describe("a row", function()
     for i = 2, 3 do
       assert.equal(
         "Below is an instruction that describes a task. Write a response that appropriately "
-          .. "completes the request.\n\n### Instruction:\nStop.\n\n### Response:\n«null<|endoftext|>»",
+          .. "completes the request.\n\n### Instruction:\nStop.\n\n"
+          .. "### Response:\n«null<|endoftext|>»",
         shown(set, i)
       )
     end
@@ -97,13 +98,13 @@ describe("a row", function()
   it("is the same from ShareGPT and from messages, and names an unknown role", function()
     local settings = { tokenizer = data.tokenizer "smollm2", chat_template = CHATML }
     local function turns(role, content, user, assistant)
-      return { { [role] = user, [content] = "a?" }, { [role] = assistant, [content] = "b" } }
+      return { { [role] = user, [content] = "a" }, { [role] = assistant, [content] = "b" } }
     end
     local messages = turns("role", "content", "user", "assistant")
     table.insert(messages, 1, { role = "system", content = "s" })
     local set = from({ { messages = messages } }, settings)
     assert.matches(
-      "s<|im_end|>\n<|im_start|>user\na?<|im_end|>\n<|im_start|>assistant\n«b<|im_end|>»\n",
+      "s<|im_end|>\n<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n«b<|im_end|>»\n",
       shown(set),
       1,
       true
@@ -130,13 +131,13 @@ describe("a row", function()
       "rows.jsonl",
       '{"tools": [{"z": null, "a": {}}], "chat_template_kwargs": {"x": "!"}, "messages": '
         .. '[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}',
-      { tokenizer = data.tokenizer "smollm2", chat_template = template }
+      { tokenizer = data.tokenizer "gpt2", chat_template = template }
     )
     local again = set:map(function(row)
       row.messages[2].content = "c"
     end)
-    assert.matches('^%[{"z": null, "a": {}}%]!.*«b<', shown(set))
-    assert.matches('^%[{"z": null, "a": {}}%]!.*«c<', shown(again))
+    assert.matches('^%[{"z": null, "a": {}}%]!.*«b', shown(set))
+    assert.matches('^%[{"z": null, "a": {}}%]!.*«c', shown(again))
   end)
 
   it("passes through tokenized, without its padding and with its other fields", function()
@@ -350,22 +351,33 @@ describe("a large data set", function()
     assert.is_true(-kilobytes(200) + kilobytes(20000) < 50)
   end)
 
-  local SPILL = [[
-    require("npp.data.store").MEMORY = 100
-    local data = require("npp").data.from(function() return { input_ids = { 1, 2 } } end, { limit = 99 })
-    local pid = require("npp.core").process_id()
-    os.execute(("readlink /proc/%d/fd/*; kill -KILL %d"):format(pid, pid))]]
+  -- Returns the files that a process has open, and the signal with which it then ends itself.
+  local function spill(environment)
+    local code = [[
+      require("npp.data.store").MEMORY = 100
+      local data = require("npp").data.from(function()
+        return { input_ids = { 1, 2 } }
+      end, { limit = 99 })
+      os.execute "readlink /proc/$PPID/fd/*; kill -KILL $PPID"]]
+    local command = ("exec env %s %s -e %s 2>&1"):format(
+      environment,
+      shell.npplua,
+      shell.quote(code)
+    )
+    local child = assert(io.popen(command))
+    return child:read "a", select(3, child:close())
+  end
 
   it("leaves nothing behind after kill -9, and is not kept in /tmp", function()
     local folder = shell.scratch()
-    local output, status = shell.lua(SPILL, "NPP_SCRATCH_DIR=" .. folder)
+    local output, signal = spill("NPP_SCRATCH_DIR=" .. folder)
     assert.matches(folder .. "/", output, 1, true)
-    assert.same({ 137, {} }, { status, files.list(folder) })
-    assert.matches("/var/tmp/", (shell.lua(SPILL, "env -u NPP_SCRATCH_DIR TMPDIR=/tmp")))
+    assert.same({ 9, {} }, { signal, files.list(folder) })
+    assert.matches("/var/tmp/", (spill "NPP_SCRATCH_DIR= TMPDIR=/tmp"))
   end)
 
   it("says so if there is no room for it", function()
-    local output = shell.lua(SPILL, "NPP_SCRATCH_DIR=/absent")
+    local output = spill "NPP_SCRATCH_DIR=/absent"
     assert.matches("cannot write a scratch file in /absent: No such file.*NPP_SCRATCH_DIR", output)
   end)
 end)

@@ -350,7 +350,7 @@ function Repository:list()
     listing, problem = self:fetch_listing()
   end
   if not listing then
-    local path = ("%s/.listing/%s.json"):format(self.folder, self:cached_commit())
+    local path = ("%s/.listing/%s.json"):format(self.folder, self:cached_commit() or "")
     errors.check(core.file_kind(path) and self:use_cache_only "the Hub cannot be used", problem)
     if not self.settings.offline then
       errors.warn("%s; using the cached copy", problem)

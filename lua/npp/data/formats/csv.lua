@@ -64,18 +64,27 @@ end
 ---@field delimiter string
 ---@field header_line integer how many lines are above the header
 ---@field is_padded boolean whether a space follows each delimiter, and is no part of the cell
+---@field is_named boolean whether the header names a column that we look for
 ---@field score integer
 
 ---@param sample string
 ---@param delimiter string
 ---@param settings npp.ReadSettings
+---@param titles integer how many lines were above the sample
 ---@return npp.CsvLayout
-local function try_delimiter(sample, delimiter, settings)
+local function try_delimiter(sample, delimiter, settings, titles)
   local parser <close> = core.csv_parser(delimiter, settings.quotes, false)
   local parsed, is_even = parser:feed(sample .. "\n")
   local rows = {}
   for _, cells in ipairs(parsed) do
     rows[#rows + 1] = measure(cells) > 0 and cells or nil
+  end
+  local below = not is_even and #rows == 0 and sample:match "\n(.*)"
+  if below and titles < MOST_TITLE_ROWS then -- a title need not be good CSV
+    local layout = try_delimiter(below, delimiter, settings, titles + 1)
+    if layout.is_named then
+      return layout
+    end
   end
   local index, is_named = 1, false
   if not settings.column_names then
@@ -89,14 +98,20 @@ local function try_delimiter(sample, delimiter, settings)
   for i = index, #rows do
     is_even = is_even and #rows[i] <= #(settings.column_names or header)
   end
-  if settings.column_names then
-    is_named = width == #settings.column_names
+  if settings.column_names then -- there is no header, and no title either
+    is_named = titles == 0 and width == #settings.column_names
   end
   -- A row that we recognize counts most, then a header at the very top, then its width.
   local is_table = width > 1 and index == 1
   local score = (is_named and 1 << 40 or 0) + (is_table and 1 << 30 or 0) + (is_even and 1 or 0)
   score = score + ((is_named or is_table or is_even) and 2 * width or 0)
-  return { delimiter = delimiter, header_line = header.line, is_padded = is_padded, score = score }
+  return {
+    delimiter = delimiter,
+    header_line = titles + header.line,
+    is_named = is_named,
+    is_padded = is_padded,
+    score = score,
+  }
 end
 
 ---@param stream npp.TextStream
@@ -110,7 +125,7 @@ local function find_layout(stream, settings)
   local given, sample, best = settings.delimiter or hinted, stream:peek(SAMPLE_BYTES), nil
   local preferred = settings.format == "tsv" and "\t" or ","
   for _, delimiter in ipairs(given and { given } or { preferred, table.unpack(DELIMITERS) }) do
-    local layout = try_delimiter(sample, delimiter, settings)
+    local layout = try_delimiter(sample, delimiter, settings, 0)
     best = best and best.score >= layout.score and best or layout
   end
   return assert(best)

@@ -28,7 +28,7 @@ local QUIET_BYTES = 16 << 20 -- a smaller file gets no progress bar
 local UNREADABLE = {
   { "^PK\3\4", "a workbook or a zip archive; save the sheet as CSV, or unpack it" },
   { "^\208\207\17\224", "an Excel workbook; save the sheet as CSV" },
-  { "^\40\181\47\253", "compressed with zstd; unpack it, or use gzip" },
+  { "^%(\181/\253", "compressed with zstd; unpack it, or use gzip" },
   { "^\2537zXZ", "compressed with xz; unpack it, or use gzip" },
   { "^BZh%d1AY", "compressed with bzip2; unpack it, or use gzip" },
   { "^ARROW1", "an Arrow file; save it as Parquet or JSON Lines" },

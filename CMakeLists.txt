@@ -42,4 +42,5 @@ add_executable(npplua ${host_sources} ${embedded_lua})
 target_compile_definitions(npplua PRIVATE NPP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(npplua PRIVATE npp_engine PkgConfig::LUA PkgConfig::LIBEDIT ${LIBCSV})
 
+include(cmake/mpi.cmake)
 include(cmake/cuda.cmake)

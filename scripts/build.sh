@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 
 scripts/packages.sh build-essential ca-certificates cmake ninja-build pkg-config \
   libcurl4-openssl-dev libdnnl-dev libedit-dev libhwloc-dev libjansson-dev liblua5.4-dev \
-  libonig-dev libssl-dev libutf8proc-dev libzip-dev lua-argparse \
+  libonig-dev libopenmpi-dev libssl-dev libutf8proc-dev libzip-dev lua-argparse \
   libcsv-dev zlib1g-dev
 
 [[ -f build/CMakeCache.txt ]] || cmake -G Ninja -B build

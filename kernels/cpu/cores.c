@@ -91,6 +91,20 @@ NppCores npp_cores_share(int index, int count) {
     return cores;
 }
 
+bool npp_cores_divide(int index, int count, NppError *error) {
+    NppCores cores = npp_cores_share(index, count);
+    hwloc_bitmap_t set = hwloc_bitmap_alloc();
+    for (int i = cores.first; set && i < cores.first + cores.places; i++) {
+        hwloc_obj_t place = hwloc_get_obj_by_depth(machine.topology, depth_of(cores.by_thread), i);
+        (void)hwloc_bitmap_or(set, set, place->cpuset);
+    }
+    bool ok = set && hwloc_topology_restrict(machine.topology, set,
+                                             HWLOC_RESTRICT_FLAG_REMOVE_CPULESS) == 0;
+    hwloc_bitmap_free(set);
+    machine.thread_limit = (int)fmin(machine.thread_limit, ceil(npp_quota_processors() / count));
+    return ok || npp_fail(error, "cannot divide the cores between the ranks");
+}
+
 /* A helper gets a place of its own only if the share is full. Otherwise, and for the first thread,
  * which alone runs small launches, the system chooses within the share: several processes would
  * all pick the same core. Binding only affects speed, so a refusal is ignored. */

@@ -19,6 +19,10 @@ const char *npp_cores_model(void);
 /* The share of device `index` among `count`. */
 NppCores npp_cores_share(int index, int count);
 
+/* Keeps one of `count` shares, and leaves the rest to other processes. Only before any device is
+ * open, and with no other thread calling. */
+bool npp_cores_divide(int index, int count, NppError *error);
+
 /* Binds the calling thread, which is number `thread` of the share. */
 void npp_cores_bind(NppCores cores, int thread);
 

@@ -1,18 +1,57 @@
--- Devices by name: "cpu:0", "cuda:1".
+-- Devices by name: "cpu:0", "cuda:1". Under a launcher those are each rank's own, and "cuda:1@3" is
+-- one of rank 3's, which all ranks use together.
 local core = require "npp.core"
 local errors = require "npp.errors"
+local ranks = require "npp.ranks"
 
 local devices = {}
 
----Every GPU; with none, one CPU device for each NUMA node. Opens nothing.
+local assigned ---@type { own: string[], all: string[] }? under a launcher
+
+---Notes which devices are this rank's, and which the whole job's.
+---@param own string[]
+---@param all string[]
+function devices.assign(own, all)
+  assigned = { own = own, all = all }
+end
+
+---This process's devices: every GPU; with none, a CPU device for each NUMA node. Opens nothing.
 ---@return string[]
 function devices.default()
+  if assigned then
+    return { table.unpack(assigned.own) }
+  end
   local kind = core.device_count "cuda" > 0 and "cuda" or "cpu"
   local names = {}
   for i = 1, math.max(core.device_count(kind), 1) do
     names[i] = ("%s:%d"):format(kind, i - 1)
   end
   return names
+end
+
+---Those of all ranks.
+---@return string[]
+function devices.all()
+  return assigned and { table.unpack(assigned.all) } or devices.default()
+end
+
+---@param name string
+---@return integer? rank that owns it, if it is a device that the ranks use together
+function devices.owner(name)
+  local digits = name:match "@(%d+)$"
+  return digits and tonumber(digits) --[[@as integer?]]
+end
+
+---@param name string
+---@return boolean whether it is another rank's
+function devices.is_remote(name)
+  return (devices.owner(name) or ranks.rank) ~= ranks.rank
+end
+
+---@param name string
+---@return string name by which other ranks know it
+function devices.shared(name)
+  return devices.owner(name) and name or ("%s@%d"):format(name, ranks.rank)
 end
 
 ---@param name string
@@ -27,11 +66,17 @@ end
 ---@return string
 function devices.name(device, among)
   local index = type(device) ~= "table" and tostring(device):match "^(%d+)%.?0?$"
-  if index then
+  if index and among and devices.owner(among[1]) then -- it counts the devices of all ranks
+    local all = devices.all()
+    local absent = ("there is no device %s: the ranks have %d in all"):format(index, #all)
+    return errors.check(all[tonumber(index) + 1], absent)
+  elseif index then
     return devices.kind((among or devices.default())[1]) .. ":" .. index
   elseif device == "cpu" or device == "cuda" then
     return device .. ":0"
-  elseif type(device) ~= "string" or not (device:find "^cpu:%d+$" or device:find "^cuda:%d+$") then
+  end
+  local own = type(device) == "string" and device:gsub("@%d+$", "") or ""
+  if not (own:find "^cpu:%d+$" or own:find "^cuda:%d+$") then
     errors.raise('%s is not a device; name one as in "cpu:0" or "cuda:1"', errors.show(device))
   end
   return device
@@ -42,7 +87,7 @@ end
 ---@return string[]
 function devices.list(given)
   local names, seen = {}, {}
-  for i, device in ipairs(given or devices.default()) do
+  for i, device in ipairs(given or devices.all()) do
     names[i] = devices.name(device)
     if seen[names[i]] then
       errors.raise("'devices' names %s twice", names[i])

@@ -2,12 +2,16 @@
 local core = require "npp.core"
 local devices = require "npp.devices"
 local ops = require "npp.ops"
+local ranks = require "npp.ranks"
 local safetensors = require "npp.safetensors"
 
 return {
   version = core.version,
-  rank = 0,
-  world_size = 1,
+  rank = ranks.rank,
+  world_size = ranks.count,
+  barrier = function()
+    ranks.meet "npp.barrier"
+  end,
 
   load = require "npp.load",
   data = require "npp.data",
@@ -20,7 +24,7 @@ return {
   hold_signals = require("npp.signals").hold,
   schedules = require "npp.schedules",
 
-  devices = devices.default,
+  devices = devices.all,
   memory = devices.memory,
 
   tensor = require("npp.tensor").from,

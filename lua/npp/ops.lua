@@ -49,7 +49,7 @@ function ops.run_now(name, inputs, attrs)
   end)
   if name == "reshape" then -- a view in a step, but here the result must own its memory
     made[1] = Tensor.declare(results[1].device, results[1].dtype, results[1].shape)
-    made[1]:allocate():storage():copy_from(errors.check(inputs[1]):storage())
+    made[1]:allocate():copy_from(errors.check(inputs[1]))
     return made
   end
   for i, value in ipairs(results) do
@@ -58,6 +58,9 @@ function ops.run_now(name, inputs, attrs)
   end
   for _, tensor in ipairs(made) do
     tensor:allocate()
+  end
+  for _, tensor in ipairs(attrs.into or {}) do
+    tensor.edits = (tensor.edits or 0) + 1
   end
   local program <close> = graph:compile()
   program:run(nil, { atomic = true })
@@ -123,7 +126,7 @@ function Tensor:assign(values)
   local target = resident and resident:allocate() or self
   ops.run_now(converter(self.dtype), { values }, { into = { target } })
   if resident then -- no op writes to an offloaded tensor
-    self:storage():copy_from(resident:storage())
+    self:copy_from(resident)
   end
   self.origin = nil
   return self

@@ -1,14 +1,17 @@
 -- A compiled graph: it runs any number of micro-batches, of any size up to its capacity.
 local core = require "npp.core"
+local devices = require "npp.devices"
+local ranks = require "npp.ranks"
+local runs = require "npp.ranks.runs"
 local schedules = require "npp.schedules"
 
 ---@class npp.Program
 ---@field devices string[] of each stage
 ---@field trainable npp.Tensor[]
----@field private handle npp.core.Program
+---@field handle npp.core.Program
 ---@field private differentiated boolean
----@field private extents table<string, integer>
----@field private inputs table<string, { value: npp.Tensor, feeder: npp.Feeder }>
+---@field package extents table<string, integer>
+---@field package inputs table<string, { value: npp.Tensor, feeder: npp.Feeder }>
 local Program = {}
 Program.__index = Program
 
@@ -35,7 +38,7 @@ function Program:close()
 end
 Program.__close = Program.close
 
----@private
+---@package
 ---@param schedule npp.Schedule?
 ---@param count integer
 ---@return npp.Action[]
@@ -68,38 +71,105 @@ end
 ---@field start number seconds since the run began
 ---@field stop number
 
----Runs it, and waits. Each micro-batch is a table that holds the size of every extent, and whatever
----the inputs' feeders read.
----@param micro_batches? table[] default: one, empty
----@param settings? { schedule?: npp.Schedule, atomic?: boolean } Ctrl-C waits for an atomic run
----@return string[][] outputs the bytes of each output, by micro-batch
----@return npp.TimedAction[] timeline
-function Program:run(micro_batches, settings)
-  settings = settings or {}
-  local feeds = {}
-  for m, micro_batch in ipairs(micro_batches or { {} }) do
+---A program with its work. Each micro-batch is a table that holds the size of every extent, and
+---whatever the inputs' feeders read.
+---@class npp.Job
+---@field program npp.Program
+---@field micro_batches table[]
+---@field schedule? npp.Schedule
+
+---@class npp.JobResult
+---@field outputs string[][] the bytes of each output, by micro-batch
+---@field timeline npp.TimedAction[]
+
+---@param job npp.Job
+---@return table as core.run takes it
+local function for_engine(job)
+  local program, feeds = job.program, {}
+  for m, micro_batch in ipairs(job.micro_batches) do
     feeds[m] = {}
-    for name in pairs(self.extents) do
+    for name in pairs(program.extents) do
       feeds[m][name] = micro_batch[name]
     end
-    for name, input in pairs(self.inputs) do
+    for name, input in pairs(program.inputs) do
       feeds[m][name] = core.pack(input.value.dtype, input.feeder(micro_batch))
     end
   end
-  local actions = self:actions(settings.schedule, #feeds)
-  local outputs, times = self.handle:run(actions, feeds, not settings.atomic)
-  local timeline = {}
-  for i, action in ipairs(actions) do
-    timeline[i] = {
-      phase = action[1],
-      stage = action[2],
-      micro_batch = action[3],
-      device = self.devices[action[2]],
-      start = times[2 * i - 1],
-      stop = times[2 * i],
-    }
+  return { program.handle, program:actions(job.schedule, #feeds), feeds }
+end
+
+---@param jobs (npp.Job|false)[]
+---@param interruptible boolean
+---@param meet? fun(prepared: table[])
+---@return table<integer, npp.JobResult>? results nil if another rank has failed
+local function run_here(jobs, interruptible, meet)
+  local prepared = {}
+  for j, job in ipairs(jobs) do
+    prepared[j] = job and for_engine(job)
   end
-  return outputs, timeline
+  local results = core.run(prepared, interruptible, meet and function()
+    meet(prepared)
+  end)
+  for j, result in pairs(results or {}) do
+    local timeline, times = {}, result.times
+    for i, action in ipairs(prepared[j][2]) do
+      timeline[i] = {
+        phase = action[1],
+        stage = action[2],
+        micro_batch = action[3],
+        device = jobs[j].program.devices[action[2]],
+        start = times[2 * i - 1],
+        stop = times[2 * i],
+      }
+    end
+    results[j] = { outputs = result.outputs, timeline = timeline }
+  end
+  return results
+end
+
+---Whether the ranks must run it together: they all get its outputs, wherever those are made.
+---@package
+---@return boolean
+function Program:is_shared()
+  if ranks.count == 1 then
+    return false
+  end
+  local _, crosses, sources = self.handle:outline()
+  for _, device in ipairs(sources) do
+    crosses = crosses or devices.owner(device) ~= nil
+  end
+  return crosses
+end
+
+---Runs several jobs at once, and waits.
+---@param jobs (npp.Job|false)[] false stands for one in which this rank has no device
+---@param settings? { atomic?: boolean, shared?: boolean } Ctrl-C waits for an atomic run; all
+---  ranks make a shared one, and each gets the results of all the jobs
+---@return table<integer, npp.JobResult>
+function Program.run_all(jobs, settings)
+  settings = settings or {}
+  local shared = settings.shared
+  for _, job in ipairs(jobs) do
+    shared = shared or job and job.program:is_shared()
+  end
+  if not shared then
+    return (assert(run_here(jobs, not settings.atomic)))
+  end
+  return ranks.together("a run on the devices of several ranks", function()
+    return runs.pool(jobs, run_here(jobs, not settings.atomic, runs.meet))
+  end)
+end
+
+---Runs it alone, and waits.
+---@param micro_batches? table[] default: one, empty
+---@param settings? { schedule?: npp.Schedule, atomic?: boolean }
+---@return string[][] outputs
+---@return npp.TimedAction[] timeline
+function Program:run(micro_batches, settings)
+  local job = { program = self, micro_batches = micro_batches or { {} } }
+  job.schedule = settings and settings.schedule
+  local result = Program.run_all({ job }, settings)[1]
+  return result.outputs, result.timeline
 end
 
 ---Adds up each output, a single f32, over the micro-batches of a run.

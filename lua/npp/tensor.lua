@@ -3,6 +3,8 @@ local core = require "npp.core"
 local devices = require "npp.devices"
 local errors = require "npp.errors"
 local options = require "npp.options"
+local ranks = require "npp.ranks"
+local runs = require "npp.ranks.runs"
 
 ---@alias npp.Shape (integer|string)[] a name stands for a size that varies, such as "tokens"
 
@@ -24,6 +26,8 @@ local options = require "npp.options"
 ---@field id? integer its number there
 ---@field needs_gradient? boolean whether that step's backward pass goes through it
 ---@field origin? npp.Origin how it was computed outside a step, kept for `backward`
+---@field edits? integer grows when its values are overwritten outside a step
+---@field stands_in? boolean for one that another rank keeps to itself: only copies can reach it
 ---@field followers? table<npp.Tensor, true> optimizer state, which moves with it
 ---@operator add(npp.Tensor|number): npp.Tensor
 ---@operator sub(npp.Tensor|number): npp.Tensor
@@ -201,9 +205,54 @@ function Tensor:type()
   return ("%s[%s]"):format(self.dtype, table.concat(self.shape, ", "))
 end
 
----@return string its memory as it is
-function Tensor:bytes()
-  return self:storage():read()
+---Its memory as it is. On a device that the ranks share, they all must ask, and all get it.
+---@param offset? integer
+---@param length? integer default: the rest
+---@return string
+function Tensor:bytes(offset, length)
+  local handle, owner = self:storage(), devices.owner(self.device)
+  if not owner then
+    return handle:read(offset, length)
+  end
+  return ranks.ask(owner, ("reading %s on %s"):format(self:type(), self.device), function()
+    return handle:read(offset, length)
+  end)
+end
+
+---Overwrites its memory with that of a tensor of its type and size, on any device.
+---@param source npp.Tensor
+function Tensor:copy_from(source)
+  Tensor.copy_all { { self, source } }
+end
+
+---Makes several copies, each given as { target, source }. Those between ranks go at the same time.
+---@param copies npp.Tensor[][]
+function Tensor.copy_all(copies)
+  local distant = {}
+  for _, copy in ipairs(copies) do
+    local target, source = copy[1], copy[2]
+    local to, from = devices.owner(target.device), devices.owner(source.device)
+    target.edits = (target.edits or 0) + 1
+    if target.stands_in or source.stands_in then
+      distant[#distant + 1] = copy
+    elseif not from or to == from then
+      if (to or ranks.rank) == ranks.rank then
+        target:storage():copy_from(source:storage())
+      end
+    elseif not to then
+      target:storage():write(source:bytes())
+    elseif target.offload or source.offload then -- routes join devices, and it is on none
+      local device = source.offload and source.device or target.device
+      local resident <close> = Tensor.declare(device, source.dtype, source.shape):allocate()
+      resident:copy_from(source)
+      target:copy_from(resident)
+    else
+      distant[#distant + 1] = copy
+    end
+  end
+  if #distant > 0 then
+    runs.copy(distant)
+  end
 end
 
 ---@return number[] elements row after row; a quantized tensor gives its dequantized values
@@ -228,9 +277,9 @@ end
 ---@param device? string|integer default: its own
 ---@return npp.Tensor
 function Tensor:to(device)
-  local source = self:storage()
+  self:storage()
   local copy = Tensor.declare(devices.name(device or self.device), self.dtype, self.shape)
-  copy:allocate():storage():copy_from(source)
+  copy:allocate():copy_from(self)
   return copy
 end
 
@@ -240,19 +289,21 @@ end
 function Tensor:move(device, offload)
   device = devices.name(device)
   local handle, old = self:storage(), self.offload or {}
-  if old.on == (offload or {}).on and old.folder == (offload or {}).folder then
+  local is_kept = old.on == (offload or {}).on and old.folder == (offload or {}).folder
+  if is_kept and devices.owner(device) == devices.owner(self.device) then
     handle:move(device)
   else
-    errors.check(not self.grad, "a trainable tensor cannot be offloaded")
+    errors.check(is_kept or not self.grad, "a trainable tensor cannot be offloaded")
     local other <close> = Tensor.declare(device, self.dtype, self.shape, offload)
     if handle:is_filled() then
-      other:allocate():storage():copy_from(handle)
+      other:allocate():copy_from(self)
     end
     self.handle, other.handle, self.offload = other.handle, handle, offload
   end
   self.device, Tensor.changes = device, Tensor.changes + 1
   if self.grad then
     self.grad:move(device)
+    self.handle:set_gradient(self.grad:storage())
   end
   for follower in pairs(self.followers or {}) do
     if follower.handle then
@@ -284,7 +335,7 @@ local function preview(tensor)
   local count, cols = plain:count(), tonumber(plain.shape[#plain.shape]) or 1
   local width, lines = plain:size() // math.max(count, 1), {}
   for row = 0, math.min(count // math.max(cols, 1), SHOWN) - 1 do
-    local bytes = plain:storage():read(row * cols * width, math.min(cols, SHOWN) * width)
+    local bytes = plain:bytes(row * cols * width, math.min(cols, SHOWN) * width)
     local cells = {}
     for i, value in ipairs(core.unpack(plain.dtype, bytes)) do
       cells[i] = (plain.dtype == "f32" and "%11.5g" or "%7d"):format(value)
@@ -300,6 +351,9 @@ function Tensor:__tostring()
     .. (self.offload and ", offloaded to " .. self.offload.on or "")
   if not self.handle then
     return title .. (self.graph and " (recorded)" or " (closed)")
+  end
+  if devices.owner(self.device) then -- one rank alone may be printing it
+    return title
   end
   local readable, values = pcall(preview, self)
   return title .. (readable and values or "")

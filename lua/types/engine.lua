@@ -10,6 +10,7 @@ local core = {}
 ---@field device string
 ---@field kind "cpu"|"cuda"
 ---@field description string
+---@field address string of a GPU on its machine
 ---@field compute string its fastest type
 ---@field threads integer that the CPU devices of a run divide between them; a GPU's multiprocessors
 ---@field capacity integer
@@ -38,6 +39,12 @@ function core.open_devices() end
 ---@param to string
 ---@return string transport
 function core.link(from, to) end
+
+---@param jobs (table|false)[] each { program, actions, feeds }
+---@param interruptible boolean
+---@param meet? function given if all ranks make the run; called just before it starts
+---@return table[]? results with `outputs` and `times`; nil if another rank has failed
+function core.run(jobs, interruptible, meet) end
 
 function core.release_arenas() end
 
@@ -125,7 +132,7 @@ function core.offloaded_bytes(on_disk) end
 ---@class npp.core.Program
 ---@field profile fun(self): npp.core.Segment[], npp.core.Pool[]
 ---@field arenas fun(self, actions: npp.Action[], micro_batches: integer): table<string, integer>
----@field run fun(self, actions: table, feeds: table, interruptible: boolean): string[][], number[]
+---@field outline fun(self): integer, boolean, string[] signature, crosses ranks, outputs' devices
 ---@field close fun(self)
 
 ---@param device string

@@ -17,6 +17,7 @@ void npp_bind_tensor(lua_State *L);
 void npp_bind_numbers(lua_State *L);
 void npp_bind_graph(lua_State *L);
 void npp_bind_program(lua_State *L);
+void npp_bind_ranks(lua_State *L);
 void npp_bind_json(lua_State *L);
 void npp_bind_input(lua_State *L);
 void npp_bind_csv(lua_State *L);

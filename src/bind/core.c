@@ -67,6 +67,7 @@ int luaopen_npp_core(lua_State *L) {
     npp_bind_numbers(L);
     npp_bind_graph(L);
     npp_bind_program(L);
+    npp_bind_ranks(L);
     npp_bind_json(L);
     npp_bind_input(L);
     npp_bind_csv(L);

@@ -3,6 +3,7 @@
 
 #include "cpu/peak.h"
 #include "device/plugin.h"
+#include "ranks/route.h"
 
 NppDevice *npp_check_device(lua_State *L, int index) {
     NppError error;
@@ -52,6 +53,7 @@ static void push_device(lua_State *L, const NppDevice *device) {
     set_text(L, "device", device->name);
     set_text(L, "kind", device->backend->kind);
     set_text(L, "description", device->unit->description);
+    set_text(L, "address", device->unit->address);
     set_text(L, "compute", npp_dtype_names[device->unit->compute]);
     set_size(L, "threads", (size_t)device->unit->threads);
     set_size(L, "capacity", device->unit->capacity);
@@ -67,9 +69,11 @@ static int describe_device(lua_State *L) {
 
 static int open_devices(lua_State *L) {
     lua_newtable(L);
-    for (int i = 0; npp_device_at(i); i++) {
-        push_device(L, npp_device_at(i));
-        lua_rawseti(L, -2, i + 1);
+    for (int i = 0, count = 0; npp_device_at(i); i++) {
+        if (!npp_device_at(i)->remote) {
+            push_device(L, npp_device_at(i));
+            lua_rawseti(L, -2, ++count);
+        }
     }
     return 1;
 }
@@ -114,6 +118,7 @@ static int gemm_rate(lua_State *L) {
 
 static int close_devices(lua_State *L) {
     (void)L;
+    npp_route_close_all();
     npp_device_close_all();
     return 0;
 }

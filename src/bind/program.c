@@ -3,11 +3,13 @@
 #include "bind/engine.h"
 
 #include "pipeline/executor.h"
+#include "pipeline/outline.h"
 
 #include <string.h>
 
 enum { MAX_MICRO_BATCHES = 1 << 20 };
-enum { PROGRAM = 1, ACTIONS, FEEDS, INTERRUPTIBLE }; /* the arguments of program:run */
+enum { PROGRAM = 1 };
+enum { JOBS = 1, INTERRUPTIBLE, MEET }; /* the arguments of `run` */
 
 static const NppHandleType program_handle;
 
@@ -15,7 +17,12 @@ static void release_plan(void *plan) {
     npp_plan_free(plan);
 }
 
+static void release_run(void *run) {
+    npp_run_free(run);
+}
+
 static const NppHandleType plan_handle = {"plan", release_plan, NULL};
+static const NppHandleType run_handle = {"run", release_run, NULL};
 
 /* Zeroed memory that lives for as long as it is on the stack. */
 static void *push_scratch(lua_State *L, size_t count, size_t size) {
@@ -48,27 +55,28 @@ static NppAction check_action(lua_State *L, const NppProgram *program, int micro
     bool backward = luaL_checkoption(L, -3, NULL, phases);
     lua_Integer stage = lua_tointeger(L, -2);
     lua_Integer micro_batch = lua_tointeger(L, -1);
-    luaL_argcheck(L,
-                  stage >= 1 && stage <= program->stage_count && micro_batch >= 1 &&
-                      micro_batch <= micro_batch_count &&
-                      (!backward || program->segment_count > program->stage_count),
-                  ACTIONS, "an action is out of range");
+    if (stage < 1 || stage > program->stage_count || micro_batch < 1 ||
+        micro_batch > micro_batch_count ||
+        (backward && program->segment_count == program->stage_count)) {
+        luaL_error(L, "an action is out of range");
+    }
     lua_pop(L, 4);
     return (NppAction){npp_program_segment(program, (int)stage - 1, backward),
                        (int)micro_batch - 1};
 }
 
-/* Plans the program under the actions, both arguments. The plan ends when the C function does. */
-static const NppPlan *push_plan(lua_State *L, lua_Integer micro_batch_count) {
-    const NppProgram *program = npp_handle_check(L, PROGRAM, &program_handle);
-    luaL_checktype(L, ACTIONS, LUA_TTABLE);
+/* Plans the program at `index` under the actions after it. The plan ends when the C function does.
+ */
+static const NppPlan *push_plan(lua_State *L, int index, lua_Integer micro_batch_count) {
+    const NppProgram *program = npp_handle_check(L, index, &program_handle);
+    luaL_checktype(L, index + 1, LUA_TTABLE);
     if (micro_batch_count < 1 || micro_batch_count > MAX_MICRO_BATCHES) {
         luaL_error(L, "a step has from 1 to %d micro-batches", MAX_MICRO_BATCHES);
     }
-    int count = (int)lua_rawlen(L, ACTIONS);
+    int count = (int)lua_rawlen(L, index + 1);
     NppAction *actions = push_scratch(L, (size_t)count, sizeof *actions);
     for (int i = 0; i < count; i++) {
-        lua_rawgeti(L, ACTIONS, i + 1);
+        lua_rawgeti(L, index + 1, i + 1);
         actions[i] = check_action(L, program, (int)micro_batch_count);
     }
     void **slot = npp_handle_push(L, &plan_handle);
@@ -83,7 +91,7 @@ static const NppPlan *push_plan(lua_State *L, lua_Integer micro_batch_count) {
 
 /* program:arenas(actions, micro_batch_count) -> the bytes that a run needs, by device. */
 static int arenas(lua_State *L) {
-    const NppPlan *plan = push_plan(L, luaL_checkinteger(L, 3));
+    const NppPlan *plan = push_plan(L, PROGRAM, luaL_checkinteger(L, 3));
     lua_newtable(L);
     for (int d = 0; d < plan->program->devices.count; d++) {
         lua_pushinteger(L, (lua_Integer)plan->arena_bytes[d]);
@@ -124,7 +132,7 @@ static void check_feed(lua_State *L, const NppProgram *program, NppFeed *feed) {
 }
 
 /* Pushes the memory that the feeds and their outputs live in. */
-static const NppFeed *push_feeds(lua_State *L, const NppPlan *plan) {
+static const NppFeed *push_feeds(lua_State *L, const NppPlan *plan, int index) {
     const NppProgram *program = plan->program;
     size_t count = (size_t)plan->micro_batch_count;
     NppFeed *feeds = push_scratch(L, count, sizeof *feeds);
@@ -134,7 +142,7 @@ static const NppFeed *push_feeds(lua_State *L, const NppPlan *plan) {
     for (size_t m = 0; m < count; m++) {
         feeds[m].inputs = inputs + m * (size_t)program->inputs.count;
         feeds[m].outputs = outputs + m * (size_t)program->outputs.count;
-        lua_rawgeti(L, FEEDS, (lua_Integer)m + 1);
+        lua_rawgeti(L, index, (lua_Integer)m + 1);
         check_feed(L, program, &feeds[m]);
         for (int i = 0; i < program->outputs.count; i++) {
             output_bytes += value_bytes(program, program->outputs.items[i], &feeds[m]);
@@ -164,27 +172,86 @@ static void push_outputs(lua_State *L, const NppPlan *plan, const NppFeed *feeds
     }
 }
 
-/* program:run(actions, feeds, interruptible) -> outputs[micro-batch][i], and the start and stop of
- * each action in one flat list. */
-static int run(lua_State *L) {
-    luaL_checktype(L, FEEDS, LUA_TTABLE);
-    bool interruptible = lua_toboolean(L, INTERRUPTIBLE);
-    const NppPlan *plan = push_plan(L, (lua_Integer)lua_rawlen(L, FEEDS));
-    const NppFeed *feeds = push_feeds(L, plan);
-    NppTiming *timings = push_scratch(L, (size_t)plan->action_count, sizeof *timings);
-    NppError error;
-    if (!npp_executor_run(plan, feeds, interruptible, timings, &error)) {
-        return npp_bind_raise(L, &error);
+/* Reads { program, actions, feeds }, or false. What it pushes keeps the job alive. */
+static NppJob push_job(lua_State *L, lua_Integer index) {
+    luaL_checkstack(L, 24, "too many jobs");
+    if (lua_rawgeti(L, JOBS, index) != LUA_TTABLE) {
+        return (NppJob){0};
     }
-    push_outputs(L, plan, feeds);
-    lua_createtable(L, 2 * plan->action_count, 0);
-    for (lua_Integer i = 0; i < plan->action_count; i++) {
-        lua_pushnumber(L, timings[i].start);
+    int program = lua_gettop(L) + 1, feeds = program + 2;
+    for (int field = 1; field <= 3; field++) {
+        lua_rawgeti(L, program - 1, field);
+    }
+    luaL_checktype(L, feeds, LUA_TTABLE);
+    NppJob job = {.plan = push_plan(L, program, (lua_Integer)lua_rawlen(L, feeds))};
+    job.feeds = push_feeds(L, job.plan, feeds);
+    job.timings = push_scratch(L, (size_t)job.plan->action_count, sizeof(NppTiming));
+    return job;
+}
+
+static void push_results(lua_State *L, const NppJob *job) {
+    lua_createtable(L, 0, 2);
+    push_outputs(L, job->plan, job->feeds);
+    lua_setfield(L, -2, "outputs");
+    lua_createtable(L, 2 * job->plan->action_count, 0);
+    for (lua_Integer i = 0; i < job->plan->action_count; i++) {
+        lua_pushnumber(L, job->timings[i].start);
         lua_rawseti(L, -2, 2 * i + 1);
-        lua_pushnumber(L, timings[i].stop);
+        lua_pushnumber(L, job->timings[i].stop);
         lua_rawseti(L, -2, 2 * i + 2);
     }
-    return 2;
+    lua_setfield(L, -2, "times");
+}
+
+/* run(jobs, interruptible, meet) -> for each job its outputs[micro-batch][i], and the start and
+ * stop of each action in one flat list; nil if another rank has failed. All ranks make a run that
+ * has `meet`, which is called when nothing but the work itself can fail. */
+static int run(lua_State *L) {
+    luaL_checktype(L, JOBS, LUA_TTABLE);
+    lua_settop(L, MEET);
+    int count = (int)lua_rawlen(L, JOBS);
+    NppJob *jobs = push_scratch(L, (size_t)count, sizeof *jobs);
+    for (int i = 0; i < count; i++) {
+        jobs[i] = push_job(L, i + 1);
+    }
+    void **slot = npp_handle_push(L, &run_handle);
+    lua_toclose(L, -1);
+    NppError error;
+    *slot = npp_run_new(jobs, count, !lua_isnil(L, MEET), &error);
+    if (*slot && !lua_isnil(L, MEET)) {
+        lua_pushvalue(L, MEET);
+        lua_call(L, 0, 0);
+    }
+    if (!*slot || !npp_run_execute(*slot, lua_toboolean(L, INTERRUPTIBLE), &error)) {
+        return strcmp(error.message, NPP_FAILED_ELSEWHERE) == 0 ? 0 : npp_bind_raise(L, &error);
+    }
+    lua_createtable(L, count, 0);
+    for (int i = 0; i < count; i++) {
+        if (jobs[i].plan) {
+            push_results(L, &jobs[i]);
+            lua_rawseti(L, -2, i + 1);
+        }
+    }
+    return 1;
+}
+
+/* program:outline() -> its signature; whether ranks wait for each other in it; and the device on
+ * which each output is read. */
+static int outline(lua_State *L) {
+    const NppProgram *program = npp_handle_check(L, PROGRAM, &program_handle);
+    lua_pushinteger(L, (lua_Integer)npp_program_signature(program));
+    lua_pushboolean(L, npp_program_crosses_ranks(program));
+    lua_createtable(L, program->outputs.count, 0);
+    for (int s = 0; s < program->segment_count; s++) {
+        const NppSegment *segment = &program->segments[s];
+        for (int i = segment->first_step; i < segment->end_step; i++) {
+            if (program->steps.items[i].kind == NPP_STEP_OUTPUT) {
+                lua_pushstring(L, program->devices.items[segment->device].device->name);
+                lua_rawseti(L, -2, program->steps.items[i].output + 1);
+            }
+        }
+    }
+    return 3;
 }
 
 static int profile(lua_State *L) {
@@ -196,10 +263,13 @@ static void release_program(void *program) {
 }
 
 static const luaL_Reg methods[] = {
-    {"arenas", arenas}, {"profile", profile}, {"run", run}, {NULL, NULL}};
+    {"arenas", arenas}, {"profile", profile}, {"outline", outline}, {NULL, NULL}};
 static const NppHandleType program_handle = {"program", release_program, methods};
 
 void npp_bind_program(lua_State *L) {
     npp_handle_register(L, &program_handle);
     npp_handle_register(L, &plan_handle);
+    npp_handle_register(L, &run_handle);
+    lua_pushcfunction(L, run);
+    lua_setfield(L, -2, "run");
 }

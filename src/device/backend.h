@@ -2,14 +2,17 @@
  * from a plug-in, which includes this header and calls nothing in the engine.
  *
  * One thread at a time calls a device's functions, though not always the same thread; `event_sync`,
- * `workspace` and `upload` alone may be called beside it. A device runs its work in the order of
- * the calls, and may do so after they return. Messages need not name the device: the engine does.
+ * `workspace`, `upload`, `download` and `wire_carry` alone may be called beside it. A device runs
+ * its work in the order of the calls, and may do so after they return. Messages need not name the
+ * device: the engine does.
  */
 #ifndef NPP_BACKEND_H
 #define NPP_BACKEND_H
 
 #include "error.h"
 #include "ops.h"
+
+#include <stdatomic.h>
 
 typedef struct NppBackend NppBackend;
 
@@ -20,6 +23,7 @@ typedef struct {
     size_t capacity;      /* bytes that `alloc` could still give when the device was opened */
     NppDtype compute;     /* the fastest type here: what dtype = "auto" means */
     char description[96]; /* for people: the processor, and the kernels chosen for it */
+    char address[16];     /* of a GPU: tells it from the others of its machine */
     int threads;          /* that the host's devices in a run divide; a GPU's multiprocessors */
 } NppUnit;
 
@@ -30,6 +34,12 @@ typedef struct {
 } NppShare;
 
 typedef struct NppEvent NppEvent;
+typedef struct NppWire NppWire;
+
+/* What the two ends of a wire find each other by. */
+typedef struct {
+    char bytes[128];
+} NppTicket;
 
 struct NppBackend {
     const char *kind; /* "cpu" or "cuda" */
@@ -53,6 +63,19 @@ struct NppBackend {
     /* From such memory, beside the device's other work and in no order with it. Returns when the
      * bytes have arrived. */
     bool (*upload)(NppUnit *unit, void *data, const void *host, size_t bytes, NppError *error);
+    /* Likewise, the other way; NULL if on_host. */
+    bool (*download)(NppUnit *unit, void *host, const void *data, size_t bytes, NppError *error);
+
+    /* A wire is a one-way path to a device of this kind in another process. NULL if on_host.
+     * The sender makes the ticket; the receiver passes NULL, and learns whether wires can be had.
+     */
+    bool (*wire_ticket)(NppUnit *unit, NppTicket *ticket, NppError *error);
+    /* Both ends call it at once. It and later waits give up when `abandon` goes up. */
+    NppWire *(*wire_open)(NppUnit *unit, const NppTicket *ticket, bool sends,
+                          const atomic_bool *abandon, NppError *error);
+    /* Sends or receives, as `upload` copies. The other end calls it too, with the same size. */
+    bool (*wire_carry)(NppWire *wire, void *data, size_t bytes, NppError *error);
+    void (*wire_close)(NppWire *wire);
 
     /* Makes `send` from `unit` to `peer` (of the same kind) possible, and names the transport.
      * Called between runs, before the first such `send`; later calls are cheap. NULL if on_host. */

@@ -39,8 +39,11 @@ static NppUnit *cpu_open(int index, NppError *error) {
         npp_error_set(error, "out of memory");
         return NULL;
     }
-    self->unit = (NppUnit){&npp_cpu_backend, index, npp_quota_memory(),
-                           choice.compute,   "",    npp_cores_share(0, 1).threads};
+    self->unit = (NppUnit){.backend = &npp_cpu_backend,
+                           .index = index,
+                           .capacity = npp_quota_memory(),
+                           .compute = choice.compute,
+                           .threads = npp_cores_share(0, 1).threads};
     (void)snprintf(self->unit.description, sizeof self->unit.description, "%.64s (%s%s)",
                    npp_cores_model(), choice.isa, choice.onednn ? ", oneDNN" : "");
     self->kernels = choice.kernels;

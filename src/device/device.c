@@ -3,6 +3,8 @@
 
 #include "device/described.h"
 #include "device/plugin.h"
+#include "device/remote.h"
+#include "ranks/post.h"
 
 #include <string.h>
 
@@ -10,35 +12,69 @@
 
 static NppDevice devices[NPP_MAX_DEVICES];
 static int device_count;
+static size_t host_share; /* 0 unless the machine may have other ranks */
 
-static NppUnit *open_unit(const char *name, NppError *error) {
+/* Reads a number of at most `most` digits, with no leading zero. Returns -1 if there is none. */
+static int read_number(const char **text, size_t most) {
+    const char *digits = *text;
+    size_t count = strspn(digits, "0123456789");
+    *text += count;
+    return count < 1 || count > most || (count > 1 && digits[0] == '0')
+               ? -1
+               : (int)strtol(digits, NULL, 10);
+}
+
+static NppUnit *open_unit(NppDevice *device, const char *name, NppError *error) {
     size_t kind_length = strcspn(name, ":");
-    const char *digits = name + kind_length + (name[kind_length] != '\0');
-    size_t digit_count = strspn(digits, "0123456789");
-    if (kind_length > 8 || digit_count < 1 || digit_count > 2 || digits[digit_count] ||
-        (digit_count == 2 && digits[0] == '0')) {
+    const char *rest = name + kind_length + (name[kind_length] != '\0');
+    int index = read_number(&rest, 2);
+    if (*rest == '@') {
+        rest++;
+        device->rank = read_number(&rest, 4);
+    }
+    if (kind_length > 8 || index < 0 || device->rank < 0 || *rest) {
         npp_error_set(error, "a device is named as in \"cpu:0\" or \"cuda:1\"");
         return NULL;
     }
     char kind[9] = "";
     memcpy(kind, name, kind_length);
+    device->remote = device->rank != npp_post_rank();
+    if (device->remote) {
+        return npp_remote_open(device->rank, kind, index, error);
+    }
     const NppBackend *backend = npp_backend_find(kind, error);
-    return backend ? backend->open((int)strtol(digits, NULL, 10), error) : NULL;
+    for (int i = 0; backend && !backend->on_host && i < device_count; i++) {
+        if (devices[i].backend == backend && devices[i].unit->index == index) {
+            device->borrows = true;
+            return devices[i].unit;
+        }
+    }
+    return backend ? backend->open(index, error) : NULL;
+}
+
+static void close_unit(NppDevice *device) {
+    if (!device->borrows) {
+        device->backend->close(device->unit);
+    }
 }
 
 static bool open_device(NppDevice *device, const char *name, NppError *error) {
-    NppUnit *unit =
-        npp_described_is(name) ? npp_described_open(name, error) : open_unit(name, error);
-    if (!unit) {
+    *device = (NppDevice){.rank = npp_post_rank()};
+    device->unit =
+        npp_described_is(name) ? npp_described_open(name, error) : open_unit(device, name, error);
+    if (!device->unit) {
         return false;
     }
-    *device = (NppDevice){.backend = unit->backend, .unit = unit};
-    (void)snprintf(device->name, sizeof device->name, "%s", name);
-    device->worker = npp_worker_new(error);
-    if (!device->worker) {
-        device->backend->close(device->unit);
+    device->backend = device->unit->backend;
+    if (host_share && device->backend->on_host) {
+        device->unit->capacity = host_share;
     }
-    return device->worker != NULL;
+    (void)snprintf(device->name, sizeof device->name, "%s", name);
+    if (!device->remote && !(device->worker = npp_worker_new(error))) {
+        close_unit(device);
+        return false;
+    }
+    return true;
 }
 
 NppDevice *npp_device_find(const char *name, NppError *error) {
@@ -67,14 +103,28 @@ void npp_device_close_all(void) {
     while (device_count > 0) {
         NppDevice *device = &devices[--device_count];
         npp_worker_free(device->worker);
+        npp_worker_free(device->courier);
         npp_prefetcher_free(device->prefetcher);
         npp_device_release_arena(device);
         for (int i = 0; i < device->events.count; i++) {
             device->backend->event_free(device->unit, device->events.items[i]);
         }
         free(device->events.items);
-        device->backend->close(device->unit);
+        close_unit(device);
     }
+}
+
+void npp_device_limit(NppDevice *device, size_t bytes) {
+    device->unit->capacity = bytes;
+    host_share = device->backend->on_host ? bytes : host_share;
+}
+
+bool npp_device_is_cpu(const NppDevice *device) {
+    return strcmp(device->backend->kind, "cpu") == 0;
+}
+
+bool npp_device_reads_from(const NppDevice *receiver, const NppDevice *sender) {
+    return npp_device_is_cpu(sender) && sender->rank == receiver->rank;
 }
 
 /* The host would promise memory that it lacks and kill us later, so its devices count together. */
@@ -82,7 +132,7 @@ static bool has_room(const NppDevice *device, size_t bytes, NppError *error) {
     size_t used = 0;
     size_t capacity = 0;
     for (const NppDevice *other = devices; other < devices + device_count; other++) {
-        if (other == device || (other->backend->on_host && device->backend->on_host)) {
+        if (other->unit == device->unit || (other->backend->on_host && device->backend->on_host)) {
             used += other->bytes;
             capacity = other->unit->capacity > capacity ? other->unit->capacity : capacity;
         }
@@ -93,7 +143,7 @@ static bool has_room(const NppDevice *device, size_t bytes, NppError *error) {
 }
 
 void *npp_device_alloc(NppDevice *device, size_t bytes, NppError *error) {
-    void *data = has_room(device, bytes, error)
+    void *data = device->remote || has_room(device, bytes, error)
                      ? device->backend->alloc(device->unit, bytes ? bytes : 1, error)
                      : NULL;
     if (!data) {
@@ -143,7 +193,14 @@ bool npp_device_reserve(NppDevice *device, size_t bytes, int events, NppError *e
     return true;
 }
 
+static bool check_local(const NppDevice *device, NppError *error) {
+    return !device->remote || npp_fail(error, "%s belongs to another rank", device->name);
+}
+
 const char *npp_device_connect(NppDevice *from, NppDevice *to, NppError *error) {
+    if (!check_local(from, error) || !check_local(to, error)) {
+        return NULL;
+    }
     if (from->backend->on_host || to->backend->on_host) {
         return "memory";
     }
@@ -163,18 +220,22 @@ static bool settle(NppDevice *device, bool started, NppError *error) {
 
 bool npp_device_write(NppDevice *device, void *data, const void *host, size_t bytes,
                       NppError *error) {
-    return !bytes ||
+    return !bytes || device->remote ||
            settle(device, device->backend->write(device->unit, data, host, bytes, error), error);
 }
 
 bool npp_device_read(NppDevice *device, void *host, const void *data, size_t bytes,
                      NppError *error) {
     return !bytes ||
-           settle(device, device->backend->read(device->unit, host, data, bytes, error), error);
+           (check_local(device, error) &&
+            settle(device, device->backend->read(device->unit, host, data, bytes, error), error));
 }
 
 bool npp_device_copy(NppDevice *from, NppDevice *to, void *target, const void *data, size_t bytes,
                      NppError *error) {
+    if (from->remote || to->remote) {
+        return from->rank == to->rank || check_local(from->remote ? from : to, error);
+    }
     if (from->backend->on_host) {
         return npp_device_write(to, target, data, bytes, error);
     }

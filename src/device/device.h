@@ -8,13 +8,17 @@
 #include "device/prefetcher.h"
 #include "device/worker.h"
 
-enum { NPP_MAX_DEVICES = 64 };
+enum { NPP_MAX_DEVICES = 256 };
 
 typedef struct {
-    char name[16];
+    char name[24];
+    int rank;     /* that owns it */
+    bool remote;  /* that is another rank: here it has no memory, no worker and no events */
+    bool borrows; /* the unit, from the same GPU's other name */
     const NppBackend *backend;
     NppUnit *unit;
     NppWorker *worker;
+    NppWorker *courier;        /* takes its results to other ranks; NULL until a run needs it */
     NppPrefetcher *prefetcher; /* NULL until a run needs it */
     size_t bytes, peak_bytes;  /* of tensors and the arena */
     /* Every buffer of a run is an offset in the arena. Runs take turns, so they share it. */
@@ -23,12 +27,21 @@ typedef struct {
     NPP_LIST(NppEvent *) events;
 } NppDevice;
 
-/* The device called "cpu:N" or "cuda:N", opened on first use. The table owns it. */
+/* The device called "cpu:N" or "cuda:N", opened on first use. The table owns it. With "@R" after
+ * it, it is rank R's; for this rank's own, that is a second device on the same hardware. */
 NppDevice *npp_device_find(const char *name, NppError *error);
 /* The open devices, in the order of their opening; NULL past the last. */
 NppDevice *npp_device_at(int index);
 /* No tensor may be left on any of them. */
 void npp_device_close_all(void);
+
+/* Sets the capacity of a GPU, or of all CPU devices, to this rank's share of it. */
+void npp_device_limit(NppDevice *device, size_t bytes);
+
+/* On this rank or another. */
+bool npp_device_is_cpu(const NppDevice *device);
+/* Whether a value is fetched by its receiver. If not, its sender sends it as soon as it can. */
+bool npp_device_reads_from(const NppDevice *receiver, const NppDevice *sender);
 
 void *npp_device_alloc(NppDevice *device, size_t bytes, NppError *error);
 void npp_device_free(NppDevice *device, void *data, size_t bytes);
@@ -40,7 +53,8 @@ void npp_device_release_arena(NppDevice *device);
 /* Prepares transfers from one device to another, and names their transport. */
 const char *npp_device_connect(NppDevice *from, NppDevice *to, NppError *error);
 
-/* Copies between any two devices, or to and from the host, and waits. */
+/* Copies between any two devices of this rank, or to and from the host, and waits. Writing to
+ * another rank's device, or copying within that rank, is left to it. */
 bool npp_device_copy(NppDevice *from, NppDevice *to, void *target, const void *data, size_t bytes,
                      NppError *error);
 bool npp_device_write(NppDevice *device, void *data, const void *host, size_t bytes,

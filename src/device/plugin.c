@@ -8,8 +8,18 @@
 #include <string.h>
 #include <unistd.h>
 
+bool npp_plugin_locate(const char *file, const char *feature, char *path, NppError *error) {
+    char program[PATH_MAX] = "";
+    if (readlink("/proc/self/exe", program, sizeof program - 1) < 0) {
+        return npp_fail(error, "cannot find the %s plug-in without /proc", feature);
+    }
+    (void)snprintf(path, NPP_PLUGIN_PATH_BYTES, "%s/%s", dirname(program), file);
+    return access(path, F_OK) == 0 ||
+           npp_fail(error, "npplua was built without %s: there is no %s", feature, path);
+}
+
 static const NppBackend *open_cuda(NppError *error) {
-    char beside[PATH_MAX + 32];
+    char beside[NPP_PLUGIN_PATH_BYTES];
     const char *path = getenv("NPP_CUDA_PLUGIN");
     if (path && !path[0]) {
         npp_error_set(error, "CUDA is switched off: NPP_CUDA_PLUGIN is empty");
@@ -21,14 +31,7 @@ static const NppBackend *open_cuda(NppError *error) {
             npp_error_set(error, "no NVIDIA driver is installed (%s)", dlerror());
             return NULL;
         }
-        char program[PATH_MAX] = "";
-        if (readlink("/proc/self/exe", program, sizeof program - 1) < 0) {
-            npp_error_set(error, "cannot find the CUDA plug-in without /proc: set NPP_CUDA_PLUGIN");
-            return NULL;
-        }
-        (void)snprintf(beside, sizeof beside, "%s/libnpp_cuda.so", dirname(program));
-        if (access(beside, F_OK) != 0) {
-            npp_error_set(error, "npplua was built without CUDA: there is no %s", beside);
+        if (!npp_plugin_locate("libnpp_cuda.so", "CUDA", beside, error)) {
             return NULL;
         }
         path = beside;

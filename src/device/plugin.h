@@ -4,6 +4,13 @@
 
 #include "device/backend.h"
 
+#include <limits.h>
+
+enum { NPP_PLUGIN_PATH_BYTES = PATH_MAX + 32 };
+
+/* Writes the path of a plug-in, which lies beside the program. */
+bool npp_plugin_locate(const char *file, const char *feature, char *path, NppError *error);
+
 /* `kind` is "cpu" or "cuda". */
 const NppBackend *npp_backend_find(const char *kind, NppError *error);
 

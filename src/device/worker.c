@@ -60,6 +60,9 @@ NppWorker *npp_worker_new(NppError *error) {
 }
 
 void npp_worker_free(NppWorker *worker) {
+    if (!worker) {
+        return;
+    }
     pthread_mutex_lock(&worker->lock);
     worker->leaving = true;
     pthread_cond_signal(&worker->wake);

@@ -7,7 +7,7 @@
 typedef struct NppWorker NppWorker;
 
 NppWorker *npp_worker_new(NppError *error);
-/* Waits for the thread to end. */
+/* Waits for the thread to end. Accepts NULL. */
 void npp_worker_free(NppWorker *worker);
 /* Returns at once. The task itself must tell its owner when it is done, and no other is handed
  * over before that. */

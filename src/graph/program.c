@@ -81,8 +81,8 @@ static bool fetch(Compiler *compiler, NppId storage) {
         step.in[0] = touch(compiler, source->home);
         step.sender = source->segment;
         NppSegment *sender = &program->segments[step.sender];
-        /* The host's memory is read by the receiver. Any other device sends as soon as it can. */
-        if (!program->devices.items[sender->device].device->backend->on_host) {
+        if (!npp_device_reads_from(program->devices.items[current_device(compiler)].device,
+                                   program->devices.items[sender->device].device)) {
             program->buffers.items[step.out[0]].first_segment = step.sender;
             if (!npp_list_push(&sender->sends, program->steps.count, compiler->error)) {
                 return false;

@@ -50,7 +50,7 @@ typedef struct {
     /* Whether a buffer lives across the cut before it, so that it must wait for the segment there.
      */
     bool follows;
-    NPP_LIST(int) sends; /* the receiving steps that it feeds, if its device is not on the host */
+    NPP_LIST(int) sends; /* the receiving steps that it feeds: see npp_device_reads_from */
 } NppSegment;
 
 typedef struct {

@@ -8,7 +8,7 @@
 typedef struct {
     int64_t extents[NPP_MAX_EXTENTS + 1]; /* from 1; none above its capacity */
     const void **inputs;                  /* as the program lists them */
-    void **outputs;                       /* likewise */
+    void **outputs; /* likewise; those of other ranks' devices stay unwritten */
 } NppFeed;
 
 /* When an action ran, in seconds since its device began the run. */
@@ -16,10 +16,26 @@ typedef struct {
     double start, stop;
 } NppTiming;
 
-/* Runs the plan with one worker for each device, and returns when all are idle again. The first
- * failure stops them all, and so does Ctrl-C if `interruptible`. `timings` has one entry for each
- * action. */
-bool npp_executor_run(const NppPlan *plan, const NppFeed *feeds, bool interruptible,
-                      NppTiming *timings, NppError *error);
+/* One of the plans that a run runs at once. All is borrowed. Jobs that share a device take turns on
+ * it, by their simulated clocks, and each has a part of its arena. */
+typedef struct {
+    const NppPlan *plan; /* NULL for a job that other ranks run without this one */
+    const NppFeed *feeds;
+    NppTiming *timings; /* one for each action */
+} NppJob;
+
+typedef struct NppRun NppRun;
+
+/* The message of a run that another rank's failure has stopped. */
+#define NPP_FAILED_ELSEWHERE "another rank has failed"
+
+/* Does all that can be refused or must be allocated. With `with_ranks`, every rank makes the same
+ * run, and they must have made sure of that before it is executed. */
+NppRun *npp_run_new(const NppJob *jobs, int count, bool with_ranks, NppError *error);
+void npp_run_free(NppRun *run);
+
+/* Runs it, once, with one worker for each device, and returns when all are idle again. The first
+ * failure stops them all, on all ranks, and so does Ctrl-C if `interruptible`. */
+bool npp_run_execute(NppRun *run, bool interruptible, NppError *error);
 
 #endif

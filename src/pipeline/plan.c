@@ -57,9 +57,44 @@ static int predecessor(const NppPlan *plan, NppAction action) {
                : -1;
 }
 
+static int rank_of(const NppPlan *plan, int action) {
+    return plan->program->devices.items[plan->actions[action].device].device->rank;
+}
+
 static bool add_wait(NppPlan *plan, int waiter, int awaited, NppError *error) {
-    return awaited < 0 || plan->actions[awaited].device == plan->actions[waiter].device ||
-           npp_list_push(&plan->actions[waiter].waits, awaited, error);
+    if (awaited < 0 || plan->actions[awaited].device == plan->actions[waiter].device) {
+        return true;
+    }
+    NppPlanned *earlier = &plan->actions[awaited];
+    int rank = rank_of(plan, waiter);
+    bool knows = rank == rank_of(plan, awaited);
+    for (int i = 0; i < earlier->told.count; i++) {
+        knows = knows || earlier->told.items[i] == rank;
+    }
+    return npp_list_push(&plan->actions[waiter].waits, awaited, error) &&
+           (knows || npp_list_push(&earlier->told, rank, error));
+}
+
+/* Within a rank, an action that follows a sender's also follows its sends. Between ranks, news can
+ * overtake data by way of a third, so a receiver waits for word from the sender itself. */
+static bool await_senders(NppPlan *plan, NppError *error) {
+    const NppProgram *program = plan->program;
+    for (int sender = 0; sender < plan->action_count; sender++) {
+        NppAction action = plan->actions[sender].action;
+        const NppSegment *segment = &program->segments[action.segment];
+        for (int i = 0, reader = action.segment, last = -1; i < segment->sends.count; i++) {
+            while (program->segments[reader].end_step <= segment->sends.items[i]) {
+                reader++;
+            }
+            int receiver = *place_of(plan, reader, action.micro_batch);
+            if (receiver != last && rank_of(plan, receiver) != rank_of(plan, sender) &&
+                !add_wait(plan, receiver, sender, error)) {
+                return false;
+            }
+            last = receiver;
+        }
+    }
+    return true;
 }
 
 /* Moves `*next` to the device's first action that has not started; false if there is none. */
@@ -164,7 +199,8 @@ NppPlan *npp_plan_new(const NppProgram *program, int micro_batch_count, const Np
     }
     int *order = npp_zeroed((size_t)action_count + micro_batches, sizeof *order, error);
     bool ok = plan->actions && plan->places && plan->slots && order &&
-              index_actions(plan, actions, error) && simulate(plan, order, error);
+              index_actions(plan, actions, error) && simulate(plan, order, error) &&
+              await_senders(plan, error);
     for (int pool = 0; ok && pool < program->pools.count; pool++) {
         ok = assign_slots(plan, pool, order, order + action_count, error);
     }
@@ -179,6 +215,7 @@ NppPlan *npp_plan_new(const NppProgram *program, int micro_batch_count, const Np
 void npp_plan_free(NppPlan *plan) {
     for (int i = 0; plan->actions && i < plan->action_count; i++) {
         free(plan->actions[i].waits.items);
+        free(plan->actions[i].told.items);
     }
     free(plan->actions);
     free(plan->places);

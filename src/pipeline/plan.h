@@ -15,6 +15,7 @@ typedef struct {
     int device;
     int start;           /* on a simulated clock on which every action takes one tick */
     NPP_LIST(int) waits; /* actions of other devices that must be done first */
+    NPP_LIST(int) told;  /* the other ranks on which an action waits for this one */
 } NppPlanned;
 
 typedef struct {

@@ -35,7 +35,7 @@ void npp_tensor_release(NppTensor *tensor) {
 
 bool npp_tensor_allocate(NppTensor *tensor, NppError *error) {
     size_t bytes = npp_tensor_bytes(tensor);
-    if (tensor->offloaded && !tensor->offload) {
+    if (tensor->offloaded && !tensor->offload && !tensor->device->remote) {
         tensor->offload = npp_offload_new(tensor->device->unit, tensor->folder, bytes, error);
     } else if (!npp_tensor_is_filled(tensor)) {
         tensor->data = npp_device_alloc(tensor->device, bytes, error);
@@ -52,6 +52,9 @@ void npp_tensor_vacate(NppTensor *tensor) {
 
 bool npp_tensor_write(NppTensor *tensor, size_t offset, const void *host, size_t bytes,
                       NppError *error) {
+    if (tensor->device->remote) {
+        return true;
+    }
     return tensor->offload ? npp_offload_write(tensor->offload, offset, host, bytes, error)
                            : npp_device_write(tensor->device, (char *)tensor->data + offset, host,
                                               bytes, error);

@@ -306,7 +306,7 @@ function bitsandbytes.entries(name, dtype, shape, float)
   -- The file's header comes before the offset is known, so spaces fill the room that it leaves.
   local length = #state + (is_nested and OFFSET_DIGITS or 0) + 1
   add(name .. STATE .. kind, "u8", { length }, function(weight)
-    local offset = is_nested and string.unpack("<f", weight:storage():read(layout.nested_offset, 4))
+    local offset = is_nested and string.unpack("<f", weight:bytes(layout.nested_offset, 4))
     local text = state .. (offset and json.encode(offset) or "") .. "}"
     return text .. (" "):rep(length - #text)
   end)

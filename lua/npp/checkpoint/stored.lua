@@ -1,6 +1,7 @@
 -- A tensor that lies in a file, whatever the file's format, and how it is read.
 local Tensor = require "npp.tensor"
 local core = require "npp.core"
+local devices = require "npp.devices"
 local errors = require "npp.errors"
 local scope = require "npp.scope"
 
@@ -136,6 +137,10 @@ function stored_tensors.read_into(stored, tensor)
   if stored.quantized then
     local codes <close> = stored_tensors.read(stored.quantized, tensor.device)
     tensor:allocate():assign(codes)
+    return
+  end
+  if devices.is_remote(tensor.device) then -- each rank reads only its own
+    tensor:allocate()
     return
   end
   local parts, filled = stored.parts or { { stored = stored, at = 0, bytes = stored.bytes } }, 0

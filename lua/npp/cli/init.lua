@@ -1,5 +1,7 @@
 -- The command line: scripts, -e and -i as `lua` has them, and the subcommands.
 local core = require "npp.core"
+local machine = require "npp.ranks.machine"
+local ranks = require "npp.ranks"
 local report = require "npp.cli.report"
 
 local cli = {}
@@ -74,6 +76,7 @@ end
 ---@param request npp.cli.Request
 ---@return integer? status
 local function run(words, request)
+  machine.join()
   local script = request.script
   _G.arg = table.move(words, 0, #words, -(script or 0), {})
   io.stdout:write(request.show or "")
@@ -104,10 +107,10 @@ function cli.main(words)
   end
   io.stdout:setvbuf "line" -- keeps results in order with the progress on stderr
   local ok, result = xpcall(run, report.describe, words, request)
+  local parted = ranks.leave(not ok and tostring(result) or nil)
   if ok then
-    return result or 0
+    return parted and (result or 0) or 1
   end
-  io.stderr:write("npplua: ", result, "\n")
   return result == "interrupted" and 130 or 1
 end
 

@@ -5,8 +5,11 @@ tokenizers/NAME/             a checkpoint's tokenizer files, and expected.json:
     bos/eos/pad_token_id, vocab_size      from transformers
     before, after                         the ids that frame a text
     ids                                   for each text, without that frame
+    starts, stops                         offsets in bytes, for the first texts, with the frame
+    pairs                                 [text, text, ids, type ids, starts, stops]
     decoded                               [ids, text, text without special tokens]
 tokenizers/splits.json       pre-tokenizers to put into uncut/tokenizer.json, and their ids
+tokenizers/stages.json       other steps to put there, and what they make of a pair of texts
 
 Ids come from `tokenizers` where there is a tokenizer.json, and otherwise from transformers.
 """
@@ -15,7 +18,9 @@ import json
 import random
 import shutil
 
+import tokenizer_families
 from common import FIXTURES, write_json, write_json_list
+from tokenizer_judge import byte_offsets
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, trainers
 from tokenizers import pre_tokenizers as pre
 from tokenizers import processors
@@ -54,6 +59,8 @@ TEXTS = [
     "the  <left>  a  <right>  <both> \n<left>\u3000<right>\u3000",
     "boat boats aboat boat_ boat1 (boat) éboat boat\u0301 boat",
     "<x><xy><xyz><xy harbour <new> <extra>",
+    "[CLS]the [MASK]. ok.[SEP] <extra_id_0>a<extra_id_3> <mask> <unk><pad> <bos> \u2581x",
+    "\x01The keeper do not ' s İ ΟΔΟΣ ﬁ ㋿ \u2e43 \u1df8e\u0301\u0301 \u0890 ....... 2000000",
 ]
 FRAGMENTS = [
     *["the", " the", "re", "a", "aa", "B", "'s", "'LL", "'", "1", "20", "½", ".", "!!", "-", "_"],
@@ -109,6 +116,18 @@ def save_vocabulary(name, tokenizer, **files):
     tokenizer.model.save(str(ROOT / name))
     for stem, content in files.items():
         write_json(ROOT / name / f"{stem}.json", content)
+
+
+def save_files(name, contents, **files):
+    (ROOT / name).mkdir(parents=True)
+    for filename, content in contents.items():
+        (ROOT / name / filename).write_bytes(content)
+    for stem, content in files.items():
+        write_json(ROOT / name / f"{stem}.json", content)
+
+
+def convert(name):
+    return AutoTokenizer.from_pretrained(ROOT / name).backend_tokenizer
 
 
 def in_the_first_format(model):
@@ -220,22 +239,53 @@ def write_checkpoints():
         save(name, plain, tokenizer_config=fast)
     save("uncut", train(byte_level(use_regex=False)), tokenizer_config=fast)
 
+    bloom = pre.Split(Regex(" ?[^(\\s|[.,!?…。，、।۔،])]+"), "isolated")
+    save("bloom", train(pre.Sequence([bloom, byte_level(use_regex=False)])), tokenizer_config=fast)
+    roberta = train(byte_level(), ["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
+    mask = {"__type": "AddedToken", "content": "<mask>", **flags, "lstrip": True}
+    save_vocabulary(
+        "roberta-vocab",
+        roberta,
+        config={"model_type": "roberta"},
+        tokenizer_config={"mask_token": mask},  # as published; transformers 5 has no such default
+    )
+    save_vocabulary("qwen2-vocab", gpt2, config={"model_type": "qwen2"})
+    clip = tokenizer_families.train_marked_bpe(
+        CORPUS,
+        pre.Sequence([pre.WhitespaceSplit(), byte_level()]),
+        ["<|startoftext|>", END],
+        end_of_word_suffix="</w>",
+    )
+    save_vocabulary("clip-vocab", clip, tokenizer_config={"tokenizer_class": "CLIPTokenizer"})
+    tokenizer_families.write_checkpoints(CORPUS, save, save_files, convert)
+
+
+def pair_case(tokenizer, first, second):
+    encoding = tokenizer.encode(first, second)
+    offsets = byte_offsets(encoding, [first, second])
+    return [first, second, encoding.ids, encoding.type_ids, *offsets]
+
 
 def write_expected(folder, texts, rng):
     wrapper = AutoTokenizer.from_pretrained(folder)
     whole = folder / "tokenizer.json"
-    tokenizer = Tokenizer.from_file(str(whole)) if whole.exists() else wrapper.backend_tokenizer
+    description = whole.read_text() if whole.exists() else wrapper.backend_tokenizer.to_str()
+    tokenizer = Tokenizer.from_str(description)
     framed = tokenizer.encode("a")
     inner = [i for i, added in enumerate(framed.special_tokens_mask) if not added]
     ids = [tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
     size = tokenizer.get_vocab_size()
     to_decode = ids[: len(TEXTS)] + [rng.choices(range(size + 5), k=12) for _ in range(12)]
+    starts, stops = zip(*(byte_offsets(tokenizer.encode(text), [text]) for text in TEXTS))
     expected = {
         "vocab_size": size,
         **{f"{r}_token_id": getattr(wrapper, f"{r}_token_id") for r in ("bos", "eos", "pad")},
         "before": framed.ids[: inner[0]],
         "after": framed.ids[inner[-1] + 1 :],
         "ids": ids,
+        "starts": starts,
+        "stops": stops,
+        "pairs": [pair_case(tokenizer, "café  ok.", second) for second in (" the 港", "")],
         "decoded": [[row, *(tokenizer.decode(row, s) for s in (False, True))] for row in to_decode],
     }
     text = json.dumps(expected, separators=(",", ":"), ensure_ascii=False)
@@ -260,6 +310,19 @@ def write_splits():
     write_json_list(ROOT / "splits.json", cases)
 
 
+def write_stages():
+    first = "  The keeper’s  aaa CAFÉ, cafe\u0301 q\u0307\u0323 ½ İ ﬁ 한 \u1112\u1161 港!? i do not "
+    second = "\u200b a_b\x01\t\u212b ㋿ \u0f73\u1df8\u0334 , it 's ' n't  "
+    cases = []
+    for stage, step in tokenizer_families.stages():
+        tokenizer = Tokenizer.from_file(str(ROOT / "uncut" / "tokenizer.json"))
+        setattr(tokenizer, stage, step)
+        pair = pair_case(tokenizer, first, second)
+        step = json.loads(tokenizer.to_str())[stage]
+        cases.append({"stage": stage, "step": step, "pair": pair, "text": tokenizer.decode(pair[2])})
+    write_json_list(ROOT / "stages.json", cases)
+
+
 def main():
     shutil.rmtree(ROOT, ignore_errors=True)
     write_checkpoints()
@@ -269,6 +332,7 @@ def main():
         write_expected(folder, texts, rng)
     write_json_list(ROOT / "texts.json", texts)
     write_splits()
+    write_stages()
 
 
 main()

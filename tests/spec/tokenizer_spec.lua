@@ -1,72 +1,160 @@
--- Expected values come from tests/reference/tokenizer_cases.py.
+-- Encoding and decoding. Expected values come from tests/reference/tokenizer_cases.py.
 local files = require "npp.files"
 local json = require "npp.json"
 local load = require("npp.tokenizer").load
-local shell = require "support.shell"
+local varied_lines = require "support.varied_lines"
+local tokenizers = require "support.tokenizers"
 
-local ROOT = "tests/fixtures/tokenizers/"
-local TEXTS = json.read(ROOT .. "texts.json")
+local ROOT, TEXTS = tokenizers.root, tokenizers.texts
 local BARE = { add_special_tokens = false }
+local changed, edited = tokenizers.changed, tokenizers.edited
+local assert_encodes_as, assert_fails = tokenizers.assert_encodes_as, tokenizers.assert_fails
 
-local function joined(...)
-  local all = {}
-  for _, list in ipairs { ... } do
-    table.move(list, 1, #list, #all + 1, all)
+local function assert_pair(case, tokenizer, label)
+  local ids, details = tokenizer:encode(case[1], { pair = case[2], offsets = true })
+  local ours = { case[1], case[2], ids, details.type_ids, details.starts, details.stops }
+  assert.same(case, ours, label)
+  return ids
+end
+
+local function streamed(tokenizer, ids, settings)
+  local stream, pieces = tokenizer:stream(settings), {}
+  for i, id in ipairs(ids) do
+    pieces[i] = stream:push(id)
+    assert(utf8.len(pieces[i]), "a piece is not UTF-8")
   end
-  return all
+  return table.concat(pieces) .. stream:finish(), pieces
 end
 
--- A copy of a fixture with files replaced: by text, by a table as JSON, or by nothing for false.
-local function changed(name, replacements)
-  local folder = shell.scratch()
-  assert(os.execute(("cp %s%s/* %s"):format(ROOT, name, folder)))
-  for filename, content in pairs(replacements) do
-    os.remove(folder .. "/" .. filename)
-    if content then
-      local file <close> = assert(io.open(folder .. "/" .. filename, "wb"))
-      file:write(type(content) == "table" and json.encode(content) or content)
-    end
-  end
-  return folder
-end
+-- texts.json has special tokens that touch text, composed and decomposed accents, fractions, CJK,
+-- emoji, long numbers, and runs of spaces and newlines.
+for _, name in ipairs(tokenizers.names) do
+  describe("the tokenizer " .. name, function()
+    local tokenizer, expected = load(ROOT .. name), tokenizers.expected(name)
 
-local function edited(name, edit)
-  local description = json.read(ROOT .. name .. "/tokenizer.json")
-  edit(description)
-  return changed(name, { ["tokenizer.json"] = description })
-end
-
-local function assert_fails(message, action, ...)
-  local ok, problem = pcall(action, ...)
-  assert.is_false(ok)
-  assert.matches(message, problem, 1, true)
-end
-
-local function assert_encodes_as(name, tokenizer)
-  local expected = json.read(ROOT .. name .. "/expected.json")
-  assert.equal(#TEXTS, #expected.ids)
-  for i, text in ipairs(TEXTS) do
-    assert.same(expected.ids[i], tokenizer:encode(text, BARE), text)
-    assert.same(joined(expected.before, expected.ids[i], expected.after), tokenizer:encode(text))
-  end
-  for _, field in ipairs { "vocab_size", "bos_token_id", "eos_token_id", "pad_token_id" } do
-    assert.equal(expected[field], tokenizer[field], field)
-  end
-end
-
-describe("a tokenizer", function()
-  local names = "gpt2 gpt2-vocab gpt2-added gpt2-listed opt smollm2 llama3 qwen2 neox flags "
-    .. "unknown unknown-fused uncut"
-  for name in names:gmatch "%S+" do
-    it("encodes and decodes as the reference does: " .. name, function()
-      local tokenizer = load(ROOT .. name)
+    it("gives the reference's ids", function()
       assert_encodes_as(name, tokenizer)
-      for _, case in ipairs(json.read(ROOT .. name .. "/expected.json").decoded) do
-        assert.equal(case[2], tokenizer:decode(case[1]))
-        assert.equal(case[3], tokenizer:decode(case[1], { skip_special_tokens = true }))
+    end)
+
+    it("gives the reference's offsets, and its pairs", function()
+      for i, starts in ipairs(expected.starts) do
+        local ids, details = tokenizer:encode(TEXTS[i], { offsets = true })
+        assert.same(tokenizer:encode(TEXTS[i]), ids)
+        assert.same({ starts, expected.stops[i] }, { details.starts, details.stops }, TEXTS[i])
+      end
+      for _, case in ipairs(expected.pairs) do
+        assert_pair(case, tokenizer)
       end
     end)
+
+    it("decodes as the reference does, at once or a token at a time", function()
+      for i, case in ipairs(expected.decoded) do
+        assert.equal(case[2], tokenizer:decode(case[1]))
+        assert.equal(case[3], tokenizer:decode(case[1], { skip_special_tokens = true }))
+        if i <= #expected.starts then -- the rest are random ids, with stray bytes
+          assert.equal(case[2], (streamed(tokenizer, case[1])))
+          assert.equal(case[3], (streamed(tokenizer, case[1], { skip_special_tokens = true })))
+        end
+      end
+    end)
+  end)
+end
+
+describe("a stream", function()
+  for _, name in ipairs { "llama3", "llama2", "llama-pieces" } do
+    it("hands out a character as soon as its last byte is in: " .. name, function()
+      local tokenizer = load(ROOT .. name)
+      local ids = tokenizer:encode("the \u{1F9ED}\u{1F9ED}\n", BARE)
+      local _, pieces = streamed(tokenizer, ids)
+      local shown = table.concat(pieces, "|"):gsub("|+", "|")
+      assert.matches("|\u{1F9ED}|\u{1F9ED}|\n$", shown)
+      local cut = streamed(tokenizer, table.move(ids, 1, #ids - 2, 1, {}))
+      assert.matches("^the \u{1F9ED}\u{FFFD}", cut)
+    end)
   end
+
+  for _, name in ipairs { "llama2", "llama-pieces", "t5", "bert", "gpt2" } do
+    it("keeps the space between a prompt and its continuation: " .. name, function()
+      local tokenizer = load(ROOT .. name)
+      local prompt, all = tokenizer:encode("the last", BARE), tokenizer:encode("the last one", BARE)
+      local rest = table.move(all, #prompt + 1, #all, 1, {})
+      assert.equal(" one", (streamed(tokenizer, rest, { prompt = prompt })))
+    end)
+  end
+
+  it("goes on after a wrong id", function()
+    local tokenizer = load(ROOT .. "gpt2")
+    local stream = tokenizer:stream()
+    assert_fails("not a token id: -100", stream.push, stream, -100)
+    assert_fails("not a token id: nil", stream.push, stream)
+    assert.equal("a", stream:push(tokenizer:token_to_id "a"))
+  end)
+end)
+
+describe("a tokenizer", function()
+  it("agrees with the reference under every other step", function()
+    for _, case in ipairs(json.read(ROOT .. "stages.json", { keep_order = true })) do
+      local tokenizer = load(edited("uncut", function(description)
+        description[case.stage] = case.step
+      end))
+      local label = json.encode(case.step)
+      assert.equal(case.text, tokenizer:decode(assert_pair(case.pair, tokenizer, label)), label)
+    end
+  end)
+
+  it("neither gains nor loses a space where a special token touches text", function()
+    for _, name in ipairs { "roberta-vocab", "llama-pieces" } do
+      local tokenizer = load(ROOT .. name)
+      for _, text in ipairs { "ok.</s>", "a<s>b", "a <s> b" } do
+        local ids = tokenizer:encode(text, BARE)
+        assert.equal(text, tokenizer:decode(ids))
+        assert.equal(
+          (text:gsub("</?s>", "")),
+          tokenizer:decode(ids, { skip_special_tokens = true })
+        )
+      end
+    end
+  end)
+
+  it("says which text of a pair each token is from", function()
+    local tokenizer = load(ROOT .. "bert")
+    local _, details = tokenizer:encode("the", { pair = "the the" })
+    assert.same({ type_ids = { 0, 0, 0, 1, 1, 1 }, parts = { 0, 1, 0, 2, 2, 0 } }, details)
+    _, details = tokenizer:encode("the", { pair = "the", add_special_tokens = false })
+    assert.same({ type_ids = { 0, 1 }, parts = { 1, 2 } }, details)
+    assert_fails("pair: the text is not valid", tokenizer.encode, tokenizer, "", { pair = "\xFF" })
+  end)
+
+  it("gives offsets that cut any text between characters", function()
+    local lines = varied_lines(40, 2)
+    for _, name in ipairs(tokenizers.names) do
+      local tokenizer = load(ROOT .. name)
+      for _, line in ipairs(lines) do
+        local _, details = tokenizer:encode(line, { offsets = true })
+        for i, start in ipairs(details.starts) do
+          local stop = details.stops[i]
+          if
+            not (
+              start >= 1
+              and start <= stop + 1
+              and stop <= #line
+              and utf8.len(line:sub(start, stop))
+            )
+          then
+            error(("%s: token %d of %q"):format(name, i, line))
+          end
+        end
+      end
+    end
+  end)
+
+  it("copes with a long word in every kind of model", function()
+    local text = ("the"):rep(30000) .. ("\u{10FFFF}"):rep(10000)
+    assert.is_true(text == load(ROOT .. "llama2"):decode(load(ROOT .. "llama2"):encode(text, BARE)))
+    local t5 = load(ROOT .. "t5")
+    assert.is_true(("the"):rep(30000) .. "<unk>" == t5:decode(t5:encode(text, BARE)))
+    assert.same({ 1 }, load(ROOT .. "bert"):encode(text, BARE))
+  end)
 
   it("cuts as the reference does under every behavior of Split and Digits", function()
     for _, case in ipairs(json.read(ROOT .. "splits.json")) do
@@ -154,77 +242,4 @@ describe("a tokenizer", function()
       assert_fails("item 2 is not a token id: " .. bad, decode, tokenizer, { 1, bad })
     end
   end)
-end)
-
-describe("loading a tokenizer", function()
-  local function sequence(count)
-    local steps = {}
-    for i = 1, count do
-      steps[i] = { type = "Digits" }
-    end
-    return { type = "Sequence", pretokenizers = steps }
-  end
-  local function split(pattern, behavior)
-    return { type = "Split", pattern = { Regex = pattern }, behavior = behavior }
-  end
-
-  -- The path of a field in tokenizer.json, its new value, and the message.
-  for _, case in ipairs {
-    { "normalizer", { type = "Rot13" }, "normalizer: 'Rot13' is not supported" },
-    {
-      "normalizer",
-      { type = "Sequence", normalizers = { { type = "NFC" }, { type = "ByteLevel" } } },
-      "normalizer: 'ByteLevel' is not supported",
-    },
-    { "normalizer", "NFC", "normalizer: expected an object with a 'type'" },
-    { "pre_tokenizer", { type = "UnicodeScripts" }, "pre_tokenizer: 'UnicodeScripts' is not" },
-    { "pre_tokenizer", split("(", "Isolated"), "pre_tokenizer: the pattern failed" },
-    { "pre_tokenizer", split("a", "Glued"), "pre_tokenizer: there is no behavior 'Glued'" },
-    { "pre_tokenizer", sequence(33), "pre_tokenizer: more than 32 steps" },
-    { "pre_tokenizer.use_regex", 1, "pre_tokenizer: 'use_regex' must be true or false" },
-    { "post_processor.type", "Wrap", "post_processor: 'Wrap' is not supported" },
-    { "post_processor.type", "BertProcessing", "post_processor: 'cls' and 'sep' must" },
-    { "post_processor.type", "TemplateProcessing", "post_processor: the template 'single'" },
-    { "decoder.type", "CTC", "decoder: 'CTC' is not supported" },
-    { "model.type", "WordLevel", "model: 'WordLevel' is not supported" },
-    { "model.type", "Unigram", "model: 'vocab' must list" },
-    { "model.type", "WordPiece", "model: WordPiece needs an 'unk_token'" },
-    { "model.dropout", 0.1, "model: BPE with 'dropout' is not supported" },
-    { "model.unk_token", "<?>", "model: unk_token '<?>' is not in the vocabulary" },
-    { "model.vocab", { "a" }, "model: 'vocab' must map tokens to ids" },
-    { "model.vocab", { a = 1 << 40 }, "model: token 'a': an id must be an integer from 0" },
-    { "model.vocab", { a = 1, b = 1 }, "model: token 'b': id 1 already belongs to 'a'" },
-    { "model.merges", { "a a", "a" }, "model: merge 2: expected two tokens" },
-    { "model.merges", { { "Z", "Q" } }, "model: merge 1: 'ZQ' is not in the vocabulary" },
-    { "added_tokens", { { id = 3 } }, "added token 1: 'content' must be a string" },
-    { "added_tokens", { { content = ("x"):rep(1025) } }, "added token 1: an added token may" },
-  } do
-    it("refuses " .. case[3], function()
-      local folder = edited("gpt2", function(description)
-        local parent, key = case[1]:match "^(.*)%.(.*)$"
-        local object = parent and description[parent] or description
-        object[key or case[1]] = case[2]
-      end)
-      assert_fails(folder .. "/tokenizer.json: " .. case[3], load, folder)
-    end)
-  end
-
-  local CONFIG = "tokenizer_config.json"
-  -- A fixture, its changed files, and the message.
-  for _, case in ipairs {
-    { "gpt2", { ["tokenizer.json"] = '{\n"model":\n' }, "tokenizer.json, line 3: invalid JSON" },
-    { "gpt2", { [CONFIG] = { split_special_tokens = true } }, "'split_special_tokens' is not" },
-    { "gpt2", { [CONFIG] = { eos_token = 2 } }, CONFIG .. ": 'eos_token' must be a string or" },
-    { "gpt2", { [CONFIG] = { added_tokens_decoder = { x = "a" } } }, "added token x: its id" },
-    { "gpt2", { ["added_tokens.json"] = "[1]" }, "added_tokens.json, line 1: expected a JSON" },
-    { "opt", { ["merges.txt"] = false }, "has no file merges.txt" },
-    { "opt", { ["merges.txt"] = "#version: 0.2\na a\nZ Q\n" }, "merges.txt, line 3: expected" },
-    { "opt", { ["vocab.json"] = "{\n\n," }, "vocab.json, line 3: invalid JSON" },
-    { "opt", { [CONFIG] = { tokenizer_class = "XGLMTokenizer" } }, "XGLMTokenizer is not" },
-    { "opt", { ["config.json"] = { model_type = "xglm" } }, "model type 'xglm' is not supported" },
-  } do
-    it("reports " .. case[3], function()
-      assert_fails(case[3], load, changed(case[1], case[2]))
-    end)
-  end
 end)

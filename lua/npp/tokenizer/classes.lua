@@ -8,6 +8,7 @@ local sentencepiece = require "npp.tokenizer.sentencepiece"
 
 ---@class npp.TokenizerClass
 ---@field roles table<string, string>
+---@field mask_takes_space? boolean the mask stands for a word and the space before it
 ---@field file? string the file that its vocabulary is in
 ---@field fields? table what its tokenizer_config.json need not say
 ---@field describe? fun(source: npp.Source, settings: npp.TokenizerConfig, path: string): table
@@ -152,12 +153,16 @@ end
 
 ---The model, and as added tokens the pieces that SentencePiece never cuts or never makes.
 ---@param file npp.SentencePiece
+---@param settings npp.TokenizerConfig
 ---@return table
-local function describe_pieces(file)
-  local added = {}
+local function describe_pieces(file, settings)
+  local added, has_role = {}, {}
+  for _, text in pairs(settings.roles) do
+    has_role[text] = true
+  end
   for _, piece in ipairs(file.pieces) do
     if piece.kind == "control" or piece.kind == "user_defined" then
-      local special = piece.kind == "control"
+      local special = piece.kind == "control" or has_role[piece.text] == true
       added[#added + 1] = { content = piece.text, special = special, normalized = false }
     end
   end
@@ -165,8 +170,8 @@ local function describe_pieces(file)
 end
 
 ---T5's and XLM-R's way: normalized words, each with a leading mark.
-local function describe_words(file, scheme)
-  local description = describe_pieces(file)
+local function describe_words(file, settings, scheme)
+  local description = describe_pieces(file, settings)
   description.normalizer = file.charsmap
     and { type = "Precompiled", precompiled_charsmap = core.base64(file.charsmap) }
   description.decoder = metaspace(scheme, true)
@@ -185,7 +190,7 @@ local function describe_t5(source, settings, path)
     local text = ("<extra_id_%d>"):format(number)
     table.insert(file.pieces, { text = text, score = 0.0, kind = "control" })
   end
-  return describe_words(file, "always")
+  return describe_words(file, settings, "always")
 end
 
 ---fairseq has four tokens where SentencePiece has three, so every other id is one higher.
@@ -198,11 +203,11 @@ local function describe_xlm_roberta(_, settings, path)
   file.pieces = table.move(file.pieces, 4, #file.pieces, 5, pieces)
   table.insert(pieces, token "<mask>")
   local has_space = settings.field("add_prefix_space", "boolean", true)
-  return describe_words(file, has_space and "always" or "never")
+  return describe_words(file, settings, has_space and "always" or "never")
 end
 
-local function describe_gemma(_, _, path)
-  local description = describe_pieces(sentencepiece.read(path))
+local function describe_gemma(_, settings, path)
+  local description = describe_pieces(sentencepiece.read(path), settings)
   description.normalizer = replace(" ", MARK)
   description.decoder = sequence(
     "decoders",
@@ -283,6 +288,7 @@ local by_name = {
   },
   RobertaTokenizer = {
     roles = ROBERTA_ROLES,
+    mask_takes_space = true,
     file = "vocab.json",
     describe = describe_gpt2,
     frame = roberta_frame("cls_token", "sep_token", true),

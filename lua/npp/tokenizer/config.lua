@@ -2,6 +2,7 @@
 -- added tokens and chat templates. Three generations of files say this, and are merged here as it
 -- merges them.
 local classes = require "npp.tokenizer.classes"
+local core = require "npp.core"
 local errors = require "npp.errors"
 local files = require "npp.files"
 local json = require "npp.json"
@@ -13,12 +14,8 @@ local config = {}
 config.ROLES =
   { "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token" }
 
--- A Hub repository's folder cannot be listed cheaply. These are the names that models use.
-config.TEMPLATE_FILES = {
-  default = "chat_template.jinja",
-  tool_use = "additional_chat_templates/tool_use.jinja",
-  rag = "additional_chat_templates/rag.jinja",
-}
+config.TEMPLATE_FILE = "chat_template.jinja"
+local NAMED_TEMPLATES = "additional_chat_templates"
 
 -- OPT has no class of its own. This stands in for the tokenizer_config.json that it ships with.
 local OPT = {
@@ -113,14 +110,31 @@ local function read_added(source, listed, special)
   return added
 end
 
+---The files that may hold chat templates, by name. On the Hub, where the folder is only a part of
+---the repository, the two names that transformers itself uses are tried.
+---@param folder string
+---@return table<string, string>
+function config.template_files(folder)
+  local filenames = { default = config.TEMPLATE_FILE }
+  local listed = core.list_directory(folder .. "/" .. NAMED_TEMPLATES) or {}
+  for _, filename in ipairs { "tool_use.jinja", "rag.jinja", table.unpack(listed) } do
+    local name = filename:match "^(.+)%.jinja$"
+    if name then
+      filenames[name] = filenames[name] or NAMED_TEMPLATES .. "/" .. filename
+    end
+  end
+  return filenames
+end
+
 ---@param source npp.Source
 ---@param listed string|table|nil the field "chat_template", which files overrule
 ---@param label string
 ---@return string|table<string, string>|nil
 local function read_chat_template(source, listed, label)
   local templates = {}
-  if source:find(config.TEMPLATE_FILES.default) then
-    for name, filename in pairs(config.TEMPLATE_FILES) do
+  local main = source:find(config.TEMPLATE_FILE)
+  if main then
+    for name, filename in pairs(config.template_files(main:match "^(.*)/")) do
       local path = source:find(filename)
       templates[name] = path and files.without_mark(files.read(path))
     end
@@ -161,7 +175,8 @@ function config.read(source)
     or model.model_type and "the tokenizer of model type " .. errors.show(model.model_type)
   class = class and (tostring(class):gsub("Fast$", ""))
   class = class or not source:find "tokenizer.json" and classes.guess(source) or nil
-  local defaults = (classes.by_name[class or "GPT2Tokenizer"] or {}).roles or {}
+  local known = classes.by_name[class or "GPT2Tokenizer"] or { roles = {} }
+  local defaults = known.roles
   if model.model_type == "opt" and not source:find "tokenizer_config.json" then
     defaults, fields.add_bos_token = OPT, true
   end
@@ -170,6 +185,9 @@ function config.read(source)
   local function add_special(key, value)
     local token = config.read_token(label(key), value)
     token.special = true
+    if key == "mask_token" and token.lstrip == nil then
+      token.lstrip = known.mask_takes_space
+    end
     special[#special + 1] = token
     return token.content
   end

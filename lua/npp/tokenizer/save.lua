@@ -121,7 +121,7 @@ function save.write(folder, state)
     write "\n}\n"
   end)
   json.write(folder .. "/tokenizer_config.json", fields)
-  for name, filename in pairs(config.TEMPLATE_FILES) do
+  for name, filename in pairs(config.template_files(folder)) do
     if name == "default" and type(template) == "string" then
       files.write(folder .. "/" .. filename, template)
     else

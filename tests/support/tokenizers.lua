@@ -1,0 +1,67 @@
+-- The tiny tokenizers that tests/reference/tokenizer_cases.py writes, and checks on them.
+local assert = require "luassert"
+local core = require "npp.core"
+local json = require "npp.json"
+local shell = require "support.shell"
+
+local ROOT = "tests/fixtures/tokenizers/"
+local TEXTS = json.read(ROOT .. "texts.json")
+local BARE = { add_special_tokens = false }
+
+local tokenizers = { root = ROOT, texts = TEXTS, names = {} }
+for _, name in ipairs(core.list_directory(ROOT)) do
+  tokenizers.names[#tokenizers.names + 1] = not name:find "%." and name or nil
+end
+table.sort(tokenizers.names)
+
+function tokenizers.expected(name)
+  return json.read(ROOT .. name .. "/expected.json")
+end
+
+local function joined(...)
+  local all = {}
+  for _, list in ipairs { ... } do
+    table.move(list, 1, #list, #all + 1, all)
+  end
+  return all
+end
+
+-- A copy of a fixture with files replaced: by text, by a table as JSON, or by nothing for false.
+function tokenizers.changed(name, replacements)
+  local folder = shell.scratch()
+  assert(os.execute(("cp %s%s/* %s"):format(ROOT, name, folder)))
+  for filename, content in pairs(replacements) do
+    os.remove(folder .. "/" .. filename)
+    if content then
+      local file <close> = assert(io.open(folder .. "/" .. filename, "wb"))
+      file:write(type(content) == "table" and json.encode(content) or content)
+    end
+  end
+  return folder
+end
+
+function tokenizers.edited(name, edit)
+  local description = json.read(ROOT .. name .. "/tokenizer.json")
+  edit(description)
+  return tokenizers.changed(name, { ["tokenizer.json"] = description })
+end
+
+function tokenizers.assert_fails(message, action, ...)
+  local ok, problem = pcall(action, ...)
+  assert.is_false(ok)
+  assert.matches(message, problem, 1, true)
+end
+
+function tokenizers.assert_encodes_as(name, tokenizer)
+  local expected = tokenizers.expected(name)
+  assert.equal(#TEXTS, #expected.ids)
+  for i, text in ipairs(TEXTS) do
+    assert.same(expected.ids[i], tokenizer:encode(text, BARE), text)
+    assert.same(joined(expected.before, expected.ids[i], expected.after), tokenizer:encode(text))
+  end
+  for _, field in ipairs { "vocab_size", "bos_token_id", "eos_token_id", "pad_token_id" } do
+    assert.equal(expected[field], tokenizer[field], field)
+  end
+end
+
+return tokenizers

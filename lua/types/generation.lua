@@ -1,5 +1,6 @@
 ---@meta
 -- The parts of npp.core that generation and chat templates use.
+-- luacheck: ignore 241
 
 ---@class npp.core
 local core = {}

@@ -15,8 +15,8 @@ local answers = {}
 
 ---@param reason string
 local function refuse(reason)
-  local text = "cannot tell the assistant's text apart: the chat template %s; put that text between "
-    .. "{%% generation %%} and {%% endgeneration %%} in the template"
+  local text = "cannot tell the assistant's text apart: the chat template %s; put that text "
+    .. "between {%% generation %%} and {%% endgeneration %%} in the template"
   errors.raise(text, reason)
 end
 

@@ -70,7 +70,8 @@ local function arguments_of(node, operands, first)
   end
 end
 
----@type table<string, fun(node: npp.jinja.Node, operands: npp.jinja.Expression[], lazy?: boolean): npp.jinja.Expression>
+-- Each makes a node's closure from those of its operands.
+---@type table<string, fun(node: npp.jinja.Node, operands: function[], lazy?: boolean): function>
 local KINDS = {}
 
 function KINDS.constant(node)

@@ -1,5 +1,5 @@
--- The Jinja of chat templates, set up as transformers sets it up. A template becomes closures, never
--- Lua code, and sees only copies of its variables and the functions below.
+-- The Jinja of chat templates, set up as transformers sets it up. A template becomes closures,
+-- never Lua code, and sees only copies of its variables and the functions below.
 local Output = require "npp.jinja.output"
 local Parser = require "npp.jinja.parser"
 local calls = require "npp.jinja.calls"

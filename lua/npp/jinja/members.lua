@@ -68,7 +68,8 @@ end
 for name, at_end in pairs { startswith = false, endswith = true } do
   String[name] = define("self affix start end", function(s, affixes, first, stop)
     s = first ~= nil and members.slice(s, first, stop) or s
-    for _, affix in ipairs(values.kind(affixes) == "tuple" and values.items(affixes) or { affixes }) do
+    affixes = values.kind(affixes) == "tuple" and values.items(affixes) or { affixes }
+    for _, affix in ipairs(affixes) do
       if has_affix(s, expect(affix, "string"), at_end) then
         return true
       end
@@ -168,7 +169,8 @@ function String.format(arguments, keywords)
   return limits.join(parts)
 end
 
-for name, categories in pairs { isalpha = "L", isalnum = "[LN]", isdigit = "Nd", isspace = "space" } do
+local CLASSES = { isalpha = "L", isalnum = "[LN]", isdigit = "Nd", isspace = "space" }
+for name, categories in pairs(CLASSES) do
   String[name] = define("self", function(s)
     for _, character in ipairs(text.characters(s)) do
       local code = utf8.codepoint(character)

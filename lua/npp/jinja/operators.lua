@@ -120,7 +120,7 @@ end
 
 ---@param symbol string
 ---@param compute fun(a: number, b: number): number
----@param otherwise? fun(a: any, b: any): any for operands that are not numbers; nil if it has no rule
+---@param otherwise? fun(a: any, b: any): any for other operands; it gives nil to refuse them
 local function arithmetic(symbol, compute, otherwise)
   operators[symbol] = function(a, b)
     local x, y = values.number(a), values.number(b)

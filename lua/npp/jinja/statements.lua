@@ -169,8 +169,8 @@ TAGS["if"] = function(parser)
   end
 end
 
----Runs one round of a loop. The outermost round that is on a subject has its text noted: the subject
----is its item or, in a loop over indices, the first that it sets a variable to.
+---Runs one round of a loop. The outermost round that is on a subject has its text noted. The
+---subject is its item or, in a loop over indices, the first that it sets a variable to.
 ---@param body npp.jinja.Statement
 ---@param scope npp.jinja.Scope
 ---@param output npp.jinja.Output

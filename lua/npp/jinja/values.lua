@@ -46,7 +46,7 @@ function values.describe(value)
   return kind == "none" and kind or kind == "undefined" and "an undefined value" or "a " .. kind
 end
 
----Markup is the text that `safe` gives. It differs from a string in that `+` escapes the other side.
+---Markup is the text that `safe` gives. Unlike a string, it makes `+` escape the other side.
 ---@param value any
 ---@return any
 local function unmarked(value)

@@ -17,6 +17,7 @@ local random = require "npp.random"
 ---@field row npp.Row
 ---@field first integer its first token, from 1; those before it are in the KV cache
 ---@field last integer
+---@field cache_start? integer the place of the row's first token in the KV cache, from 0
 ---@field targets integer[] the tokens, from 1, whose successor is predicted
 ---@field key? integer what its dropout masks are drawn from
 
@@ -82,6 +83,13 @@ function Pass:positions(start)
   end)
 end
 
+---@return npp.Tensor i32 [tokens]: where in the KV cache each belongs
+function Pass:cache_places()
+  return self:indices("cache_places", "tokens", function(part, token)
+    return part.cache_start + token - 1
+  end)
+end
+
 ---@return npp.Tensor i32 [targets]: where among the tokens each prediction is made
 function Pass:target_tokens()
   return self:indices("target_tokens", "targets", function(part, token, before)
@@ -109,7 +117,7 @@ function Pass:spans()
     local list, before = {}, 0
     for _, part in ipairs(micro_batch.parts) do
       local queries = part.last - part.first + 1
-      table.move({ before, queries, self.cache and 0 or before, part.last }, 1, 4, #list + 1, list)
+      table.move({ before, queries, part.cache_start or before, part.last }, 1, 4, #list + 1, list)
       before = before + queries
     end
     return list

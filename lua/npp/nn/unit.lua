@@ -159,8 +159,8 @@ function Unit:attention(name, settings)
   return function(q, k, v)
     local pass = self.net:current_pass()
     if pass.cache then
-      k = pass.cache:append(path .. ".k", k, pass:positions())
-      v = pass.cache:append(path .. ".v", v, pass:positions())
+      k = pass.cache:append(k, pass:cache_places())
+      v = pass.cache:append(v, pass:cache_places())
     end
     local attrs = {
       compute = pass.compute,

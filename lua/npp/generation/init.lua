@@ -1,0 +1,225 @@
+-- Generation in batches with a KV cache, and the logits of one row. Both are forward-only steps.
+local Decoder = require "npp.generation.decoder"
+local Sequence = require "npp.generation.sequence"
+local Tensor = require "npp.tensor"
+local batch = require "npp.generation.batch"
+local errors = require "npp.errors"
+local options = require "npp.options"
+local prompts = require "npp.generation.prompts"
+local random = require "npp.random"
+local sampling = require "npp.generation.sampling"
+local scope = require "npp.scope"
+local settings_of = require "npp.generation.settings"
+
+local generation = {}
+
+local CALLER = "model:generate"
+
+-- Each prompt without a seed draws other samples, and the same ones in every run of a script.
+local unseeded_prompts = 0
+
+---@param model npp.Model
+---@param list npp.Prompt[]
+---@param settings table
+---@return npp.Sequence[] sequences each prompt's, one after another
+local function start_sequences(model, list, settings)
+  local sequences = {}
+  local wants_text = settings.on_token or settings.details or settings.stop_strings[1]
+  for _, prompt in ipairs(list) do
+    unseeded_prompts = unseeded_prompts + (settings.do_sample and not settings.seed and 1 or 0)
+    local seed = settings.seed or random.mix(-1, unseeded_prompts)
+    local tokenizer = (wants_text or prompt.kind ~= "ids") and model.tokenizer or nil
+    for sample = 1, settings.num_return_sequences do
+      table.insert(sequences, Sequence.new(prompt, sample, seed, settings, tokenizer))
+    end
+  end
+  return sequences
+end
+
+---Keeps one row's cache from call to call, so that a chat does not read its history again. The
+---model's weights must stay as they are meanwhile.
+---@class npp.GenerationMemory
+---@field decoder? npp.Decoder
+---@field sequence? npp.Sequence what the cache holds
+
+---@param memory npp.GenerationMemory
+function generation.forget(memory)
+  if memory.decoder then
+    memory.decoder:close()
+  end
+  memory.decoder, memory.sequence = nil, nil
+end
+
+---Takes over what the cache holds of the sequence's beginning, if it can go on there.
+---@param memory npp.GenerationMemory
+---@param model npp.Model
+---@param job npp.GenerationJob
+---@param sequence npp.Sequence
+---@return boolean
+local function resume(memory, model, job, sequence)
+  local decoder, before, ids = memory.decoder, memory.sequence, sequence.input_ids
+  if not (decoder and before and #job.lengths == 1 and decoder.version == model.version) then
+    return false
+  elseif decoder.is_plain ~= job.is_plain or decoder.cache.capacity < job.lengths[1] then
+    return false
+  end
+  local most, same = math.min(before.cached, #ids - 1), 0
+  while same < most and ids[same + 1] == before.input_ids[same + 1] do
+    same = same + 1
+  end
+  sequence.cached = same
+  return true
+end
+
+---@param model npp.Model
+---@param job npp.GenerationJob
+---@param with_spare boolean leaves room, if there is any, for the row to double
+---@return npp.Decoder
+local function fit(model, job, with_spare)
+  local spare = with_spare and math.min(2 * job.lengths[1], model.net.max_length or math.huge)
+  local decoder = spare
+    and Decoder.fit(model, { lengths = { spare }, prompt_tokens = spare, is_plain = job.is_plain })
+  if decoder then
+    return decoder
+  end
+  local tight, shortage = Decoder.fit(model, job)
+  local text = "%s: even one row does not fit in memory:\n%s\ntry fewer tokens or more devices"
+  return errors.check(tight, text:format(CALLER, shortage))
+end
+
+---@param model npp.Model
+---@param sequences npp.Sequence[]
+---@param settings table
+---@param kept? npp.GenerationMemory
+local function run(model, sequences, settings, kept)
+  local waiting, is_plain = {}, sampling.is_plain(settings)
+  local job = { lengths = {}, prompt_tokens = 0, is_plain = is_plain, batch_size = settings.batch_size }
+  for _, sequence in ipairs(sequences) do
+    if not sequence.finish_reason then
+      table.insert(waiting, sequence)
+      table.insert(job.lengths, sequence.longest - 1)
+      job.prompt_tokens = job.prompt_tokens + sequence.prompt_length
+    end
+  end
+  if not waiting[1] then
+    return
+  end
+  local memory = kept or {}
+  local _ <close> = scope.on_exit(function()
+    generation.forget(kept and {} or memory)
+  end)
+  if not resume(memory, model, job, waiting[1]) then
+    generation.forget(memory)
+    memory.decoder = fit(model, job, kept ~= nil and #waiting == 1)
+    model:load_weights()
+    memory.decoder:allocate()
+  end
+  memory.sequence = #waiting == 1 and waiting[1] or nil
+  local vocabulary = model.net.head.out_features
+  batch.run(model, memory.decoder, waiting, function(output, row, sequence)
+    return is_plain and string.unpack("i4", output, 4 * row - 3)
+      or sampling.choose(output, row, vocabulary, sequence, settings)
+  end, settings.micro_batch_size)
+end
+
+---@param prompt npp.Prompt
+---@param sequence npp.Sequence
+---@param settings table
+---@param has_text boolean
+---@return any
+local function result_of(prompt, sequence, settings, has_text)
+  local ids, text, given = sequence.input_ids, table.concat(sequence.pieces), prompt.given
+  local new = table.move(ids, sequence.prompt_length + 1, #ids, 1, {})
+  local is_full = settings.return_full_text
+  if settings.details then
+    return { ids = new, text = has_text and text or nil, finish_reason = sequence.finish_reason }
+  elseif prompt.kind == "ids" then
+    return is_full == false and new or ids
+  elseif prompt.kind == "text" then
+    return is_full == false and text or given .. text
+  elseif not is_full then
+    return text
+  end
+  local messages, last = table.move(given, 1, #given, 1, {}), given[#given]
+  if prompt.is_answer then
+    messages[#messages + 1] = { role = "assistant", content = text }
+  else
+    errors.check(type(last.content) == "string", CALLER .. ": return_full_text needs plain content")
+    messages[#messages] = { role = last.role, content = last.content .. text }
+  end
+  return messages
+end
+
+---Continues a prompt, or each of a list of them.
+---@param model npp.Model
+---@param given string|table text, ids or messages, or a list of those
+---@param settings? table
+---@param memory? npp.GenerationMemory
+---@return any result see docs/generation.md
+function generation.generate(model, given, settings, memory)
+  model:check_open()
+  model:follow_map()
+  settings = settings_of.read(CALLER, model, settings)
+  local is_list, list = not prompts.kind(given), {}
+  for i = 1, is_list and #given or 1 do
+    local label = CALLER .. (is_list and ": prompt " .. i or ": the prompt")
+    list[i] = prompts.read(model, (is_list and given or { given })[i], i, label, settings)
+  end
+  local sequences, results = start_sequences(model, list, settings), {}
+  run(model, sequences, settings, memory)
+  for _, sequence in ipairs(sequences) do
+    local index = sequence.prompt
+    local result = result_of(list[index], sequence, settings, model.tokenizer ~= nil)
+    if settings.num_return_sequences > 1 then
+      results[index] = results[index] or {}
+      table.insert(results[index], result)
+    else
+      results[index] = result
+    end
+  end
+  return is_list and results or results[1]
+end
+
+local JOB = {
+  rows = { "integer", default = 1, min = 1 },
+  prompt_length = { "integer", required = true, min = 1 },
+  max_new_tokens = { "integer", default = 20, min = 0 },
+  do_sample = { "boolean", default = true },
+}
+
+---What generating so many rows at once takes on each device, beside the weights. Reads no weights.
+---@param model npp.Model
+---@param shape table the fields of JOB
+---@return table<string, npp.GenerationBytes>
+function generation.bytes(model, shape)
+  shape = options.check("generation.bytes", shape, JOB)
+  local length = shape.prompt_length + math.max(shape.max_new_tokens, 1) - 1
+  local job = { lengths = {}, prompt_tokens = shape.rows * shape.prompt_length }
+  job.is_plain = not shape.do_sample
+  for i = 1, shape.rows do
+    job.lengths[i] = math.min(length, model.net.max_length or length)
+  end
+  local decoder <close> = Decoder.new(model, job, shape.rows)
+  return decoder:bytes()
+end
+
+---The logits of every token of one row.
+---@param model npp.Model
+---@param prompt string|table
+---@return npp.Tensor logits f32 [tokens, vocabulary], on the head's device
+function generation.logits(model, prompt)
+  model:check_open()
+  model:follow_map()
+  local row = { input_ids = prompts.encode(model, prompt, "model:logits: the prompt", {}) }
+  local length, head = #row.input_ids, model.net.head
+  local extents = { tokens = length, rows = 1, targets = 1 }
+  local program <close> = model:record({ extents = extents }, function(state, pass)
+    return pass.graph:compile { head(state.hidden, { dtype = "f32" }) }
+  end)
+  model:load_weights()
+  local part = { row = row, first = 1, last = length, targets = { length } }
+  local bytes = program:run({ { tokens = length, rows = 1, targets = 1, parts = { part } } })[1][1]
+  return Tensor.from_bytes(bytes, head.unit.device, "f32", { length, head.out_features })
+end
+
+return generation

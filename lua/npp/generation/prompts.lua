@@ -1,0 +1,96 @@
+-- Reads what is to be continued: text, ids or messages, or a list of them.
+local chat = require "npp.chat"
+local errors = require "npp.errors"
+local options = require "npp.options"
+local rows = require "npp.data.rows"
+
+local prompts = {}
+
+local DEFAULT_NEW_TOKENS = 20
+
+---@class npp.Prompt
+---@field given any
+---@field kind "text"|"ids"|"messages"
+---@field index integer
+---@field ids integer[]
+---@field longest integer the most tokens that it may get to
+---@field stops table<integer, boolean>
+---@field is_answer boolean what follows is a new message
+
+---@param value any
+---@return "text"|"ids"|"messages"|nil kind nil for a list of prompts
+function prompts.kind(value)
+  local first = type(value) == "table" and value[1]
+  if type(first) == "table" then
+    return first[1] == nil and next(first) and "messages" or nil
+  end
+  return type(value) == "string" and "text" or type(first) ~= "string" and "ids" or nil
+end
+
+---@param tokenizer npp.Tokenizer
+---@param text string
+---@return integer[] ids with one BOS, also where a chat template has written one into the text
+local function encode_text(tokenizer, text)
+  local ids = tokenizer:encode(text)
+  local bos = tokenizer.bos_token_id
+  if bos and ids[1] == bos and ids[2] == bos and #tokenizer:encode "" > 0 then
+    table.remove(ids, 1)
+  end
+  return ids
+end
+
+---@param model npp.Model
+---@param given any
+---@param label string
+---@param settings table
+---@return integer[] ids
+function prompts.encode(model, given, label, settings)
+  options.value(label, given, { "string|table", required = true })
+  local kind, tokenizer, ids = prompts.kind(given), model.tokenizer, given
+  errors.check(kind, label .. " must be text, a list of ids or a list of messages")
+  if kind ~= "ids" then
+    tokenizer = errors.check(tokenizer, label .. ": with no tokenizer, give ids")
+    local rendering = options.select(settings, chat.OPTIONS)
+    rendering.continue_final_message = settings.continue_final_message
+    rendering.add_generation_prompt = not settings.continue_final_message
+    ids = kind == "text" and encode_text(tokenizer, given) or chat.apply(tokenizer, given, rendering)
+  end
+  errors.check(#ids > 0, label .. " has no tokens; it is text, a list of ids or a list of messages")
+  rows.check({ input_ids = ids }, model, label)
+  return ids
+end
+
+---@param model npp.Model
+---@param given any
+---@param index integer
+---@param label string
+---@param settings table
+---@return npp.Prompt
+function prompts.read(model, given, index, label, settings)
+  local ids, kind = prompts.encode(model, given, label, settings), prompts.kind(given)
+  local most = not settings.max_new_tokens and settings.max_length
+  if most and #ids >= most then
+    errors.raise("%s has %d tokens, and max_length is %d; give max_new_tokens", label, #ids, most)
+  end
+  local longest = most or #ids + (settings.max_new_tokens or DEFAULT_NEW_TOKENS)
+  local stops = settings.stops
+  if kind == "messages" and not settings.has_own_stops then
+    stops = {}
+    for id in pairs(settings.stops) do
+      stops[id] = true
+    end
+    stops[chat.end_token(model.tokenizer, given, settings) or -1] = true
+  end
+  return {
+    given = given,
+    kind = kind,
+    index = index,
+    ids = ids,
+    -- The last token is never fed back, so it needs no position.
+    longest = math.min(longest, (model.net.max_length or 1 << 24) + 1),
+    stops = stops,
+    is_answer = kind == "messages" and not settings.continue_final_message,
+  }
+end
+
+return prompts

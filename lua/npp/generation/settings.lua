@@ -1,0 +1,179 @@
+-- The options of generation, under the names of transformers' GenerationConfig.
+local errors = require "npp.errors"
+local options = require "npp.options"
+
+local settings = {}
+
+local MOST_TOKENS = 1 << 24
+
+-- A checkpoint's generation_config.json may set these.
+---@type table<string, npp.Option>
+local CONFIGURED = {
+  max_new_tokens = { "integer", min = 0, max = MOST_TOKENS },
+  max_length = { "integer", min = 1 },
+  min_new_tokens = { "integer", min = 0 },
+  min_length = { "integer", default = 0, min = 0 },
+  eos_token_id = { "integer|table" },
+  stop_strings = { "string|table" },
+  num_return_sequences = { "integer", default = 1, min = 1, max = 1 << 16 },
+  do_sample = { "boolean", default = false },
+  temperature = { "number", default = 1, min = 0 },
+  top_k = { "integer", default = 50, min = 0 },
+  top_p = { "number", default = 1, min = 0, max = 1 },
+  min_p = { "number", default = 0, min = 0, max = 1 },
+  typical_p = { "number", default = 1, min = 0, max = 1 },
+  epsilon_cutoff = { "number", default = 0, min = 0, below = 1 },
+  eta_cutoff = { "number", default = 0, min = 0, below = 1 },
+  repetition_penalty = { "number", default = 1, min = 1e-9 },
+  no_repeat_ngram_size = { "integer", default = 0, min = 0 },
+  bad_words_ids = { "table" },
+  sequence_bias = { "table" },
+  suppress_tokens = { "table" },
+  begin_suppress_tokens = { "table" },
+  forced_bos_token_id = { "integer" },
+  forced_eos_token_id = { "integer|table" },
+}
+
+---@type table<string, npp.Option>
+settings.OPTIONS = options.join(CONFIGURED, {
+  seed = { "integer" },
+  return_full_text = { "boolean" },
+  skip_special_tokens = { "boolean", default = true },
+  details = { "boolean", default = false },
+  on_token = { "function" },
+  batch_size = { "integer", min = 1 },
+  micro_batch_size = { "integer", min = 1 },
+  pad_token_id = { "integer" }, -- scripts give it from habit; nothing is padded
+  chat_template = { "string" },
+  chat_template_kwargs = { "table" },
+  tools = { "table" },
+  documents = { "table" },
+  continue_final_message = { "boolean" },
+})
+
+-- Fields that change which tokens are chosen and are not supported, with the value that is off.
+local UNSUPPORTED = {
+  dola_layers = false,
+  encoder_no_repeat_ngram_size = 0,
+  encoder_repetition_penalty = 1,
+  exponential_decay_length_penalty = false,
+  force_words_ids = false,
+  guidance_scale = 1,
+  max_time = false,
+  num_beams = 1,
+  penalty_alpha = 0,
+  token_healing = false,
+  top_h = false,
+  watermarking_config = false,
+}
+
+---@param name string
+---@param value any
+---@return boolean
+local function is_off(name, value)
+  return not value or value == UNSUPPORTED[name] or type(value) == "table" and not next(value)
+end
+
+---@param value any one item, a list of them, or nil
+---@param label string
+---@param option npp.Option what an item must be
+---@return any[]
+local function list_of(value, label, option)
+  local list = {}
+  if type(value) == "table" and value[1] == nil and next(value) then
+    errors.raise("%s must be a list", label)
+  end
+  for i, item in ipairs(type(value) == "table" and value or { value }) do
+    list[i] = options.value(("%s, item %d,"):format(label, i), item, option)
+  end
+  return list
+end
+
+---@class npp.SequenceBias
+---@field ids integer[] the last gets the bias when the others have just come
+---@field bias number
+---@field is_ban boolean it is one of `bad_words_ids`
+
+---Makes a list of each option that holds ids or strings, and one list of all the biases.
+---@param caller string
+---@param checked table
+---@param vocabulary integer
+local function read_lists(caller, checked, vocabulary)
+  local function label(name)
+    return ("%s: '%s'"):format(caller, name)
+  end
+  local id, list = { "integer", min = 0, max = vocabulary - 1 }, { "table" }
+  for _, name in ipairs { "forced_bos_token_id", "forced_eos_token_id" } do
+    checked[name] = list_of(checked[name], label(name), id)
+  end
+  -- An id that the model cannot produce is harmless in these, and some checkpoints have one.
+  for _, name in ipairs { "eos_token_id", "suppress_tokens", "begin_suppress_tokens" } do
+    checked[name] = list_of(checked[name], label(name), { "integer" })
+  end
+  checked.stop_strings = list_of(checked.stop_strings, label "stop_strings", { "string" })
+  for _, stop in ipairs(checked.stop_strings) do
+    errors.check(stop ~= "", label "stop_strings" .. " holds an empty string")
+  end
+  checked.biases = {}
+  for _, name in ipairs { "sequence_bias", "bad_words_ids" } do
+    for _, entry in ipairs(list_of(checked[name], label(name), list)) do
+      local is_ban = name == "bad_words_ids"
+      local ids = list_of(is_ban and entry or entry[1], label(name), id)
+      local bias = is_ban and -math.huge or entry[2]
+      if not ids[1] or type(bias) ~= "number" or bias ~= bias then
+        errors.raise("%s is a list of %s", label(name), is_ban and "lists of ids" or "{ ids, bias }")
+      end
+      table.insert(checked.biases, { ids = ids, bias = bias, is_ban = is_ban })
+    end
+  end
+end
+
+---Checks the options of a call. The model's generation config supplies those that it leaves out.
+---@param caller string
+---@param model npp.Model
+---@param given table?
+---@return table settings with `stops`, the set of the ids that end a row
+function settings.read(caller, model, given)
+  local config, known = model.generation_config, {}
+  given = options.value(caller .. ": the options", given, { "table", default = {} })
+  for name, value in pairs(given) do
+    if UNSUPPORTED[name] == nil then
+      known[name] = value
+    end
+  end
+  for _, name in ipairs(errors.names(UNSUPPORTED)) do
+    if not is_off(name, given[name]) then
+      errors.raise("%s: '%s' is not supported", caller, name)
+    elseif given[name] == nil and not is_off(name, config[name]) then
+      local text = "%s: '%s' is not supported; set model.generation_config.%s = nil to go without"
+      errors.raise(text, caller, name, name)
+    end
+  end
+  local checked = options.check(caller, known, settings.OPTIONS)
+  for name, option in pairs(CONFIGURED) do
+    if given[name] == nil and not (name == "max_new_tokens" and given.max_length) then
+      checked[name] = options.value(("generation_config: '%s'"):format(name), config[name], option)
+    end
+  end
+  checked.eos_token_id = checked.eos_token_id or model.config.eos_token_id
+  read_lists(caller, checked, model.net.head.out_features)
+
+  checked.stops, checked.has_own_stops = {}, given.eos_token_id ~= nil
+  for _, id in ipairs(checked.eos_token_id) do
+    checked.stops[id] = true
+  end
+  local tokenizer = model.tokenizer
+  if not checked.has_own_stops and tokenizer and tokenizer.eos_token_id then
+    checked.stops[tokenizer.eos_token_id] = true -- what ends a row in training
+  end
+  checked.do_sample = checked.do_sample and checked.temperature > 0
+  checked.temperature = checked.do_sample and checked.temperature or 0
+  if checked.num_return_sequences > 1 and not checked.do_sample then
+    errors.raise("%s: num_return_sequences above 1 needs do_sample = true", caller)
+  elseif checked.stop_strings[1] and not tokenizer then
+    errors.raise("%s: stop_strings needs a tokenizer", caller)
+  end
+  return checked
+end
+
+return settings

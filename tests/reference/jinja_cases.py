@@ -80,6 +80,7 @@ true is number, true is integer, 1 is boolean, 1.0 is float, 0 is false, false i
 3 is odd, 3 is even, 9 is divisibleby 3, 1 is sameas true, false is sameas false, 2 is in [2], 'a' is lower
 1 is eq 1 and 2 is gt(1), not 1 is none, 1 if 1 is number else 2, 1 + 1 is odd
 range(3) | list, range(1, 7, 2) | list, range(3, 0, -1) | list, range(2, 1) | list, range(5)[-1], range(9)[2:4] | list
+range(*[1, 3]) | list, dict(a=1, **{'b': 2}), 'a b' | replace(*['a'], new='c')
 dict(a=1, b=2), dict([['k', 1]], j=2), namespace(a=1).a, namespace({'b': 2}).b, strftime_now('%%a')
 ''.__class__, people.__len__, user.__class__, range.__globals__, ''.rep, ''.len, string, os, _G, require
 """
@@ -114,7 +115,7 @@ STATEMENTS = [
     "{% macro f(n) -%}\n{{ n }}{% if n %},{{ f(n - 1) }}{% endif %}\n{%- endmacro %}{{ f(3) }}",
     "{% macro f(a) %}{{ x, varargs, kwargs }}{% endmacro %}{% for x in [1] %}{{ f(1, 2, k=3) }}{% endfor %}",
     "{% set a = 1 %}{% generation %}{% set a = 2 %}{{ a }}{% endgeneration %}{{ a }}",
-    "{% if false %}{{ 1 | no_such_filter }}{% endif %}{{ 1 is no_such_test if false }}ok",
+    "{% if false %}{{ 1 | no_such_filter }}{% endif %}{{ (1 is no_such_test) if false }}ok",
 ]
 
 # transformers refuses each of these too.
@@ -164,9 +165,9 @@ a {# open, b
 def run(template, fails):
     try:
         text = _compile_jinja_template(template).render(**VARIABLES)
-    except Exception:
+    except Exception as problem:
         if not fails:
-            raise
+            raise ValueError(template) from problem
         return dict(template=template)
     assert not fails, template
     return dict(template=template, text=text)

@@ -62,9 +62,18 @@ local function arguments_of(node, operands, first)
   local last = #operands - #node.names
   return function(scope)
     local arguments, keywords = evaluate_all(operands, first, last, scope), nil
-    for i = 1, #node.names do
-      keywords = keywords or values.dict()
-      values.put(keywords, node.names[i], operands[last + i](scope))
+    for i, name in ipairs(node.names) do
+      local value = operands[last + i](scope)
+      if name == "*" then
+        local items = values.items(value)
+        table.move(items, 1, #items, #arguments + 1, arguments)
+      else
+        local given = name == "**" and values.pairs(values.expect(value, "dict"))
+        for _, pair in ipairs(given or { { name, value } }) do
+          keywords = keywords or values.dict()
+          values.put(keywords, values.expect(pair[1], "string"), pair[2])
+        end
+      end
     end
     return arguments, keywords
   end

@@ -172,15 +172,16 @@ end)
 
 ---@param item any
 ---@param path any as in "function.name" or 0; nil or none for the item itself
+---@param default? any takes the place of whatever is undefined on the way
 ---@return any
-local function pick(item, path)
-  if path == nil or path == NONE then
-    return item
-  elseif type(path) ~= "string" then
-    return members.item(item, path)
-  end
-  for _, part in ipairs(text.split(path, ".")) do
-    item = members.item(item, part:find "^%d+$" and tonumber(part) or part)
+local function pick(item, path, default)
+  for _, part in ipairs(type(path) == "string" and text.split(path, ".") or { path }) do
+    if part ~= NONE then
+      item = members.item(item, type(part) == "string" and tonumber(part, 10) or part)
+    end
+    if item == UNDEFINED and default ~= nil and default ~= NONE then
+      item = default
+    end
   end
   return item
 end
@@ -289,11 +290,7 @@ function filters.map(arguments, keywords)
   local given, results = keywords and keywords.map or {}, {}
   local apply = given.attribute == nil and named(filters, arguments, 2, keywords)
     or function(item)
-      local value = pick(item, given.attribute)
-      if value == UNDEFINED and given.default ~= NONE then
-        return otherwise(given.default, value)
-      end
-      return value
+      return pick(item, given.attribute, given.default)
     end
   for i, item in ipairs(values.is_true(arguments[1]) and values.items(arguments[1]) or {}) do
     results[i] = apply(item)

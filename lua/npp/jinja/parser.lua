@@ -101,18 +101,18 @@ function Parser:each_until(closer, read)
   end
 end
 
----Appends arguments to a node's operands, if a bracket follows. `names` holds the keywords.
+---Appends arguments to a node's operands, if a bracket follows. `names` is for the last of them:
+---each one's keyword, or the stars before it.
 ---@param node npp.jinja.Node
 ---@return npp.jinja.Node node
 function Parser:arguments(node)
   node.names = {}
   if self:accept "(" then
     self:each_until(")", function()
-      if self:accept("*", "**") then
-        limits.fail "unpacking arguments with * or ** is not supported"
-      elseif self:sees("=", 1) then
-        table.insert(node.names, self:name())
-        self:next()
+      local stars = self:accept("*", "**")
+      if stars or self:sees("=", 1) then
+        table.insert(node.names, stars or self:name())
+        self:accept "="
       elseif #node.names > 0 then
         limits.fail "an argument without a name follows one with a name"
       end

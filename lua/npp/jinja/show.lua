@@ -56,6 +56,8 @@ function show.repr(value, depth)
   local kind = values.kind(value)
   if kind == "string" or kind == "number" then
     return kind == "string" and string_repr(value) or number_text(value)
+  elseif kind == "markup" then
+    return "Markup(" .. string_repr(value.text) .. ")"
   elseif WORDS[value] then
     return WORDS[value]
   elseif kind ~= "dict" and kind ~= "list" and kind ~= "tuple" and kind ~= "view" then

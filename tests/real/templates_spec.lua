@@ -49,6 +49,16 @@ describe("a real template", function()
       local text, answers = render(case)
       assert.equal(case.text, text)
       assert.equal(table.concat(case.answers), table.concat(answers))
+      if case.chat == "several turns" then -- with or without generation blocks
+        local renderer = Renderer.new(tokenizer, { chat_template = files.read(case.template) })
+        local _, found = require("npp.chat.answers").find(renderer, chats[case.chat].messages, 1)
+        local said = ""
+        for _, answer in ipairs(found) do
+          said = said .. text:sub(answer.first, answer.last)
+        end
+        assert.is_nil(said:find "Hello" or said:find "you")
+        assert.equal(select(2, text:gsub("Fine", "")), select(2, said:gsub("Fine", "")))
+      end
     end)
   end
 end)

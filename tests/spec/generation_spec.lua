@@ -1,8 +1,9 @@
+local core = require "npp.core"
 local expect = require "support.expect"
 local json = require "npp.json"
 local npp = require "npp"
-local options = require "npp.options"
-local sampling = require "npp.sampling"
+local read_settings = require("npp.generation.settings").read
+local sampling = require "npp.generation.sampling"
 local tiny = require "support.tiny"
 
 describe("model:generate", function()
@@ -35,28 +36,68 @@ describe("model:generate", function()
     end, "the prompt has no tokens")
   end)
 
+  for _, case in ipairs(json.read "tests/fixtures/generation.json") do
+    it("gives a batch transformers' tokens with " .. json.encode(case.settings), function()
+      local model <close> = tiny.load "llama"
+      assert.same(case.ids, model:generate(case.prompts, case.settings))
+    end)
+  end
+
   for _, case in ipairs(json.read "tests/fixtures/sampling.json") do
     it("has transformers' distribution with " .. json.encode(case.settings), function()
-      local settings, found = options.check("sampling", case.settings, sampling.OPTIONS), {}
-      local ids, probabilities = sampling.candidates(case.logits, case.ids, settings)
-      for i in ipairs(case.probabilities) do
-        found[i] = 0
-      end
-      for i, id in ipairs(ids) do
-        found[id + 1] = probabilities[i]
+      local model <close> = tiny.load "llama"
+      local settings = read_settings("sampling", model, case.settings)
+      local sequence = { input_ids = case.ids, prompt_length = #case.ids, longest = 99, stops = {} }
+      local changes, found = sampling.changes(sequence, settings), {}
+      local by_id = core.sample(core.pack("f32", case.logits), 1, #case.logits, settings, changes)
+      for i, probability in ipairs(case.probabilities) do
+        found[i] = by_id[i - 1] or 0
+        assert.equal(probability > 0, found[i] > 0)
       end
       expect.near(case.probabilities, found)
     end)
   end
 
   it("draws tokens as often as they are likely", function()
-    local settings = options.check("sampling", { do_sample = true }, sampling.OPTIONS)
-    local mix, shares = require("npp.random").mix, { 0, 0, 0 }
+    local model <close> = tiny.load "llama"
+    local settings, shares = read_settings("sampling", model, { do_sample = true }), { 0, 0, 0 }
+    local logits = core.pack("f32", { 9, 0, 0, math.log(2), math.log(7), 0 })
     for draw = 1, 10000 do
-      local id = sampling.choose({ math.log(2), math.log(7), 0 }, {}, settings, mix(1, draw))
+      local sequence = { input_ids = {}, prompt_length = 0, longest = 9, stops = {}, key = draw }
+      local id = sampling.choose(logits, 2, 3, sequence, settings)
       shares[id + 1] = shares[id + 1] + 1e-4
     end
     expect.near({ 0.2, 0.7, 0.1 }, shares, 0.03)
+  end)
+
+  it("names what is wrong with an option or a prompt", function()
+    local model <close> = tiny.load "llama"
+    for cause, settings in pairs {
+      ["did you mean 'min_p'?"] = { minp = 0.1 },
+      ["'num_beams' is not supported"] = { num_beams = 2 },
+      ["needs do_sample"] = { num_return_sequences = 2 },
+      ["'eos_token_id', item 2, must be an integer"] = { eos_token_id = { 1, "a" } },
+      ["'bad_words_ids', item 1, must be a table"] = { bad_words_ids = { 4 } },
+      ["must be at most 66"] = { forced_eos_token_id = 67 },
+      ["a list of { ids, bias }"] = { sequence_bias = { { { 1 } } } },
+      ["needs a tokenizer"] = { stop_strings = "a" },
+      ["has 2 tokens, and max_length is 2"] = { max_length = 2 },
+      ["leave no token"] = { no_repeat_ngram_size = 1, max_new_tokens = 70, eos_token_id = {} },
+    } do
+      expect.failure(function()
+        model:generate({ 5, 6 }, settings)
+      end, cause)
+    end
+    for cause, prompts in pairs {
+      ["prompt 2: item 1 of 'input_ids' is 99"] = { { 1 }, { 99 } },
+      ["prompt 2 has no tokens"] = { { 1 }, {} },
+      ["prompt 1: with no tokenizer"] = { "a" },
+      ["prompt 1 must be text, a list of ids or"] = { { { 1 } } },
+    } do
+      expect.failure(function()
+        model:generate(prompts)
+      end, cause)
+    end
   end)
 
   it("follows generation_config.json unless told otherwise, or refuses it", function()

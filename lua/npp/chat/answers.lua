@@ -11,7 +11,7 @@ local answers = {}
 ---@class npp.Answer
 ---@field first integer bytes of the text
 ---@field last integer
----@field is_open? boolean it holds no end marker, so a special token that follows is one
+---@field is_open? boolean unless it ends in a special token, one that follows is its end marker
 
 ---@param reason string
 local function refuse(reason)
@@ -79,7 +79,9 @@ end
 local function cut_turn(turn, span, header, message)
   local trimmed, content = strings.strip(turn, nil, "right"), last_text(message) or ""
   local skipped = header_length(turn, header)
-  local is_open = content ~= "" and trimmed:sub(-#content) == content or #trimmed <= skipped
+  local is_open = content ~= "" and trimmed:sub(-#content) == content
+    or #trimmed <= skipped
+    or #trimmed == #turn
   local last = is_open and span.last or span.first + #trimmed - 1 -- blanks after an end marker
   return { first = span.first + skipped, last = last, is_open = is_open }
 end

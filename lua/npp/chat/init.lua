@@ -12,14 +12,20 @@ local UNFRAMED = { add_special_tokens = false }
 local WITH_OFFSETS = { add_special_tokens = false, offsets = true }
 
 ---@param tokenizer npp.Tokenizer
+---@param id integer
+---@return boolean
+local function is_special(tokenizer, id)
+  return tokenizer:decode({ id }, { skip_special_tokens = true }) ~= tokenizer:decode { id }
+end
+
+---@param tokenizer npp.Tokenizer
 ---@param ids integer[]
 ---@param from integer
 ---@return integer? index of a special token there, or after nothing but blanks
 local function marker_at(tokenizer, ids, from)
   for i = from, #ids do
-    local piece = tokenizer:decode { ids[i] }
-    if piece:find "%S" then
-      return tokenizer:decode({ ids[i] }, { skip_special_tokens = true }) == "" and i or nil
+    if tokenizer:decode({ ids[i] }):find "%S" then
+      return is_special(tokenizer, ids[i]) and i or nil
     end
   end
 end
@@ -40,7 +46,9 @@ local function encode_answers(renderer, messages, first_target)
     while ids[at] and details.starts[at] <= answer.last do
       said[at], at = true, at + 1
     end
-    for i = at, answer.is_open and marker_at(renderer.tokenizer, ids, at) or 0 do
+    local is_empty = answer.last < answer.first
+    local is_open = answer.is_open and (is_empty or not is_special(renderer.tokenizer, ids[at - 1]))
+    for i = at, is_open and marker_at(renderer.tokenizer, ids, at) or 0 do
       said[i] = true
     end
   end

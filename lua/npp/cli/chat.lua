@@ -1,4 +1,4 @@
--- `npplua chat`: a conversation with a model, on a terminal or with a message on each line of a pipe.
+-- `npplua chat`: a conversation with a model, on a terminal or from the lines of a pipe.
 local argparse = require "argparse"
 local core = require "npp.core"
 local errors = require "npp.errors"
@@ -149,7 +149,6 @@ end
 ---Streams the answer to a message. What was said before Ctrl-C stays in the conversation.
 ---@param conversation npp.cli.Conversation
 ---@param message string
----@return string? problem then the conversation is as it was
 local function answer(conversation, message)
   local before, said = conversation.messages, {}
   local settings = {}
@@ -173,10 +172,28 @@ local function answer(conversation, message)
   else
     conversation.messages = before
   end
+  errors.check(ok or result == "interrupted", result)
   if ok and result.finish_reason == "length" then
     errors.warn("the answer was cut off after %d tokens", #result.ids)
   end
-  return not ok and result ~= "interrupted" and tostring(result) or nil
+end
+
+---Reads one message, and acts on it.
+---@param conversation npp.cli.Conversation
+---@param is_typed boolean
+---@return boolean goes_on
+local function take_turn(conversation, is_typed)
+  local message = read_message(is_typed)
+  if message == "/clear" then
+    conversation.messages = { table.unpack(conversation.messages, 1, conversation.fixed) }
+  elseif message == false then
+    io.stdout:write "\n"
+  elseif message == nil or message == "/exit" then
+    return false
+  elseif message:find "%S" then
+    answer(conversation, message)
+  end
+  return true
 end
 
 ---@param words string[]
@@ -193,21 +210,13 @@ function chat.main(words)
   require("npp.generation.settings").read("npplua chat", model, settings) -- before the long wait
   model:load_weights()
   io.stdout:write(is_typed and COMMANDS or "")
-  for message in read_message, is_typed do
-    if message == "/exit" then
-      break
-    elseif message == "/clear" then
-      conversation.messages = opening
-    elseif not message then
-      io.stdout:write "\n"
-    elseif message:find "%S" then
-      local problem = answer(conversation, message)
-      if problem then
-        errors.check(is_typed, problem) -- in a pipe, later answers would be to another conversation
-        io.stderr:write("npplua: ", problem, "\n")
-      end
+  repeat
+    local ok, result = pcall(take_turn, conversation, is_typed)
+    if not ok then
+      errors.check(is_typed, result) -- in a pipe, later answers would be to another conversation
+      io.stderr:write("npplua: ", tostring(result), "\n")
     end
-  end
+  until not result
   generation.forget(conversation.memory)
   return 0
 end

@@ -1,0 +1,270 @@
+local Program = require "npp.program"
+local chats = require "support.chats"
+local expect = require "support.expect"
+local generation = require "npp.generation"
+local npp = require "npp"
+local tiny = require "support.tiny"
+
+local function prompts_of(lengths)
+  local prompts = {}
+  for i, length in ipairs(lengths) do
+    prompts[i] = tiny.rows(i, length)[i].input_ids
+  end
+  return prompts
+end
+
+local function with(settings, more)
+  return require("npp.options").join(settings, more)
+end
+
+-- The micro-batches of each run with a KV cache that `body` makes.
+local function runs_of(body)
+  local runs, run = {}, Program.run
+  Program.run = function(self, micro_batches, ...)
+    runs[#runs + 1] = self.inputs.cache_places and micro_batches or nil
+    return run(self, micro_batches, ...)
+  end
+  local _ <close> = require("npp.scope").on_exit(function()
+    Program.run = run
+  end)
+  body()
+  return runs
+end
+
+local function total(micro_batches, extent)
+  local sum = 0
+  for _, micro_batch in ipairs(micro_batches) do
+    sum = sum + micro_batch[extent]
+  end
+  return sum
+end
+
+describe("a batch of prompts", function()
+  local GREEDY = { max_new_tokens = 12, eos_token_id = { 3, 17, 30, 41, 52, 60 } }
+  local SAMPLED = with(GREEDY, { do_sample = true, seed = 5, top_p = 0.9, repetition_penalty = 1.2 })
+
+  for _, name in ipairs { "llama", "opt", "gpt2", "gptj" } do
+    for way, settings in pairs { greedy = GREEDY, sampled = SAMPLED } do
+      it(("gives each row what it gets alone: %s, %s"):format(name, way), function()
+        local prompts = prompts_of { 7, 1, name == "llama" and 700 or 50, 2, 31, 9, 40, 3 }
+        local one <close>, alone, lengths = tiny.load(name), {}, {}
+        for i, prompt in ipairs(prompts) do
+          alone[i] = one:generate(prompt, settings)
+          lengths[#alone[i] - #prompt] = true
+        end
+        assert.is_true(#require("npp.errors").names(lengths) > 1, "the rows should end apart")
+        local two <close> = tiny.load(name, { devices = { "cpu:0", "cpu:1" } })
+        assert.same(alone, one:generate(prompts, settings))
+        assert.same(alone, two:generate(prompts, settings))
+        assert.same(alone, two:generate(prompts, with(settings, { batch_size = 3 })))
+        assert.same(alone, two:generate(prompts, with(settings, { micro_batch_size = 1 })))
+      end)
+    end
+  end
+
+  it("draws several sequences for each, and others without a seed", function()
+    local model <close> = tiny.load "llama"
+    local settings = with(SAMPLED, { num_return_sequences = 3, temperature = 3, eos_token_id = {} })
+    local both = model:generate({ { 5 }, { 6, 7 } }, settings)
+    assert.same({ 3, 3 }, { #both[1], #both[2] })
+    assert.not_same(both[2][1], both[2][2])
+    assert.same(both[2], model:generate({ 6, 7 }, settings))
+    settings.seed, settings.num_return_sequences = nil, 1
+    assert.not_same(table.unpack(model:generate({ { 5 }, { 5 } }, settings)))
+  end)
+
+  it("does no work for a row that has ended", function()
+    local model <close>, prompts, results = tiny.load "llama", prompts_of { 7, 1, 20, 2 }, nil
+    local fed, wanted = 0, 0
+    for _, run in
+      ipairs(runs_of(function()
+        results = model:generate(prompts, SAMPLED)
+      end))
+    do
+      fed = fed + total(run, "tokens")
+    end
+    for _, ids in ipairs(results) do
+      wanted = wanted + #ids - 1
+    end
+    assert.equal(wanted, fed)
+    assert.same(prompts, model:generate(prompts, { max_new_tokens = 0 }))
+  end)
+
+  it("keeps a pipeline's stages busy with several micro-batches", function()
+    local model <close>, prompts = tiny.load("llama", { devices = { "cpu:0", "cpu:1" } }), {}
+    for i = 1, 40 do
+      prompts[i] = { i, 2, 3 }
+    end
+    local runs = runs_of(function()
+      model:generate(prompts, { max_new_tokens = 3, eos_token_id = {} })
+    end)
+    assert.equal(3, #runs)
+    for _, run in ipairs(runs) do
+      assert.is_true(#run >= 2 and total(run, "targets") == 40)
+    end
+  end)
+end)
+
+describe("the memory of generation", function()
+  local SETTINGS = { max_new_tokens = 30, eos_token_id = {}, do_sample = true, seed = 1 }
+
+  -- The results, and the most that a device held while tokens came.
+  local function measured(model, prompts)
+    local peaks = {}
+    local function on_token()
+      for device, bytes in pairs(tiny.memory()) do
+        peaks[device] = math.max(peaks[device] or 0, bytes)
+      end
+    end
+    return model:generate(prompts, with(SETTINGS, { on_token = on_token })), peaks
+  end
+
+  before_each(function()
+    collectgarbage()
+    collectgarbage()
+  end)
+
+  it("is known before a weight is read", function()
+    local model <close> = tiny.load("llama", { devices = { "cpu:0", "cpu:1" } })
+    local before = tiny.memory()
+    local bytes = generation.bytes(model, { rows = 4, prompt_length = 300, max_new_tokens = 30 })
+    assert.same(before, tiny.memory())
+    model:load_weights()
+    require("npp.core").release_arenas()
+    local weights, _, peaks = tiny.memory(), measured(model, prompts_of { 300, 300, 300, 300 })
+    for _, device in ipairs { "cpu:0", "cpu:1" } do
+      assert.is_true(bytes[device].cache > 0)
+      assert.equal(weights[device] + bytes[device].cache + bytes[device].arena, peaks[device])
+    end
+  end)
+
+  it("stays within a budget by running a large batch in waves", function()
+    local prompts, wanted, limit = prompts_of { 300, 200, 280, 9, 300, 150, 290, 300, 270 }, nil, nil
+    do
+      local roomy <close> = tiny.load "llama"
+      local peaks
+      wanted, peaks = measured(roomy, prompts)
+      local few = generation.bytes(roomy, { rows = 3, prompt_length = 300 })["cpu:0"]
+      limit = roomy:resident_bytes "cpu:0" + few.cache + few.arena
+      assert.is_true(limit < peaks["cpu:0"])
+    end
+    local tight <close> = tiny.load("llama", { max_memory = { ["cpu:0"] = limit } })
+    local others = tiny.memory()["cpu:0"] or 0
+    local results, peaks = measured(tight, prompts)
+    assert.same(wanted, results)
+    assert.is_true(peaks["cpu:0"] - others <= limit)
+  end)
+
+  it("is refused, with the numbers and before loading, if one row does not fit", function()
+    local folder = tiny.copy("llama", { max_position_embeddings = 1 << 20 })
+    local model <close> = npp.load(folder, { max_memory = { cpu = "20MiB" } })
+    local before = tiny.memory()
+    expect.failure(function()
+      model:generate({ 1 }, { max_new_tokens = 1000000 })
+    end, "even one row does not fit", "for the KV cache")
+    assert.same(before, tiny.memory())
+  end)
+
+  it("is given back when a callback fails", function()
+    local model <close> = tiny.load "llama"
+    model:generate({ 1, 2 }, SETTINGS)
+    local before = tiny.memory()
+    for cause, on_token in pairs {
+      ["my own"] = function()
+        error "my own"
+      end,
+      ["changed the model"] = function()
+        model.version = model.version + 1
+      end,
+    } do
+      expect.failure(function()
+        model:generate({ 1, 2 }, with(SETTINGS, { on_token = on_token }))
+      end, cause)
+      assert.same(before, tiny.memory())
+    end
+  end)
+
+  it("can be kept, so that a longer prompt costs only its new tokens", function()
+    local model <close>, memory = tiny.load "llama", {}
+    local first = generation.generate(model, prompts_of({ 90 })[1], SETTINGS, memory)
+    first[100], first[121] = (first[100] + 1) % tiny.VOCABULARY, 8
+    local second
+    local runs = runs_of(function()
+      second = generation.generate(model, first, SETTINGS, memory)
+    end)
+    generation.forget(memory)
+    assert.equal(22, total(runs[1], "tokens"))
+    assert.same(model:generate(first, SETTINGS), second)
+  end)
+end)
+
+describe("generated text", function()
+  local model, tokenizer
+  setup(function()
+    model, tokenizer = npp.load(chats.model_folder "llama3-headers", { dtype = "f32" })
+  end)
+  teardown(function()
+    model:close()
+  end)
+
+  -- Settings that make the model write `text` after a prompt that ends in `last`.
+  local function saying(last, text, more)
+    local ids, biases = tokenizer:encode(last .. text, { add_special_tokens = false }), {}
+    for i = 2, #ids do
+      biases[i - 1] = { { table.unpack(ids, 1, i) }, 100 * i }
+    end
+    return with({ sequence_bias = biases, max_new_tokens = #ids - 1 }, more or {})
+  end
+
+  it("is streamed in whole characters, row by row", function()
+    local streamed, reasons = { "", "" }, {}
+    local function on_token(text, token)
+      assert(utf8.len(text) and not text:find "\u{fffd}")
+      streamed[token.prompt] = streamed[token.prompt] .. text
+      reasons[token.prompt] = token.finish_reason
+    end
+    local settings = saying("\n", "Zoë 😀 漢", { on_token = on_token })
+    assert.same({ "a\nZoë 😀 漢", "bb\nZoë 😀 漢" }, model:generate({ "a\n", "bb\n" }, settings))
+    assert.same({ "Zoë 😀 漢", "Zoë 😀 漢" }, streamed)
+    assert.same({ "length", "length" }, reasons)
+  end)
+
+  it("ends for one row when the callback returns false", function()
+    local function on_token(_, token)
+      return token.prompt ~= 1
+    end
+    local settings = { on_token = on_token, details = true, eos_token_id = {} }
+    local first, second = table.unpack(model:generate({ "a", { 4, 5 } }, settings))
+    assert.same({ 1, "cancelled" }, { #first.ids, first.finish_reason })
+    assert.same({ 20, "length" }, { #second.ids, second.finish_reason })
+  end)
+
+  it("ends with the token that completes a stop string", function()
+    local function until_(stops, more)
+      local settings = saying("\n", "1;2<|eot_id|>3;;4", more)
+      settings.stop_strings, settings.details, settings.eos_token_id = stops, true, {}
+      local result = model:generate("7;;8\n", settings)
+      return { result.text, result.finish_reason }
+    end
+    assert.same({ "1;23;;", "stop_string" }, until_ ";;")
+    assert.same({ "1;2", "stop_string" }, until_ { "4", "2<|eot" })
+    assert.same({ "1", "stop_string" }, until_ "8\n1")
+    assert.same({ "1;2<|eot_id|>3;;4", "length" }, until_("7", { skip_special_tokens = false }))
+  end)
+
+  it("answers messages, up to the template's end marker", function()
+    local asked = { { role = "user", content = "Hi" } }
+    local settings = saying("\n\n", "Yes<|eot_id|>more")
+    settings.sequence_bias = saying("\n", "Yes<|eot_id|>more").sequence_bias
+    local eos = tokenizer.eos_token_id
+    tokenizer.eos_token_id = nil
+    finally(function()
+      tokenizer.eos_token_id = eos
+    end)
+    assert.same({ "Yes", "Yes" }, model:generate({ asked, asked }, settings))
+    local whole = model:generate(asked, with(settings, { return_full_text = true }))
+    assert.same({ asked[1], { role = "assistant", content = "Yes" } }, whole)
+    local begun = { asked[1], { role = "assistant", content = "1" } }
+    assert.equal(";2", model:generate(begun, saying("1", ";2", { continue_final_message = true })))
+  end)
+end)

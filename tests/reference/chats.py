@@ -69,6 +69,9 @@ def own_cases(path):
     """The template's name starts with that of its tokenizer."""
     folder = FOLDER.parent / "tokenizers" / path.stem.split("-")[0]
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    # It adds nothing to a chat, but trims offsets; transformers then drops the mask of an answer
+    # that starts or ends with a space.
+    tokenizer.backend_tokenizer.post_processor = None
     tokenizer.chat_template = path.read_text()
     for name, chat in CHATS.items():
         arguments = {"conversation" if key == "messages" else key: value for key, value in chat.items()}

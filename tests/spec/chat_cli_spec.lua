@@ -30,8 +30,11 @@ describe("npplua chat", function()
         messages = { messages[1] }
       end
     end
+    assert.matches("%w", expected)
+    assert.not_equal(expected:match "([^\n]*)\n([^\n]*)\n$") -- the same question, and another past
     local input = "\u{feff}One\r\n\r\nTwo\\\nlines\nThree\n/clear\nThree\n/exit\nFour"
-    local output, status = shell.run(command(folder, input, FLAGS .. " --quantize int8 2>/dev/null"))
+    local output, status =
+      shell.run(command(folder, input, FLAGS .. " --quantize int8 2>/dev/null"))
     assert.same({ expected, 0 }, { output, status })
   end)
 
@@ -61,7 +64,13 @@ describe("npplua chat", function()
   it("names what is wrong", function()
     local folder = chats.model_folder "smollm2-plain"
     for _, case in ipairs {
-      { tiny.with_tokenizer(), "a\n", "", "has no chat template; give one with --chat-template", 1 },
+      {
+        tiny.with_tokenizer(),
+        "a\n",
+        "",
+        "has no chat template; give one with --chat-template",
+        1,
+      },
       { folder, "a\n", "--top-p 2", "'top_p' must be at most 1", 1 },
       { folder, "\255\n", "", "not UTF-8", 1 },
       { folder, "a\n", "--chat-template " .. tiny.file("t", "{{ a.b }}"), "'a' is undefined", 1 },

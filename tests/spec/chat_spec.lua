@@ -48,11 +48,14 @@ local ASKED = { { role = "user", content = "Hello" } }
 
 describe("a chat template", function()
   for _, case in ipairs(json.read "tests/fixtures/chat/rendered.json") do
-    it(("gives transformers' text, ids and mask: %s, %s"):format(case.template, case.chat), function()
+    it(("equals transformers: %s, %s"):format(case.template, case.chat), function()
       for _, template in ipairs { chats.template(case.template), chats.unmarked(case.template) } do
         local tokenizer = tokenizer_for(case.template, template)
         local function apply(more)
-          return tokenizer:apply_chat_template(chats.ALL[case.chat].messages, options_of(case.chat, more))
+          return tokenizer:apply_chat_template(
+            chats.ALL[case.chat].messages,
+            options_of(case.chat, more)
+          )
         end
         if case.text then
           assert.equal(case.text, apply { tokenize = false })
@@ -66,10 +69,11 @@ describe("a chat template", function()
     end)
   end
 
-  it("that rewrites earlier turns has only the answers and their end markers as targets", function()
+  it("that rewrites earlier turns has only answers and end markers as targets", function()
     local tokenizer = tokenizer_for "qwen2-thinking"
     assert.is_nil(tokenizer.chat_template:find "endgeneration")
-    local answers = { "Fine.<|im_end|>", "Hi, Zoë 😀<|im_end|>", "<think>Well.</think>Fine.<|im_end|>" }
+    local answers =
+      { "Fine.<|im_end|>", "Hi, Zoë 😀<|im_end|>", "<think>Well.</think>Fine.<|im_end|>" }
     for _, system in ipairs { {}, { { role = "system", content = "Fine." } } } do
       local messages = table.move(SEVERAL, 1, #SEVERAL, #system + 1, system)
       local row = chat.row(tokenizer, messages)
@@ -102,9 +106,14 @@ describe("a chat template", function()
       ["{% for m in messages[-2:] %}{{ m.content[-99:] }}<|im_end|>{% endfor %}"] = {
         SEVERAL[6].content .. "<|im_end|>",
       },
-      ["{% for m in messages %}TURN{% endfor %}"] = { " e.<|im_start|>", " 😀<|im_start|>", " e." },
+      ["{% for m in messages %}TURN{% endfor %}"] = {
+        " e.<|im_start|>",
+        " 😀<|im_start|>",
+        " e.",
+      },
     } do
-      template = template:gsub("TURN", turn) .. "{{ '<|im_start|>assistant:' if add_generation_prompt }}"
+      template = template:gsub("TURN", turn)
+        .. "{{ '<|im_start|>assistant:' if add_generation_prompt }}"
       local tokenizer = tokenizer_for("smollm2", template)
       assert.same(answers, targets(tokenizer, chat.row(tokenizer, SEVERAL)))
     end
@@ -152,7 +161,10 @@ describe("a chat template", function()
       return tokenizer:apply_chat_template(messages or ASKED, settings)
     end
     assert.same({ "calm", "1" }, { text { mood = "calm" }, text { tools = { { name = "f" } } } })
-    assert.same({ "3", "4" }, { text { chat_template = "other" }, text { chat_template = "{{ 4 }}" } })
+    assert.same(
+      { "3", "4" },
+      { text { chat_template = "other" }, text { chat_template = "{{ 4 }}" } }
+    )
     assert.same({ "a", "a" }, text({ mood = "a" }, { ASKED, SEVERAL }))
     for cause, arguments in pairs {
       ["did you mean 'other'?"] = { { chat_template = "othr" } },
@@ -185,7 +197,10 @@ describe("a chat", function()
       assert.equal(wanted, count(ids, bos))
       for _, prompt in ipairs { ASKED, tokenizer:decode(ids) } do
         assert.equal(model:logits(ids):bytes(), model:logits(prompt):bytes())
-        assert.same(model:generate(ids, { details = true }).ids, model:generate(prompt, { details = true }).ids)
+        assert.same(
+          model:generate(ids, { details = true }).ids,
+          model:generate(prompt, { details = true }).ids
+        )
       end
     end)
   end
@@ -199,7 +214,13 @@ describe("a chat", function()
       chat_template = chats.unmarked "smollm2-plain",
     })
     model:add_lora { r = 8, lora_alpha = 64, target_modules = { "v_proj", "down_proj", "lm_head" } }
-    npp.train { model = model, data = data, output_dir = output, max_steps = 60, learning_rate = 1e-2 }
+    npp.train {
+      model = model,
+      data = data,
+      output_dir = output,
+      max_steps = 60,
+      learning_rate = 1e-2,
+    }
 
     local saved = tokenizers.load(output)
     assert.equal(chats.unmarked "smollm2-plain", saved.chat_template)

@@ -40,8 +40,10 @@ local function total(micro_batches, extent)
 end
 
 describe("a batch of prompts", function()
-  local GREEDY = { max_new_tokens = 12, eos_token_id = { 3, 17, 30, 41, 52, 60 } }
-  local SAMPLED = with(GREEDY, { do_sample = true, seed = 5, top_p = 0.9, repetition_penalty = 1.2 })
+  local GREEDY =
+    { max_new_tokens = 12, eos_token_id = { 3, 9, 17, 22, 30, 36, 41, 47, 52, 60, 64 } }
+  local SAMPLED =
+    with(GREEDY, { do_sample = true, seed = 5, top_p = 0.9, repetition_penalty = 1.2 })
 
   for _, name in ipairs { "llama", "opt", "gpt2", "gptj" } do
     for way, settings in pairs { greedy = GREEDY, sampled = SAMPLED } do
@@ -139,7 +141,8 @@ describe("the memory of generation", function()
   end)
 
   it("stays within a budget by running a large batch in waves", function()
-    local prompts, wanted, limit = prompts_of { 300, 200, 280, 9, 300, 150, 290, 300, 270 }, nil, nil
+    local prompts = prompts_of { 300, 200, 280, 9, 300, 150, 290, 300, 270 }
+    local wanted, limit
     do
       local roomy <close> = tiny.load "llama"
       local peaks
@@ -224,7 +227,10 @@ describe("generated text", function()
       reasons[token.prompt] = token.finish_reason
     end
     local settings = saying("\n", "Zoë 😀 漢", { on_token = on_token })
-    assert.same({ "a\nZoë 😀 漢", "bb\nZoë 😀 漢" }, model:generate({ "a\n", "bb\n" }, settings))
+    assert.same(
+      { "a\nZoë 😀 漢", "bb\nZoë 😀 漢" },
+      model:generate({ "a\n", "bb\n" }, settings)
+    )
     assert.same({ "Zoë 😀 漢", "Zoë 😀 漢" }, streamed)
     assert.same({ "length", "length" }, reasons)
   end)
@@ -254,10 +260,10 @@ describe("generated text", function()
 
   it("answers messages, up to the template's end marker", function()
     local asked = { { role = "user", content = "Hi" } }
-    local settings = saying("\n\n", "Yes<|eot_id|>more")
-    settings.sequence_bias = saying("\n", "Yes<|eot_id|>more").sequence_bias
+    local settings = saying("\n", "Yes<|eot_id|>more")
+    settings.chat_template_kwargs = { eos_token = "<|eot_id|>" }
     local eos = tokenizer.eos_token_id
-    tokenizer.eos_token_id = nil
+    tokenizer.eos_token_id = tokenizer.bos_token_id
     finally(function()
       tokenizer.eos_token_id = eos
     end)

@@ -51,7 +51,8 @@ describe("a Jinja template", function()
   end)
 
   it("gives the keys of a Lua table the order that tools are written in", function()
-    local tool = { ["function"] = { parameters = json.empty_object, name = "f" }, type = "function" }
+    local tool =
+      { ["function"] = { parameters = json.empty_object, name = "f" }, type = "function" }
     tool.b, tool.a = {}, json.null
     assert.equal(
       '{"type": "function", "function": {"name": "f", "parameters": {}}, "a": null, "b": []}',

@@ -19,7 +19,9 @@ end
 
 -- The same template with no generation blocks.
 function chats.unmarked(name)
-  return (chats.template(name):gsub("endgeneration %%", "endif %%"):gsub(" generation %%", " if 1 %%"))
+  return (
+    chats.template(name):gsub("endgeneration %%", "endif %%"):gsub(" generation %%", " if 1 %%")
+  )
 end
 
 -- A random Llama with that template, unmarked, and with the given fields in config.json.

@@ -130,7 +130,8 @@ end
 ---@param conversation npp.cli.Conversation
 local function make_room(conversation)
   local model, messages, settings = conversation.model, conversation.messages, conversation.settings
-  local most, count = model.net.max_length or math.maxinteger, #messages
+  local most, count =
+    model.net.max_length or model.config.max_position_embeddings or math.huge, #messages
   local rendering = { add_generation_prompt = true }
   rendering.chat_template_kwargs = settings.chat_template_kwargs
   local limit = most - math.min(settings.max_new_tokens, most // 4)

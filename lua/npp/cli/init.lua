@@ -8,7 +8,7 @@ local cli = {}
 
 local USAGE = [=[
 usage: npplua [options] [script [args]]
-       npplua bench|doctor [options]
+       npplua bench|chat|doctor [options]
 
   -e CODE        run CODE
   -i             open the REPL after the script
@@ -20,10 +20,11 @@ usage: npplua [options] [script [args]]
 
 With nothing to run, npplua opens the REPL.
   bench          measure training speed and memory
+  chat           talk with a model
   doctor         check the devices and their kernels
 ]=]
 
-local SUBCOMMANDS = { bench = "npp.cli.bench", doctor = "npp.cli.doctor" }
+local SUBCOMMANDS = { bench = "npp.cli.bench", chat = "npp.cli.chat", doctor = "npp.cli.doctor" }
 
 ---@class npp.cli.Request
 ---@field chunks string[] code to run before the script

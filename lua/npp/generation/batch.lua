@@ -75,7 +75,8 @@ local function cut(decoder, live, size, rows)
         table.insert(micro_batches, current)
       end
       local last = math.min(length, first + size - current.tokens - 1)
-      local part = { row = sequence, first = first, last = last, cache_start = sequence.cache_start }
+      local part =
+        { row = sequence, first = first, last = last, cache_start = sequence.cache_start }
       part.targets = { last == length and last or nil }
       table.insert(current.parts, part)
       current.tokens, current.rows = current.tokens + last - first + 1, current.rows + 1

@@ -93,7 +93,8 @@ end
 ---@param kept? npp.GenerationMemory
 local function run(model, sequences, settings, kept)
   local waiting, is_plain = {}, sampling.is_plain(settings)
-  local job = { lengths = {}, prompt_tokens = 0, is_plain = is_plain, batch_size = settings.batch_size }
+  local job =
+    { lengths = {}, prompt_tokens = 0, is_plain = is_plain, batch_size = settings.batch_size }
   for _, sequence in ipairs(sequences) do
     if not sequence.finish_reason then
       table.insert(waiting, sequence)
@@ -134,7 +135,7 @@ local function result_of(prompt, sequence, settings, has_text)
   if settings.details then
     return { ids = new, text = has_text and text or nil, finish_reason = sequence.finish_reason }
   elseif prompt.kind == "ids" then
-    return is_full == false and new or ids
+    return is_full == false and new or table.move(ids, 1, #ids, 1, {})
   elseif prompt.kind == "text" then
     return is_full == false and text or given .. text
   elseif not is_full then

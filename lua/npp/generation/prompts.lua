@@ -53,7 +53,8 @@ function prompts.encode(model, given, label, settings)
     local rendering = options.select(settings, chat.OPTIONS)
     rendering.continue_final_message = settings.continue_final_message
     rendering.add_generation_prompt = not settings.continue_final_message
-    ids = kind == "text" and encode_text(tokenizer, given) or chat.apply(tokenizer, given, rendering)
+    ids = kind == "text" and encode_text(tokenizer, given)
+      or chat.apply(tokenizer, given, rendering)
   end
   errors.check(#ids > 0, label .. " has no tokens; it is text, a list of ids or a list of messages")
   rows.check({ input_ids = ids }, model, label)

@@ -95,7 +95,8 @@ end
 ---@return integer id
 function sampling.choose(logits, row, vocabulary, sequence, settings)
   local key = random.mix(sequence.key, #sequence.input_ids)
-  local id = core.sample(logits, row, vocabulary, settings, sampling.changes(sequence, settings), key)
+  local id =
+    core.sample(logits, row, vocabulary, settings, sampling.changes(sequence, settings), key)
   return errors.check(id, "model:generate: the options leave no token that may come next")
 end
 

@@ -88,7 +88,8 @@ function Sequence:append(id)
     or self.watched and self:completes_stop_string(id) and "stop_string"
     or #self.input_ids >= self.longest and "length"
     or nil
-  local text = self.shown and self.shown:push(id) .. (self.finish_reason and self.shown:finish() or "")
+  local text = self.shown
+    and self.shown:push(id) .. (self.finish_reason and self.shown:finish() or "")
   table.insert(self.pieces, text)
   local on_token = self.settings.on_token
   local token = on_token

@@ -121,7 +121,11 @@ local function read_lists(caller, checked, vocabulary)
       local ids = list_of(is_ban and entry or entry[1], label(name), id)
       local bias = is_ban and -math.huge or entry[2]
       if not ids[1] or type(bias) ~= "number" or bias ~= bias then
-        errors.raise("%s is a list of %s", label(name), is_ban and "lists of ids" or "{ ids, bias }")
+        errors.raise(
+          "%s is a list of %s",
+          label(name),
+          is_ban and "lists of ids" or "{ ids, bias }"
+        )
       end
       table.insert(checked.biases, { ids = ids, bias = bias, is_ban = is_ban })
     end

@@ -69,7 +69,7 @@ describe("a chat template", function()
     end)
   end
 
-  it("that rewrites earlier turns has only answers and end markers as targets", function()
+  it("that rewrites earlier turns has answers and end markers as targets", function()
     local tokenizer = tokenizer_for "qwen2-thinking"
     assert.is_nil(tokenizer.chat_template:find "endgeneration")
     local answers =
@@ -83,7 +83,7 @@ describe("a chat template", function()
   end)
 
   it("can leave the answers in a prompt out, or take every token", function()
-    for _, name in ipairs { "smollm2-plain", "smollm2-apart" } do
+    for _, name in ipairs { "qwen2-plain", "qwen2-apart" } do
       for _, template in ipairs { chats.template(name), chats.unmarked(name) } do
         local tokenizer = tokenizer_for(name, template)
         local all = targets(tokenizer, chat.row(tokenizer, SEVERAL))
@@ -96,7 +96,7 @@ describe("a chat template", function()
   end)
 
   it("may loop in a macro, drop old turns, or end a turn with the next one's marker", function()
-    local turn = "<|im_start|>{{ m.role }}: {{ m.content[-2:] }}"
+    local turn = "<|im_start|>{{ m.role }}: {{ m.content[-2:] | trim }}"
     for template, answers in pairs {
       ["{% macro f() %}{% for m in messages %}TURN<|im_end|>{% endfor %}{% endmacro %} {{ f() }}"] = {
         " e.<|im_end|>",
@@ -114,7 +114,7 @@ describe("a chat template", function()
     } do
       template = template:gsub("TURN", turn)
         .. "{{ '<|im_start|>assistant:' if add_generation_prompt }}"
-      local tokenizer = tokenizer_for("smollm2", template)
+      local tokenizer = tokenizer_for("qwen2", template)
       assert.same(answers, targets(tokenizer, chat.row(tokenizer, SEVERAL)))
     end
   end)
@@ -124,13 +124,13 @@ describe("a chat template", function()
       .. "{{ messages[2].content if m.tool_calls }};{% endfor %}"
     for _, template in ipairs { inside, "{{ messages | map(attribute='content') | join }}" } do
       expect.failure(function()
-        chat.row(tokenizer_for("smollm2", template), chats.ALL["a tool called"].messages)
+        chat.row(tokenizer_for("qwen2", template), chats.ALL["a tool called"].messages)
       end, "cannot tell the assistant's text apart", "{% generation %}")
     end
   end)
 
   it("that is absent, or has unsupported syntax, is an error and is never replaced", function()
-    local model <close>, tokenizer = npp.load(chats.model_folder "smollm2-plain")
+    local model <close>, tokenizer = npp.load(chats.model_folder "qwen2-plain")
     for cause, template in pairs {
       ["has no chat template; set tokenizer.chat_template"] = false,
       ["chat template, line 2: the tag 'include' is not supported"] = "\n{% include 'a' %}",
@@ -142,7 +142,7 @@ describe("a chat template", function()
           tokenizer:apply_chat_template(ASKED)
         end,
         function()
-          npp.data.load({ { messages = SEVERAL } }, { tokenizer = tokenizer })
+          npp.data.from({ { messages = SEVERAL } }, { tokenizer = tokenizer })
         end,
         function()
           model:generate(ASKED)
@@ -155,7 +155,7 @@ describe("a chat template", function()
 
   it("is chosen by name, and takes its own variables as options", function()
     local named = { default = "{{ mood }}", tool_use = "{{ tools | length }}", other = "{{ 3 }}" }
-    local tokenizer = tokenizer_for("smollm2", named)
+    local tokenizer = tokenizer_for("qwen2", named)
     local function text(settings, messages)
       settings.tokenize = false
       return tokenizer:apply_chat_template(messages or ASKED, settings)
@@ -190,8 +190,8 @@ describe("a chat", function()
       assert.equal(wanted, count(tokenizer:encode "a", bos))
       local text = tokenizer:apply_chat_template(SEVERAL, { tokenize = false })
       for _, record in ipairs { { messages = SEVERAL }, { text = text } } do
-        local data = npp.data.load({ record }, { tokenizer = tokenizer }) -- serves both
-        assert.equal(wanted, count(data:row(1).input_ids, bos))
+        local data = npp.data.from({ record }, { tokenizer = tokenizer }) -- serves both
+        assert.equal(wanted, count({ table.unpack(data:row(1).input_ids, 1, 9) }, bos))
       end
       local ids = tokenizer:apply_chat_template(ASKED, { add_generation_prompt = true })
       assert.equal(wanted, count(ids, bos))
@@ -206,12 +206,12 @@ describe("a chat", function()
   end
 
   it("is learnt with a chosen template, which is saved and used again", function()
-    local base, output = chats.model_folder "smollm2-indices", shell.scratch()
+    local base, output = chats.model_folder "qwen2-indices", shell.scratch()
     local model <close>, tokenizer = npp.load(base, { dtype = "f32" })
     local messages = { ASKED[1], { role = "assistant", content = "Good day" } }
-    local data = npp.data.load({ { messages = messages } }, {
+    local data = npp.data.from({ { messages = messages } }, {
       tokenizer = tokenizer,
-      chat_template = chats.unmarked "smollm2-plain",
+      chat_template = chats.unmarked "qwen2-plain",
     })
     model:add_lora { r = 8, lora_alpha = 64, target_modules = { "v_proj", "down_proj", "lm_head" } }
     npp.train {
@@ -223,7 +223,7 @@ describe("a chat", function()
     }
 
     local saved = tokenizers.load(output)
-    assert.equal(chats.unmarked "smollm2-plain", saved.chat_template)
+    assert.equal(chats.unmarked "qwen2-plain", saved.chat_template)
     assert.same(data:row(1).input_ids, saved:apply_chat_template(messages))
     local command = "echo Hello | %s chat %s --adapter %s --dtype f32"
     assert.same({ "Good day\n", 0 }, { shell.run(command:format(shell.npplua, base, output)) })

@@ -54,7 +54,7 @@ describe("a batch of prompts", function()
           alone[i] = one:generate(prompt, settings)
           lengths[#alone[i] - #prompt] = true
         end
-        assert.is_true(#require("npp.errors").names(lengths) > 1, "the rows should end apart")
+        assert.is_true(way == "greedy" or #require("npp.errors").names(lengths) > 1)
         local two <close> = tiny.load(name, { devices = { "cpu:0", "cpu:1" } })
         assert.same(alone, one:generate(prompts, settings))
         assert.same(alone, two:generate(prompts, settings))

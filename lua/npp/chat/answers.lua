@@ -35,8 +35,8 @@ local function header_of(renderer, messages)
   end
   local text, spans = renderer:render(opening, true)
   local header = spans[1] and text:sub(spans[#spans].last + 1) or ""
-  if not header:find "%S" or renderer:render(opening) == text then
-    text, spans = renderer:render_with(opening, #opening + 1, PROBE)
+  if not header:find "%S" then
+    text, spans = renderer:render_with(opening, { #opening + 1 }, PROBE)
     header = spans[1] and text:match("^(.-)" .. PROBE, spans[#spans].first) or ""
   end
   return strings.strip(header, nil, "left")
@@ -73,12 +73,11 @@ end
 
 ---@param turn string
 ---@param span npp.jinja.Span
----@param header string
+---@param skipped integer the bytes of its header
 ---@param message table
 ---@return npp.Answer
-local function cut_turn(turn, span, header, message)
+local function cut_turn(turn, span, skipped, message)
   local trimmed, content = strings.strip(turn, nil, "right"), last_text(message) or ""
-  local skipped = header_length(turn, header)
   local is_open = content ~= "" and trimmed:sub(-#content) == content
     or #trimmed <= skipped
     or #trimmed == #turn
@@ -101,6 +100,21 @@ local function sort_spans(spans)
   return marked, turns
 end
 
+---What each of the assistant's turns has before its text, where it has text.
+---@param renderer npp.ChatRenderer
+---@param messages table[]
+---@param indices integer[] of the assistant's messages
+---@return table<integer, string?> by turn
+local function openings_of(renderer, messages, indices)
+  local text, spans = renderer:render_with(messages, indices, PROBE)
+  local turns, openings = select(2, sort_spans(spans)), {}
+  for i, turn in ipairs(#turns == #indices and turns or {}) do
+    local opening = text:sub(turn.first, turn.last):match("^(.-)" .. PROBE)
+    openings[i] = opening and strings.strip(opening, " ", "right") -- a space belongs to the word
+  end
+  return openings
+end
+
 ---For a template that does not loop over the messages one by one: sees what changes with the text.
 ---@param renderer npp.ChatRenderer
 ---@param messages table[]
@@ -112,7 +126,7 @@ local function probe(renderer, messages, index, text)
   if type(message.tool_calls) == "table" and message.tool_calls[1] then
     refuse "does not write each message in one round of a loop"
   end
-  local changed = renderer:render_with(messages, index, PROBE)
+  local changed = renderer:render_with(messages, { index }, PROBE)
   local first, last = changed:find(PROBE, 1, true)
   if not first and changed == text then
     return nil
@@ -131,7 +145,7 @@ end
 ---@param messages table[]
 ---@param index integer of the result
 local function check_apart(renderer, messages, index)
-  local text, spans = renderer:render_with(messages, index, PROBE)
+  local text, spans = renderer:render_with(messages, { index }, PROBE)
   local at = text:find(PROBE, 1, true)
   for _, turn in ipairs(at and select(2, sort_spans(spans)) or {}) do
     if turn.first <= at and at <= turn.last then
@@ -166,13 +180,18 @@ function answers.find(renderer, messages, first_target)
       found[#found + 1] = (skipped == 0 or span.first > earlier[skipped].last) and span or nil
     end
   elseif #turns == #indices and #turns > skipped then
-    local header = header_of(renderer, messages)
+    local header, openings = header_of(renderer, messages), nil
     if result then
       check_apart(renderer, messages, result)
     end
     for i = skipped + 1, #turns do
       local turn = text:sub(turns[i].first, turns[i].last)
-      found[#found + 1] = cut_turn(turn, turns[i], header, messages[indices[i]])
+      local length = header_length(turn, header)
+      if length < #header or header == "" then -- an earlier turn may be written in another way
+        openings = openings or openings_of(renderer, messages, indices)
+        length = openings[i] and turn:sub(1, #openings[i]) == openings[i] and #openings[i] or length
+      end
+      found[#found + 1] = cut_turn(turn, turns[i], length, messages[indices[i]])
     end
   else
     for i = skipped + 1, #indices do

@@ -166,7 +166,7 @@ function chat.end_token(tokenizer, messages, settings)
   local renderer = Renderer.new(tokenizer, settings or {})
   local index = #messages + (messages[#messages].role == "assistant" and 0 or 1)
   local after =
-    renderer:render_with(messages, index, Renderer.PROBE):match(Renderer.PROBE .. "(.*)")
+    renderer:render_with(messages, { index }, Renderer.PROBE):match(Renderer.PROBE .. "(.*)")
   local ids = tokenizer:encode(after or "", UNFRAMED)
   return ids[marker_at(tokenizer, ids, 1)]
 end

@@ -135,15 +135,18 @@ local function with(object, key, value)
   return json.is_ordered(object) and json.ordered(copy, json.keys(object)) or copy
 end
 
----Renders a chat with other content in one message.
+---Renders a chat with other content in some messages.
 ---@param messages table[]
----@param index integer one past the end adds an assistant's message
+---@param indices integer[] one past the end adds an assistant's message
 ---@param content any
 ---@return string text
 ---@return npp.jinja.Span[] spans
-function Renderer:render_with(messages, index, content)
-  local message = with(messages[index] or { role = "assistant" }, "content", content)
-  return self:render(with(messages, index, message))
+function Renderer:render_with(messages, indices, content)
+  messages = table.move(messages, 1, #messages, 1, {})
+  for _, index in ipairs(indices) do
+    messages[index] = with(messages[index] or { role = "assistant" }, "content", content)
+  end
+  return self:render(messages)
 end
 
 ---Renders a chat up to the end of its last message's text, for a model to go on from.
@@ -159,7 +162,7 @@ function Renderer:render_open(messages)
   end
   errors.check(marked, "continue_final_message: the last message has no text")
   local before, space =
-    self:render_with(messages, #messages, marked):match("^(.*)" .. mark .. "?()")
+    self:render_with(messages, { #messages }, marked):match("^(.*)" .. mark .. "?()")
   errors.check(before, "continue_final_message: the chat template leaves out the last message")
   -- A template that trims the text has taken the mark's space.
   return space > #before + #mark and before or strings.strip(before, nil, "right")

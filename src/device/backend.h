@@ -12,8 +12,6 @@
 #include "error.h"
 #include "ops.h"
 
-#include <stdatomic.h>
-
 typedef struct NppBackend NppBackend;
 
 /* A back end's own device state starts with this. */
@@ -70,9 +68,9 @@ struct NppBackend {
      * The sender makes the ticket; the receiver passes NULL, and learns whether wires can be had.
      */
     bool (*wire_ticket)(NppUnit *unit, NppTicket *ticket, NppError *error);
-    /* Both ends call it at once. It and later waits give up when `abandon` goes up. */
-    NppWire *(*wire_open)(NppUnit *unit, const NppTicket *ticket, bool sends,
-                          const atomic_bool *abandon, NppError *error);
+    /* Both ends call it at once. It and later waits give up when `abandon` says so. */
+    NppWire *(*wire_open)(NppUnit *unit, const NppTicket *ticket, bool sends, bool (*abandon)(void),
+                          NppError *error);
     /* Sends or receives, as `upload` copies. The other end calls it too, with the same size. */
     bool (*wire_carry)(NppWire *wire, void *data, size_t bytes, NppError *error);
     void (*wire_close)(NppWire *wire);

@@ -10,6 +10,7 @@
 #include "pipeline/executor.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 
 typedef struct {
     NppJob job;

@@ -10,6 +10,7 @@
 #include <math.h>
 #include <pthread.h>
 #include <sched.h>
+#include <stdatomic.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -55,8 +56,8 @@ int npp_post_count(void) {
     return post.count;
 }
 
-const atomic_bool *npp_post_broken(void) {
-    return &post.broken;
+bool npp_post_is_broken(void) {
+    return post.broken;
 }
 
 bool npp_post_check(NppError *error) {

@@ -8,7 +8,6 @@
 
 #include "ranks/mpi.h"
 
-#include <stdatomic.h>
 #include <stddef.h>
 
 /* No message is longer. */
@@ -38,8 +37,7 @@ int npp_post_count(void);
 bool npp_post_check(NppError *error);
 /* Breaks it, unless it is broken already. */
 void npp_post_break(const NppError *reason);
-/* Goes up when it breaks. */
-const atomic_bool *npp_post_broken(void);
+bool npp_post_is_broken(void);
 
 /* These return at once; the memory is in use until npp_post_finish has returned. They all fail only
  * if the job is broken. */

@@ -108,7 +108,7 @@ static void try_wire(Route *route, Progress *progress, NppError *error) {
         data && backend->wire_ticket(unit, route->sends ? &progress->ticket : NULL, reason);
     if (compare(route, progress, error)) {
         route->wire =
-            backend->wire_open(unit, &progress->ticket, route->sends, npp_post_broken(), reason);
+            backend->wire_open(unit, &progress->ticket, route->sends, npp_post_is_broken, reason);
         progress->ok = route->wire != NULL;
         if (compare(route, progress, error)) {
             progress->ok = carry_pattern(route, data, progress);

@@ -89,6 +89,9 @@ static bool describe(NppUnit *unit, NppError *error) {
     (void)snprintf(unit->description, sizeof unit->description, "%.72s, sm_%d", properties.name,
                    architecture);
     unit->threads = properties.multiProcessorCount;
+    (void)snprintf(unit->address, sizeof unit->address, "%04x:%02x:%02x",
+                   (uint16_t)properties.pciDomainID, (uint8_t)properties.pciBusID,
+                   (uint8_t)properties.pciDeviceID);
     unit->compute = architecture >= FIRST_WITH_BF16 ? NPP_BF16 : NPP_F16;
     /* The PTX would load there, but it lacks the kernels that Hopper is given. */
     if (architecture == HOPPER && !NPP_BUILT_FOR_HOPPER) {
@@ -172,11 +175,21 @@ static void gpu_host_free(NppUnit *unit, void *host) {
     (void)cudaFreeHost(host);
 }
 
-static bool gpu_upload(NppUnit *unit, void *data, const void *host, size_t bytes, NppError *error) {
+static bool copy_aside(NppUnit *unit, void *target, const void *source, size_t bytes,
+                       enum cudaMemcpyKind kind, NppError *error) {
     cudaStream_t stream = ((NppGpu *)unit)->upload;
     return npp_cuda_select(unit->index, error) &&
-           npp_stream_copy(stream, data, host, bytes, cudaMemcpyHostToDevice, error) &&
+           npp_stream_copy(stream, target, source, bytes, kind, error) &&
            npp_cuda_check(cudaStreamSynchronize(stream), "finish a transfer", error);
+}
+
+static bool gpu_upload(NppUnit *unit, void *data, const void *host, size_t bytes, NppError *error) {
+    return copy_aside(unit, data, host, bytes, cudaMemcpyHostToDevice, error);
+}
+
+static bool gpu_download(NppUnit *unit, void *host, const void *data, size_t bytes,
+                         NppError *error) {
+    return copy_aside(unit, host, data, bytes, cudaMemcpyDeviceToHost, error);
 }
 
 static const char *gpu_connect(NppUnit *unit, NppUnit *peer, NppError *error) {
@@ -249,6 +262,11 @@ static const NppBackend backend = {
     .host_alloc = gpu_host_alloc,
     .host_free = gpu_host_free,
     .upload = gpu_upload,
+    .download = gpu_download,
+    .wire_ticket = npp_wire_ticket,
+    .wire_open = npp_wire_open,
+    .wire_carry = npp_wire_carry,
+    .wire_close = npp_wire_close,
     .connect = gpu_connect,
     .begin = gpu_begin,
     .workspace = gpu_workspace,

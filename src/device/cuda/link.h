@@ -38,6 +38,13 @@ extern const NppTransport npp_peer_transport, npp_host_transport, npp_nccl_trans
 /* The version of the NCCL that would be used, as "2.28.9". */
 bool npp_nccl_version(char *text, size_t size, NppError *error);
 
+/* The wire functions of backend.h, which are NCCL's too. */
+bool npp_wire_ticket(NppUnit *unit, NppTicket *ticket, NppError *error);
+NppWire *npp_wire_open(NppUnit *unit, const NppTicket *ticket, bool sends, bool (*abandon)(void),
+                       NppError *error);
+bool npp_wire_carry(NppWire *wire, void *data, size_t bytes, NppError *error);
+void npp_wire_close(NppWire *wire);
+
 /* Opens and proves the link unless it is known to work, and names its transport. */
 const char *npp_link_connect(NppGpu *from, NppGpu *to, NppError *error);
 /* With the sender current. */

@@ -2,17 +2,22 @@
  * never queue behind each other; a link from a GPU to itself has one rank, which sends to itself.
  *
  * A send spins on the GPU until it is matched, and whoever waits for that GPU would wait forever.
- * So the communicators are non-blocking, and a watchdog aborts them when a transfer is overdue. */
+ * So the communicators are non-blocking, and a watchdog aborts them when a transfer is overdue.
+ *
+ * A wire, to a GPU of another process, has one communicator here. Whoever uses it waits for each
+ * transfer, and so is its watchdog. */
 #include <dlfcn.h>
 #include <nccl.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 #include "base/clock.h"
 #include "link.h"
+#include "ranks/post.h"
 
 #ifndef NPP_NCCL_LIBRARY
 #define NPP_NCCL_LIBRARY "libnccl.so.2"
@@ -30,7 +35,8 @@
     X(Send)                                                                                        \
     X(Recv)
 
-enum { DEFAULT_TIMEOUT_SECONDS = 60, WATCH_NANOSECONDS = 20000000, MAX_BLOCKS = 4 };
+enum { DEFAULT_TIMEOUT_SECONDS = 60, MAX_BLOCKS = 4 };
+enum { WATCH_NANOSECONDS = 20000000, POLL_NANOSECONDS = 10000 };
 
 static struct {
 #define NPP_DECLARE(name) __typeof__(nccl##name) *name; /* NOLINT(bugprone-macro-parentheses) */
@@ -43,10 +49,11 @@ static struct {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 typedef struct {
-    int ranks;
+    int ranks;                   /* in this process */
     ncclComm_t communicators[2]; /* the sender's, then the receiver's; NULL once aborted */
     double timeout;              /* seconds */
     _Atomic double started;      /* when the transfer now on the GPU could begin; 0 if none */
+    bool (*abandon)(void);       /* of a wire: ends its waits */
     atomic_bool closing;
     bool watched, broken;
     pthread_t watchdog;
@@ -99,20 +106,27 @@ static bool time_out(const Channel *channel, NppError *error) {
     return npp_fail(error, "NCCL made no progress in %g s (NPP_NCCL_TIMEOUT)", channel->timeout);
 }
 
+static bool check_patience(const Channel *channel, double since, NppError *error) {
+    return (npp_clock_seconds() - since < channel->timeout || time_out(channel, error)) &&
+           (!channel->abandon || !channel->abandon() || npp_fail(error, "a rank has been lost"));
+}
+
+/* Waits until NCCL has issued the calls that were made. */
+static bool await_calls(const Channel *channel, NppError *error) {
+    ncclResult_t state = ncclSuccess;
+    for (double since = npp_clock_seconds(); (state = channel_state(channel)) == ncclInProgress;
+         sched_yield()) {
+        if (!check_patience(channel, since, error)) {
+            return false;
+        }
+    }
+    return check(state, error);
+}
+
 /* Ends the open group, whose calls went well if `ok`, and waits until NCCL has issued them. */
 static bool group_end(const Channel *channel, bool ok, NppError *error) {
     ncclResult_t state = nccl.GroupEnd();
-    if (!ok || !check(state, error)) {
-        return false;
-    }
-    double deadline = npp_clock_seconds() + channel->timeout;
-    while ((state = channel_state(channel)) == ncclInProgress) {
-        if (npp_clock_seconds() > deadline) {
-            return time_out(channel, error);
-        }
-        sched_yield();
-    }
-    return check(state, error);
+    return ok && check(state, error) && await_calls(channel, error);
 }
 
 /* Ends the communicators and their kernels. The lock is not held meanwhile: an abort waits for the
@@ -149,7 +163,7 @@ static void *watch(void *argument) {
             continue;
         }
         NppError reason;
-        bool ok = npp_clock_seconds() - started < channel->timeout || time_out(channel, &reason);
+        bool ok = check_patience(channel, started, &reason);
         pthread_mutex_lock(&lock);
         ok = channel->broken || (ok && check(channel_state(channel), &reason));
         pthread_mutex_unlock(&lock);
@@ -169,23 +183,29 @@ static bool read_timeout(double *seconds, NppError *error) {
                     text);
 }
 
+/* With its GPU current. */
+static bool create_communicator(ncclComm_t *communicator, int ranks, ncclUniqueId id, int rank,
+                                NppError *error) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    config.minCTAs = 1;
+    config.maxCTAs = MAX_BLOCKS; /* the rest of the GPU is computing */
+    return check(nccl.CommInitRankConfig(communicator, ranks, id, rank, &config), error);
+}
+
 static bool create_communicators(NppLink *link, NppError *error) {
     Channel *channel = link->state;
-    /* The ranks meet over a socket, and they all live in this process. */
-    (void)setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+    if (!getenv(NPP_IN_RANK)) { /* NCCL's ranks meet over a socket, and all are in this process */
+        (void)setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+    }
     ncclUniqueId id;
     if (!load(error) || !check(nccl.GetUniqueId(&id), error) || !check(nccl.GroupStart(), error)) {
         return false;
     }
     bool ok = true;
     for (int rank = 0; rank < channel->ranks && ok; rank++) {
-        ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-        config.blocking = 0;
-        config.minCTAs = 1;
-        config.maxCTAs = MAX_BLOCKS; /* the rest of the GPU is computing */
-        ncclComm_t *communicator = &channel->communicators[rank];
         ok = npp_cuda_select((rank ? link->to : link->from)->base.index, error) &&
-             check(nccl.CommInitRankConfig(communicator, channel->ranks, id, rank, &config), error);
+             create_communicator(&channel->communicators[rank], channel->ranks, id, rank, error);
     }
     return group_end(channel, ok, error);
 }
@@ -286,3 +306,96 @@ static void nccl_close(NppLink *link) {
 
 const NppTransport npp_nccl_transport = {
     .name = "nccl", .open = nccl_open, .send = nccl_send, .check = nccl_check, .close = nccl_close};
+
+struct NppWire {
+    Channel channel;
+    int device;
+    bool sends;
+    cudaStream_t stream;
+};
+
+_Static_assert(sizeof(ncclUniqueId) == sizeof(NppTicket), "a ticket is NCCL's id");
+
+bool npp_wire_ticket(NppUnit *unit, NppTicket *ticket, NppError *error) {
+    ncclUniqueId id = {0};
+    pthread_mutex_lock(&lock);
+    bool ok = load(error) && npp_cuda_select(unit->index, error) &&
+              (!ticket || check(nccl.GetUniqueId(&id), error));
+    pthread_mutex_unlock(&lock);
+    if (ticket) {
+        memcpy(ticket, &id, sizeof id);
+    }
+    return ok;
+}
+
+void npp_wire_close(NppWire *wire) {
+    (void)cudaSetDevice(wire->device);
+    channel_abort(&wire->channel, &(NppError){"the link is closed"});
+    if (wire->stream) {
+        (void)cudaStreamDestroy(wire->stream);
+    }
+    free(wire);
+}
+
+NppWire *npp_wire_open(NppUnit *unit, const NppTicket *ticket, bool sends, bool (*abandon)(void),
+                       NppError *error) {
+    NppWire *wire = calloc(1, sizeof *wire);
+    if (!wire) {
+        npp_error_set(error, "out of host memory");
+        return NULL;
+    }
+    Channel *channel = &wire->channel;
+    wire->device = unit->index, wire->sends = sends;
+    channel->ranks = 1, channel->abandon = abandon;
+    ncclUniqueId id;
+    memcpy(&id, ticket, sizeof id);
+    pthread_mutex_lock(&lock);
+    bool ok = read_timeout(&channel->timeout, error) && npp_cuda_select(unit->index, error) &&
+              npp_stream_new(&wire->stream, error) &&
+              create_communicator(channel->communicators, 2, id, sends ? 0 : 1, error) &&
+              await_calls(channel, error);
+    pthread_mutex_unlock(&lock);
+    if (!ok) {
+        npp_wire_close(wire);
+        return NULL;
+    }
+    return wire;
+}
+
+static bool start_transfer(NppWire *wire, void *data, size_t bytes, NppError *error) {
+    Channel *channel = &wire->channel;
+    ncclComm_t communicator = channel->communicators[0];
+    if (channel->broken) {
+        return npp_fail(error, "%s", channel->failure.message);
+    }
+    return check(wire->sends ? nccl.Send(data, bytes, ncclUint8, 1, communicator, wire->stream)
+                             : nccl.Recv(data, bytes, ncclUint8, 0, communicator, wire->stream),
+                 error) &&
+           await_calls(channel, error);
+}
+
+static bool await_transfer(NppWire *wire, NppError *error) {
+    cudaError_t status = cudaSuccess;
+    bool ok = true;
+    for (double since = npp_clock_seconds();
+         ok && (status = cudaStreamQuery(wire->stream)) == cudaErrorNotReady;) {
+        pthread_mutex_lock(&lock);
+        ok = check(channel_state(&wire->channel), error);
+        pthread_mutex_unlock(&lock);
+        ok = ok && check_patience(&wire->channel, since, error);
+        (void)nanosleep(&(struct timespec){.tv_nsec = POLL_NANOSECONDS}, NULL);
+    }
+    return ok && npp_cuda_check(status, "finish a transfer", error);
+}
+
+bool npp_wire_carry(NppWire *wire, void *data, size_t bytes, NppError *error) {
+    pthread_mutex_lock(&lock);
+    bool ok = npp_cuda_select(wire->device, error) && start_transfer(wire, data, bytes, error);
+    pthread_mutex_unlock(&lock);
+    if (ok && await_transfer(wire, error)) {
+        return true;
+    }
+    channel_abort(&wire->channel, error);
+    (void)cudaStreamSynchronize(wire->stream);
+    return false;
+}

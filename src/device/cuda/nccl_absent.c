@@ -21,3 +21,23 @@ static void nccl_close(NppLink *link) {
 }
 
 const NppTransport npp_nccl_transport = {.name = "nccl", .open = nccl_open, .close = nccl_close};
+
+bool npp_wire_ticket(NppUnit *unit, NppTicket *ticket, NppError *error) {
+    (void)unit, (void)ticket;
+    return refuse(error);
+}
+
+NppWire *npp_wire_open(NppUnit *unit, const NppTicket *ticket, bool sends, bool (*abandon)(void),
+                       NppError *error) {
+    (void)unit, (void)ticket, (void)sends, (void)abandon, (void)refuse(error);
+    return NULL;
+}
+
+bool npp_wire_carry(NppWire *wire, void *data, size_t bytes, NppError *error) {
+    (void)wire, (void)data, (void)bytes;
+    return refuse(error);
+}
+
+void npp_wire_close(NppWire *wire) {
+    (void)wire;
+}

@@ -47,7 +47,7 @@ std::vector<Gpu> visible_gpus() {
     size_t capacity = strtoull(variable("NPP_DOUBLE_MEBIBYTES", "1024"), nullptr, 10) << 20;
     std::vector<Gpu> installed, visible;
     for (int architecture : numbers(variable("NPP_DOUBLE_GPUS", "80,80"))) {
-        installed.push_back({architecture, capacity});
+        installed.push_back({architecture, capacity, (int)installed.size()});
     }
     const char *choice = getenv("CUDA_VISIBLE_DEVICES");
     if (!choice) {

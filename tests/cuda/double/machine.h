@@ -29,7 +29,8 @@ constexpr double KERNEL_SECONDS = 5e-6, THREAD_SECONDS = 1e-11, FLOPS = 5e13;
 constexpr double COPY_SECONDS = 5e-6, COPY_RATE = 12e9, HOST_FUNCTION_SECONDS = 5e-6;
 
 enum Fault {
-    ZERO_LINKS,     /* lasting: direct copies from this GPU to another deliver zeros */
+    ZERO_LINKS,     /* lasting: direct copies from this GPU to another deliver zeros, and so do
+                       those to it from another process */
     NO_PEER_ACCESS, /* lasting */
     REFUSED_LAUNCH, /* a launch returns an error, and the GPU carries on */
     CRASHED_KERNEL, /* a kernel fails as it runs, and the GPU is lost */
@@ -40,7 +41,9 @@ enum Fault {
 
 struct Gpu {
     int architecture; /* 10 * major + minor */
-    size_t capacity, used = 0;
+    size_t capacity;
+    int bus; /* its index before CUDA_VISIBLE_DEVICES, which is the same in every process */
+    size_t used = 0;
     bool has_context = false, crashed = false;
     std::set<int> peers;                       /* whose memory this GPU may reach */
     std::map<const void *, int> shared_limits; /* the dynamic shared memory of opted-in kernels */

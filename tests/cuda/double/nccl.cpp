@@ -1,9 +1,12 @@
-/* The stand-in for NCCL: non-blocking communicators within one process, with send and receive.
+/* The stand-in for NCCL: non-blocking communicators, with send and receive. One whose two ranks are
+ * created apart, not in a group, has its other rank in another process.
  *
  * As in the real one, a send or a receive blocks its stream until its partner's stream gets there
  * too; they match in order, without tags; those in one group progress together; and nothing is on
  * a stream before ncclCommGetAsyncError has stopped answering ncclInProgress. */
 #include <nccl.h>
+
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
@@ -11,6 +14,7 @@
 #include <utility>
 
 #include "machine.h"
+#include "socket.h"
 
 using namespace sim;
 
@@ -28,6 +32,7 @@ struct Half {
     Half *partner = nullptr;
     bool done = false, lost = false;
     double end = 0;
+    Passage passage; /* to or from another process */
 };
 
 /* The communicators that share an id. */
@@ -42,8 +47,9 @@ struct ncclComm {
     Clique *clique;
     int ranks, rank, device;
     bool aborted = false;
-    int polls_left = 0;         /* until the calls in progress are done */
-    std::vector<Half *> called; /* and not yet on a stream */
+    int polls_left = 0;             /* until the calls in progress are done */
+    std::vector<Half *> called;     /* and not yet on a stream */
+    std::unique_ptr<Socket> socket; /* to the other process, if there is one */
 };
 
 namespace {
@@ -95,6 +101,19 @@ void match(Half &half) {
                 half.partner->bytes);
 }
 
+bool complete_distant(Half &half) {
+    Gpu &gpu = gpus()[half.stream->device];
+    if (!half.communicator->socket->carry(half.passage, half.sends, half.data, half.bytes)) {
+        return blocked_by(half.sends ? "an unmatched ncclSend" : "an unmatched ncclRecv");
+    }
+    gpu.nccl_sends += half.sends;
+    if (!half.sends && gpu.strikes(ZERO_LINKS)) {
+        memset(half.data, 0, half.bytes);
+    }
+    half.end = half.stream->time + COPY_SECONDS + (double)half.bytes / COPY_RATE;
+    return half.done = true;
+}
+
 bool complete(Half &half) {
     if (half.done || half.communicator->aborted || gpus()[half.stream->device].crashed) {
         return true;
@@ -102,6 +121,9 @@ bool complete(Half &half) {
     Half *partner = half.partner;
     if (half.lost || (partner && partner->lost)) {
         return blocked_by("a lost ncclRecv");
+    }
+    if (half.communicator->socket) {
+        return complete_distant(half);
     }
     if (partner && !advance(*partner->stream, partner->position - 1)) {
         return false;
@@ -144,7 +166,9 @@ void issue_called(ncclComm &communicator) {
             half->position = stream->issued;
             touch(*stream, communicator.device, half->data, half->bytes, !half->sends,
                   half->sends ? "the source of ncclSend" : "the target of ncclRecv");
-            match(*half);
+            if (!communicator.socket) {
+                match(*half);
+            }
         }
     }
     notify_blocked();
@@ -175,15 +199,18 @@ ncclResult_t ncclGetVersion(int *version) {
 }
 
 const char *ncclGetErrorString(ncclResult_t result) {
-    return result == ncclUnhandledCudaError ? "unhandled cuda error" : "unknown result code";
+    return result == ncclUnhandledCudaError ? "unhandled cuda error"
+           : result == ncclInvalidUsage     ? "invalid usage"
+                                            : "unknown result code";
 }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
     Call call;
     current_gpu();
-    size_t number = cliques.size();
+    size_t numbers[2] = {cliques.size(), (size_t)getpid()};
     cliques.emplace_back();
-    memcpy(uniqueId->internal, &number, sizeof number);
+    *uniqueId = {};
+    memcpy(uniqueId->internal, numbers, sizeof numbers);
     return ncclSuccess;
 }
 
@@ -192,9 +219,10 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     Call call;
     SIM_REQUIRE(config && config->blocking == 0,
                 "a blocking communicator cannot be aborted safely");
-    size_t number = 0;
-    memcpy(&number, commId.internal, sizeof number);
-    Clique &clique = cliques.at(number);
+    size_t numbers[2] = {};
+    memcpy(numbers, commId.internal, sizeof numbers);
+    bool is_distant = nranks == 2 && group_depth == 0;
+    Clique &clique = is_distant ? cliques.emplace_back() : cliques.at(numbers[0]);
     for (auto [other, device] : clique.devices) {
         SIM_REQUIRE(other != rank && device != current_device(),
                     "ranks %d and %d of a communicator collide on device %d", other, rank, device);
@@ -203,6 +231,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     clique.devices[rank] = current_device();
     communicators.push_back({&clique, nranks, rank, current_device()});
     *comm = &communicators.back();
+    if (is_distant) {
+        (*comm)->socket = std::make_unique<Socket>(numbers[1], numbers[0], rank == 0);
+    }
     return begin_call(usable(*comm));
 }
 
@@ -210,11 +241,17 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
     Call call;
     ncclComm &communicator = usable(comm);
     SIM_REQUIRE(group_depth == 0, "a communicator is polled inside a group");
-    bool complete = communicator.clique->devices.size() == (size_t)communicator.ranks;
+    int bus = gpus()[communicator.device].bus, other_bus = -1;
+    bool complete = communicator.socket
+                        ? communicator.socket->greet(bus, &other_bus)
+                        : communicator.clique->devices.size() == (size_t)communicator.ranks;
     if (complete && communicator.polls_left > 0 && --communicator.polls_left == 0) {
         issue_called(communicator);
     }
     *asyncError = communicator.polls_left > 0 ? ncclInProgress : ncclSuccess;
+    if (other_bus == bus) { /* two ranks on one GPU */
+        *asyncError = ncclInvalidUsage;
+    }
     if (gpus()[communicator.device].crashed) {
         *asyncError = ncclUnhandledCudaError;
     }

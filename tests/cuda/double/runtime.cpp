@@ -97,6 +97,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *prop, int device) {
     const Gpu &gpu = gpu_at(device);
     *prop = {};
     (void)snprintf(prop->name, sizeof prop->name, "Simulated GPU");
+    prop->pciBusID = gpu.bus;
     prop->major = gpu.architecture / 10;
     prop->minor = gpu.architecture % 10;
     return cudaSuccess;
@@ -264,6 +265,16 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     Call call;
     Stream &queue = live_stream(stream);
+    host_wait(call, *record(queue));
+    return outcome(queue.device);
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+    Call call;
+    Stream &queue = live_stream(stream);
+    if (!advance(queue, queue.issued)) {
+        return cudaErrorNotReady;
+    }
     host_wait(call, *record(queue));
     return outcome(queue.device);
 }

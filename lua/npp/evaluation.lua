@@ -14,6 +14,7 @@ local rouge = require "npp.metrics.rouge"
 local evaluation = {}
 
 local FLAG = { "boolean", default = false }
+local RESERVED = { loss = true, targets = true, step = true, time = true }
 local BUILT_IN = { "string", required = true, choices = { "accuracy", "perplexity", "rouge" } }
 
 ---The options that npp.train shares.
@@ -99,6 +100,8 @@ local function scorer(settings, results)
       if type(name) ~= "string" or type(value) ~= "number" then
         local text = "compute_metrics must return numbers by name, and %s is %s"
         errors.raise(text, errors.show(name), errors.show(value))
+      elseif RESERVED[name] then
+        errors.raise("compute_metrics cannot return '%s': the evaluation has its own", name)
       end
       results[name] = value
     end

@@ -27,6 +27,11 @@ function Signals:received()
   return not self.closed and (core.signals())
 end
 
+---Raises "interrupted" if a signal is waiting.
+function Signals:check()
+  self:allow(core.check_interrupt)
+end
+
 ---Calls `work`, which a signal ends with the error "interrupted", as it would with no hold.
 ---@param work function
 ---@param ... any

@@ -175,6 +175,27 @@ describe("a checkpoint", function()
     assert.same(tiny.flat(model, "tensor"), tiny.flat(fresh, "tensor"))
   end)
 
+  -- It was saved after step 4 by the first release. Never write it again: it is what users have.
+  it("of format version 1 goes on as an unbroken run does", function()
+    local options = {
+      eval_data = npp.data.from(tiny.rows(3)),
+      eval_steps = 2,
+      load_best_model_at_end = true,
+      early_stopping_patience = 5,
+      report_to = "tensorboard",
+    }
+    local model <close>, unbroken = runs.model(), shell.scratch()
+    runs.train(merge(options, { model = model, output_dir = unbroken }))
+    local folder, wanted = shell.scratch(), tiny.flat(model, "tensor")
+    options.resume, options.model = fixtures.root .. "checkpoints/version-1/checkpoint-4", model
+    local warnings, problem = resume(folder, options)
+    assert.same({ "" }, { warnings, problem })
+    for _, name in ipairs { "step", "loss", "grad_norm", "learning_rate" } do
+      expect.near(runs.column(runs.log(unbroken), name), runs.column(runs.log(folder), name), 1e-4)
+    end
+    expect.near(wanted, tiny.flat(model, "tensor"), 1e-4)
+  end)
+
   it("refuses another job by name, and changes nothing", function()
     local folder, other_rows = stopped_at(2), tiny.rows(10)
     other_rows[7].input_ids[2] = 0

@@ -1,9 +1,10 @@
--- The loop around the steps. Its numbers are checked against Trainer's in parity_spec.lua.
+-- The loop around the steps. Its numbers are checked against Trainer's in trainer_parity_spec.lua.
 local expect = require "support.expect"
 local files = require "npp.files"
 local fixtures = require "support.fixtures"
 local json = require "npp.json"
 local npp = require "npp"
+local runs = require "support.runs"
 local shell = require "support.shell"
 local tiny = require "support.tiny"
 
@@ -11,6 +12,7 @@ local function train(settings)
   settings.model = settings.model or tiny.adapted("gpt2", { devices = { 0, 1 } })
   settings.data = settings.data or npp.data.from(tiny.rows(10))
   settings.output_dir = settings.output_dir or shell.scratch() .. "/new/folder"
+  settings.disable_tqdm = true
   local summary, metrics = npp.train(settings), {}
   for line in io.lines(settings.output_dir .. "/metrics.jsonl") do
     for name, value in pairs(json.decode(line, "metrics")) do
@@ -111,6 +113,56 @@ describe("npp.train", function()
     assert.equal("metrics.jsonl\n", (shell.run("ls " .. folder)))
   end)
 
+  it("takes a function for a schedule", function()
+    local metrics = train {
+      learning_rate = 0.5,
+      max_steps = 3,
+      warmup_steps = 1,
+      lr_scheduler_type = function(updates, total, warmup)
+        return (updates + warmup) / (total + 1)
+      end,
+    }
+    assert.same({ 0.125, 0.25, 0.375 }, metrics.learning_rate)
+  end)
+
+  it("accepts pasted options that change nothing", function()
+    local pasted = train {
+      optim = "adamw_torch_fused",
+      label_smoothing_factor = 0,
+      dataloader_num_workers = 4,
+      remove_unused_columns = false,
+      gradient_checkpointing_kwargs = { use_reentrant = false },
+      push_to_hub = false,
+      fsdp = {},
+      report_to = {},
+      logging_steps = 10,
+    }
+    assert.same(train({}).loss, pasted.loss)
+  end)
+
+  it("saves only improvements with save_strategy best, and nothing with no", function()
+    local scores = { 3, 1, 2, 0 / 0, 0.5, 0.5 }
+    local summary, folder = runs.train {
+      eval_data = npp.data.from(tiny.rows(2)),
+      eval_steps = 1,
+      save_strategy = "best",
+      metric_for_best_model = "errors",
+      greater_is_better = false,
+      compute_metrics = function()
+        return { errors = table.remove(scores, 1) }
+      end,
+    }
+    assert.same({ "1 2 5", 0.5 }, { runs.checkpoints(folder), summary.best_metric })
+    assert.equal("", runs.checkpoints(select(2, runs.train { save_strategy = "no" })))
+  end)
+
+  it("writes TensorBoard's events on request", function()
+    local logs = shell.scratch()
+    local _, folder = runs.train { report_to = { "tensorboard" }, logging_dir = logs }
+    expect.near(runs.column(runs.log(folder), "loss"), select(2, runs.plotted(logs, "train/loss")))
+    assert.same({}, (runs.plotted(select(2, runs.train {}), "train/loss")))
+  end)
+
   it("computes in the type that bf16 or fp16 asks for", function()
     local _, _, settings = train { bf16 = true, max_steps = 1 }
     assert.equal("bf16", settings.model.dtype)
@@ -124,12 +176,79 @@ describe("npp.train", function()
     ["option 'learning_rate' must be a number, not '2e-4'"] = { learning_rate = "2e-4" },
     ["option 'schedule' cannot be 'gpip'; did you mean 'gpipe'?"] = { schedule = "gpip" },
     ["option 'data' must come from npp.data"] = { data = tiny.rows(2) },
+    ["'optim' cannot be 'paged_adamw_8bit': the optimizer is"] = { optim = "paged_adamw_8bit" },
+    ["'label_smoothing_factor' cannot be 0.1"] = { label_smoothing_factor = 0.1 },
+    ["'neftune_noise_alpha' cannot be 5"] = { neftune_noise_alpha = 5 },
+    ["'packing' cannot be true: it is part of preparing the data"] = { packing = true },
+    ["'lr_scheduler_type' cannot be 'greedy'"] = { lr_scheduler_type = "greedy" },
+    ["takes none, so not 'power'"] = { lr_scheduler_kwargs = { power = 2 } },
+    ["one of 'min_lr' and 'min_lr_rate'"] = { lr_scheduler_type = "cosine_with_min_lr" },
+    ["option 'save_steps' must be an integer, not 2.5"] = { save_steps = 2.5 },
+    ["'eval_strategy' needs 'eval_data'"] = { eval_strategy = "epoch" },
+    ["'load_best_model_at_end' needs evaluations"] = { load_best_model_at_end = true },
+    ["'metric_for_best_model' cannot be 'acuracy'; did you mean 'accuracy'?"] = {
+      eval_data = npp.data.from(tiny.rows(2)),
+      metrics = "accuracy",
+      metric_for_best_model = "acuracy",
+    },
+    ["option 'callbacks' is a list"] = { callbacks = { on_step_end = print } },
+    ["did you mean 'on_step_end'?"] = { callbacks = { { on_step_ends = print } } },
     ["nothing is trainable"] = { model = tiny.load "llama" },
     ["/dev/null/out"] = { output_dir = "/dev/null/out" },
   } do
     it("says: " .. message, function()
       expect.failure(function()
         train(settings)
+      end, message)
+    end)
+  end
+end)
+
+describe("a callback", function()
+  it("hears each event in order, and can evaluate, save, change the rate and stop", function()
+    local heard, listener = {}, {}
+    local names = "train_begin train_end "
+      .. "epoch_begin epoch_end step_begin step_end log evaluate save"
+    for event in names:gmatch "%S+" do
+      listener["on_" .. event] = function(run)
+        heard[#heard + 1] = event .. " " .. run.step
+      end
+    end
+    local steering = {
+      on_step_end = function(run, figures)
+        run.should_evaluate, run.should_save = figures.step == 1, figures.step == 1
+        run.should_training_stop = run.epoch > 1
+      end,
+      on_evaluate = function(run, metrics)
+        run.learning_rate = metrics.loss > 0 and 0.5 or nil
+      end,
+    }
+    local summary, folder = runs.train {
+      batch_size = 5,
+      lr_scheduler_type = "constant",
+      eval_data = npp.data.from(tiny.rows(2)),
+      callbacks = { steering, listener },
+    }
+    assert.equal(
+      "train_begin 0, epoch_begin 0, step_begin 0, step_end 1, log 1, evaluate 1, save 1, "
+        .. "step_begin 1, step_end 2, log 2, epoch_end 2, epoch_begin 2, "
+        .. "step_begin 2, step_end 3, log 3, save 3, evaluate 3, train_end 3",
+      table.concat(heard, ", ")
+    )
+    assert.same({ 3, "1 3" }, { summary.steps, runs.checkpoints(folder) })
+    assert.same({ 0.01, 0.5, 0.5 }, runs.column(runs.log(folder), "learning_rate"))
+  end)
+
+  for code, message in pairs {
+    ["run.should_stop = true"] = "a callback cannot set 'should_stop'",
+    ["print(run.stepp)"] = "did you mean 'step'?",
+    ["run.optimizer.learning_rate = 1"] = "set run.learning_rate",
+    ["run.should_evaluate = true"] = "needs the option 'eval_data'",
+    ["run.state.model = run.model"] = "run.state.model cannot be saved",
+  } do
+    it("is told of the slip in: " .. code, function()
+      expect.failure(function()
+        runs.train { callbacks = { { on_train_begin = load("local run = ... " .. code) } } }
       end, message)
     end)
   end

@@ -1,6 +1,8 @@
 -- Generation for evaluation. A row's prompt is its ids before the first target, and its reference
 -- is the run of targets that starts there: the completion, or the assistant's first turn.
+local chat = require "npp.chat"
 local errors = require "npp.errors"
+local generation_settings = require "npp.generation.settings"
 local micro_batches = require "npp.pipeline.micro_batches"
 
 local answers = {}
@@ -25,6 +27,16 @@ local function split(model, batch)
   return prompts, references
 end
 
+---A chat's answer ends with the template's marker, which need not be an EOS. A template that
+---cannot be rendered has made none of the rows, and so has no say.
+---@param tokenizer npp.Tokenizer
+---@return integer? id
+local function end_of_turn(tokenizer)
+  local renders, id = pcall(chat.end_token, tokenizer)
+  errors.check(id ~= "interrupted", id)
+  return renders and id or nil
+end
+
 ---The options for model:generate. Unless `given` says otherwise, it is greedy, so that figures can
 ---be compared between evaluations, and has room for the longest reference.
 ---@param caller string
@@ -38,11 +50,13 @@ function answers.settings(caller, model, data, given)
   for name, value in pairs(given or {}) do
     settings[name] = value
   end
-  if (settings.num_return_sequences or 1) ~= 1 then
-    errors.raise("%s: option 'generation_config': 'num_return_sequences' must be 1", caller)
+  settings.return_full_text, settings.details, settings.num_return_sequences = false, false, 1
+  local checked = generation_settings.read(caller .. ": generation_config", model, settings)
+  if not checked.has_own_stops then
+    settings.eos_token_id = errors.names(checked.stops)
+    settings.eos_token_id[#settings.eos_token_id + 1] = end_of_turn(model.tokenizer)
   end
-  settings.return_full_text = false
-  if not settings.max_new_tokens then
+  if not settings.max_new_tokens and not settings.max_length then
     settings.max_new_tokens = 1
     for batch in data:batches(256) do
       for _, reference in ipairs(select(2, split(model, batch))) do
@@ -59,10 +73,7 @@ end
 ---@return table<string, any[]> lists what compute_metrics is given
 function answers.generate(model, batch, settings)
   local prompts, references = split(model, batch)
-  local generated = {}
-  for i, prompt in ipairs(prompts) do
-    generated[i] = model:generate(prompt, settings)
-  end
+  local generated = prompts[1] and model:generate(prompts, settings) or {}
   local function decoded(lists)
     local texts = {}
     for i, ids in ipairs(lists) do

@@ -23,18 +23,16 @@ local COUNTERS = { "updates", "skipped", "skips_in_a_row" }
 local ADAPTER_FIELDS = { "r", "lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout" }
 local PROBED_VALUES = 4
 
+-- One table serves both calls, so loading takes `state` and `write`, and has no use for them.
 local LOAD = {
   model = { "table", required = true },
   optimizer = { "table" },
   pipeline = { "table" },
   fixed = { "table" },
-}
-local SAVE = options.join(LOAD, {
-  optimizer = { "table", required = true },
-  pipeline = { "table", required = true },
   state = { "table", default = {} },
   write = { "function" },
-})
+}
+local SAVE = options.join(LOAD, { optimizer = LOAD.model, pipeline = LOAD.model })
 
 ---@param value any
 ---@param kind string

@@ -32,6 +32,13 @@ function RunFolder.open(path)
     lock:close()
     errors.raise("npp.train: another run is writing to %s; give each its own output_dir", path)
   end
+  core.sync_path(store.parent(path)) -- the folder's own name; its parent may not be readable
+  for _, name in ipairs(files.list(path)) do
+    local whole = name:match "^(.*)%.%d+%.partial$"
+    if whole == Log.FILES.train or whole == Log.FILES.eval then
+      files.remove(path .. "/" .. name) -- a log that a killed run was writing anew
+    end
+  end
   return setmetatable({ path = path, lock = lock }, RunFolder)
 end
 

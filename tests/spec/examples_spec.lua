@@ -1,0 +1,94 @@
+-- The scripts that users start from, each on a tiny model. scripts/train.lua is in cli_spec.lua.
+local files = require "npp.files"
+local json = require "npp.json"
+local npp = require "npp"
+local runs = require "support.runs"
+local shapes = require "npp.bench.shapes"
+local shell = require "support.shell"
+local tiny = require "support.tiny"
+
+local function run(...)
+  local output, status = shell.run(shell.npplua .. " " .. table.concat({ ... }, " "))
+  assert.equal(0, status, output)
+  return output
+end
+
+local function lines_of(count, record)
+  local lines = {}
+  for i = 1, count do
+    lines[i] = json.encode(record(i)) .. "\n"
+  end
+  return tiny.file("data.jsonl", table.concat(lines))
+end
+
+describe("the example", function()
+  it("quotes.lua trains OPT in 8 bits, and generates", function()
+    local model, folder = shell.scratch(), shell.scratch()
+    files.copy("tests/fixtures/tokenizers/opt", model)
+    shapes.write(model, {
+      model_type = "opt",
+      vocab_size = 512,
+      hidden_size = 32,
+      word_embed_proj_dim = 16,
+      do_layer_norm_before = false,
+      ffn_dim = 64,
+      num_hidden_layers = 2,
+      num_attention_heads = 2,
+    })
+    local data = lines_of(40, function(i)
+      return {
+        quote = ("“%d things are certain.”"):format(i),
+        author = "Anon",
+        tags = { "life" },
+      }
+    end)
+    local output = run("scripts/quotes.lua", model, data, folder)
+    assert.matches("model.decoder.layers.*\nTwo things are infinite.", output)
+    assert.same({ 0, 1e-4, 2e-4 }, runs.column(runs.log(folder), "learning_rate"))
+    local reloaded <close> = npp.load(model):load_adapter(folder, { trainable = true })
+    assert.equal(8, #reloaded:trainable())
+  end)
+
+  it("chat.lua learns the assistant's turns, and has nothing left to do when run again", function()
+    local model, folder = tiny.with_tokenizer(), shell.scratch()
+    files.write(
+      model .. "/chat_template.jinja",
+      "{% for m in messages %}{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}"
+        .. "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    local data = lines_of(18, function(i)
+      local question = { role = "user", content = ("Is %d a number?"):format(i) }
+      return { messages = { question, { role = "assistant", content = "Yes, it is." } } }
+    end)
+    local output = run("scripts/chat.lua", data, model, folder)
+    local closing = assert(output:match "checkpoint%-6: held%-out loss [%d.]+, accuracy .*", output)
+    local evaluations = runs.log(folder, "evaluations.jsonl")
+    assert(evaluations[6].loss < evaluations[1].loss)
+    assert.matches(closing, run("scripts/chat.lua", data, model, folder), 1, true)
+    assert.same(evaluations, runs.log(folder, "evaluations.jsonl"))
+  end)
+
+  it("loop.lua resumes to the bytes of an unbroken run", function()
+    local model, whole, broken = tiny.with_tokenizer(), shell.scratch(), shell.scratch()
+    local data = lines_of(20, function(i)
+      return { text = ("The river is %d feet deep."):format(i) }
+    end)
+    local unbroken = run("scripts/loop.lua", data, model, whole)
+    assert.matches("step 6: loss", unbroken)
+    local signalling = [[
+      local print = print
+      function _G.print(line)
+        print(line)
+        io.popen(line:find "^step 2" and "kill -INT $PPID" or "true"):close()
+      end]]
+    local command = "%s -e %s scripts/loop.lua %s %s %s"
+    local first, status =
+      shell.run(command:format(shell.npplua, shell.quote(signalling), data, model, broken))
+    assert.same({ 130, "2" }, { status, runs.checkpoints(broken) }, first)
+    assert.equal(
+      unbroken,
+      first:match "^(.*\n)npplua" .. run("scripts/loop.lua", data, model, broken)
+    )
+    assert(runs.adapter(whole) == runs.adapter(broken))
+  end)
+end)

@@ -84,6 +84,7 @@ describe("a Jinja template", function()
     [LOOP .. "{{ 'a' * 1000 }}{% endfor %}"] = "longer than 16 MiB",
     [BIG .. LOOP .. "{% set n.l = [n.l, s ~ i] %}{% endfor %}"] = "steps",
     [BIG .. "{{ s[:4000000] ~ 'b' in s }}"] = "steps",
+    [BIG .. "{% set d, k = {s: 1}, s ~ '' %}" .. LOOP .. "{{ d[k] }}{% endfor %}"] = "steps",
     [BIG .. "{{ ([s] * 9) | join }}"] = "longer than 16 MiB",
     [BIG .. "{{ 'abc'.replace('', s) }}"] = "longer than 16 MiB",
     ["{{ 'a' * 9999999999999 }}"] = "longer than 16 MiB",
@@ -104,6 +105,7 @@ describe("a Jinja template", function()
     } do
       refuses(source, "nested deeper than 200 levels")
     end
+    refuses("{{ " .. ("a"):rep(257) .. " }}", "longer than 256 bytes")
     refuses(("a"):rep(1 << 20) .. "a", "longer than 1 MiB")
   end)
 

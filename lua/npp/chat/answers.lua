@@ -5,6 +5,7 @@ local errors = require "npp.errors"
 local strings = require "npp.jinja.text"
 
 local PROBE = Renderer.PROBE
+local LONGEST_HEADER = 1024 -- bytes; comparing it with a turn takes the square of that
 
 local answers = {}
 
@@ -39,7 +40,7 @@ local function header_of(renderer, messages)
     text, spans = renderer:render_with(opening, { #opening + 1 }, PROBE)
     header = spans[1] and text:match("^(.-)" .. PROBE, spans[#spans].first) or ""
   end
-  return strings.strip(header, nil, "left")
+  return strings.strip(#header <= LONGEST_HEADER and header or "", nil, "left")
 end
 
 ---@param turn string

@@ -247,7 +247,7 @@ end
 filters.unique = define("value case_sensitive attribute", function(value, case, path)
   local items, seen, kept = values.items(value), values.dict(), {}
   for i, key in ipairs(keys_of(items, path, case)) do
-    if seen.map[key] == nil then
+    if seen.map[values.key(key)] == nil then
       values.put(seen, key, true)
       kept[#kept + 1] = items[i]
     end

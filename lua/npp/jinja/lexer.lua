@@ -119,6 +119,9 @@ function Lexer:read_tag(closer)
       self:read_number()
     elseif source:find("^[A-Za-z_]", at) then
       local name = source:match("^[A-Za-z_%d]+", at)
+      if #name > limits.NAME_BYTES then
+        limits.fail("a name is longer than %d bytes", limits.NAME_BYTES)
+      end
       self:add("name", name, at + #name)
     else
       local symbol = source:match("^[=!<>]=", at)

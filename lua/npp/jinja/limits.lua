@@ -6,6 +6,7 @@ local errors = require "npp.errors"
 local limits = {
   SOURCE_BYTES = 1 << 20,
   TEXT_BYTES = 16 << 20, -- of the output, and of any one string
+  NAME_BYTES = 256,
   DEPTH = 200, -- of syntax, and of values
   CALL_DEPTH = 64,
   RANGE = 100000,

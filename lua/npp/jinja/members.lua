@@ -213,7 +213,7 @@ end)
 local Dict = {}
 
 Dict.get = define("self key default", function(dict, key, default)
-  return calls.otherwise(dict.map[values.unmarked(key)], calls.otherwise(default, values.NONE))
+  return calls.otherwise(dict.map[values.key(key)], calls.otherwise(default, values.NONE))
 end)
 
 for name, index in pairs { keys = 1, values = 2, items = false } do
@@ -327,7 +327,7 @@ end
 ---@param key any
 ---@return any value
 function members.item(object, key)
-  key = values.unmarked(key)
+  key = values.key(key)
   local kind, index, value = values.kind(object), values.number(key), nil
   if kind == "dict" then
     value = object.map[key]

@@ -23,10 +23,7 @@ end
 local function equal(a, b, depth)
   a, b = values.number(a) or unmarked(a), values.number(b) or unmarked(b)
   if type(a) ~= "table" or type(b) ~= "table" or a == b then
-    if type(a) == "string" and #a > 256 then
-      limits.text(#a // 8)
-    end
-    return a == b
+    return values.key(a) == b
   end
   local kind = kind_of(a)
   if
@@ -39,7 +36,7 @@ local function equal(a, b, depth)
   for i, item in ipairs(items) do
     local left, right = item, b[i]
     if kind == "dict" then
-      left, right = a.map[item], b.map[item]
+      left, right = a.map[item], b.map[values.key(item)]
     end
     if not equal(left, right, depth) then
       return false
@@ -88,7 +85,7 @@ operators[">="] = function(a, b)
 end
 
 operators["in"] = function(item, container)
-  item, container = unmarked(item), unmarked(container)
+  item, container = values.key(item), unmarked(container)
   if type(container) == "string" then
     return text.find(container, values.expect(item, "string")) ~= nil
   elseif kind_of(container) == "dict" then

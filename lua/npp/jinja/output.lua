@@ -58,6 +58,7 @@ end
 function Output:note(position, count, subject)
   if self.position > position then
     local span = { first = position + 1, last = self.position, subject = subject }
+    limits.spend(4)
     if self.is_inner then
       limits.text(self.position - position)
       span.text = table.concat(self, "", count + 1)

@@ -12,6 +12,7 @@ local values = require "npp.jinja.values"
 ---@field tokens npp.jinja.Token[]
 ---@field at integer
 ---@field depth integer
+---@field last_use table<string, integer> where each variable was last read
 ---@field in_loop? boolean
 ---@field in_condition? boolean
 ---@field has_generation? boolean
@@ -27,7 +28,7 @@ local ARITHMETIC = { { "+", "-" }, { "~" }, { "*", "/", "//", "%" }, { "**" } }
 ---@param tokens npp.jinja.Token[]
 ---@return npp.jinja.Parser
 function Parser.new(tokens)
-  return setmetatable({ tokens = tokens, at = 1, depth = 0 }, Parser)
+  return setmetatable({ tokens = tokens, at = 1, depth = 0, last_use = {} }, Parser)
 end
 
 ---@param word string a name or a symbol
@@ -126,6 +127,7 @@ end
 function Parser:primary()
   local token = self.tokens[self.at]
   if token.type == "name" then
+    self.last_use[token.value] = self.at
     local constant = CONSTANTS[self:next().value]
     return constant == nil and { kind = "name", name = token.value }
       or { kind = "constant", value = constant }

@@ -312,7 +312,7 @@ end
 ---@field name string
 ---@field parameters string[]
 ---@field defaults table<string, npp.jinja.Expression>
----@field uses table<string, boolean> the names in its body
+---@field uses table<string, boolean> whether its body reads `varargs`, and `kwargs`
 
 ---@param macro npp.jinja.Macro
 ---@param scope npp.jinja.Scope new, for one call
@@ -362,8 +362,8 @@ function TAGS.macro(parser)
   end)
   local first = parser.at
   local body = body_of(parser, { "endmacro" })
-  for i = first, parser.at do
-    macro.uses[parser.tokens[i].type == "name" and parser.tokens[i].value] = true
+  for _, name in ipairs { "varargs", "kwargs" } do
+    macro.uses[name] = (parser.last_use[name] or 0) > first
   end
   return function(scope, output)
     local rendering = output.rendering

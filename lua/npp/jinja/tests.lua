@@ -72,6 +72,7 @@ tests.divisibleby = against(function(value, divisor)
 end)
 
 tests.sameas = against(function(value, other)
+  values.key(value)
   return value == other and math.type(value) == math.type(other)
 end)
 

@@ -24,6 +24,7 @@ end
 ---@param fields table
 ---@return table
 local function new(kind, fields)
+  limits.spend(kind == "dict" and 3 or 1)
   return setmetatable(fields, KINDS[kind])
 end
 values.new = new
@@ -54,6 +55,17 @@ local function unmarked(value)
 end
 values.unmarked = unmarked
 
+---Pays for looking it up, which compares a long string byte by byte.
+---@param value any
+---@return any key
+function values.key(value)
+  value = unmarked(value)
+  if type(value) == "string" and #value > 256 then
+    limits.text(#value // 8)
+  end
+  return value
+end
+
 ---@class npp.jinja.Dict
 ---@field keys any[] in the order of insertion
 ---@field map table
@@ -67,7 +79,7 @@ end
 ---@param key any
 ---@param value any
 function values.put(dict, key, value)
-  key = unmarked(key)
+  key = values.key(key)
   if type(key) == "table" and key ~= NONE or key ~= key then
     limits.fail("%s cannot be a key", values.describe(key))
   elseif dict.map[key] == nil then

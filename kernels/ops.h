@@ -42,7 +42,8 @@ typedef enum {
     NPP_OP_COLUMNS,
     /* (dy, addend?*) -> dx: dy in the columns from attrs.offset on, zero in the others. */
     NPP_OP_COLUMNS_BACK,
-    /* (table, index, addend?*) -> y[i] = table[index[i]]; zeros where the index is out of range. */
+    /* (table, index, addend?*, back?) -> y[i] = table[index[i]]; zeros where the index is out of
+     * range. No kernel reads `back`: it stands for `index` in the table's gradient. */
     NPP_OP_GATHER,
     /* (x, index, addend?*) -> y[j] = the sum of those x[i] whose index[i] is j. */
     NPP_OP_SCATTER_ADD,
@@ -84,12 +85,15 @@ typedef enum {
      * respect to h[t]. Both are zero where the target is out of range. The logits exist only in
      * chunks, in a workspace whose size does not grow with T * V. */
     NPP_OP_TOKEN_LOGPROBS,
-    /* (logits [T, V], targets) -> logprob f32 [T], as above. */
-    NPP_OP_PICK_LOGPROBS,
-    /* (dlogprob f32 [T], logits*, targets) -> dlogits. */
-    NPP_OP_PICK_LOGPROBS_BACK,
+    /* (logits [T, C], targets) -> y f32 [T, 2]: the logit in column targets[t] - attrs.offset, or
+     * zero if there is no such column; and the row's log-sum-exp. */
+    NPP_OP_PICK_LOGITS,
+    /* (dy f32 [T, 2], logits*, targets) -> dlogits. */
+    NPP_OP_PICK_LOGITS_BACK,
     /* (x f32, addend?* f32) -> y f32 [1] = the sum of the squares. */
     NPP_OP_SUM_SQUARES,
+    /* (w [N, K]) -> y f32 [N] = the sum of the squares of each row. w may be quantized. */
+    NPP_OP_ROW_SQUARES,
     /* (hyper f32 [NPP_ADAMW_COUNT]) -> weight, gradient, mean, variance: all f32, updated in place.
      *   g = gradient * GRADIENT_SCALE, and gradient is left zero
      *   mean += (g - mean) * BETA1_COMPLEMENT;  variance += (g * g - variance) * BETA2_COMPLEMENT

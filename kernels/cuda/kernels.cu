@@ -57,12 +57,14 @@ static void run_op(Call &call) {
         return op_attention_back(call);
     case NPP_OP_TOKEN_LOGPROBS:
         return op_token_logprobs(call);
-    case NPP_OP_PICK_LOGPROBS:
-        return op_pick_logprobs(call);
-    case NPP_OP_PICK_LOGPROBS_BACK:
-        return op_pick_logprobs_back(call);
+    case NPP_OP_PICK_LOGITS:
+        return op_pick_logits(call);
+    case NPP_OP_PICK_LOGITS_BACK:
+        return op_pick_logits_back(call);
     case NPP_OP_SUM_SQUARES:
         return op_sum_squares(call);
+    case NPP_OP_ROW_SQUARES:
+        return op_row_squares(call);
     case NPP_OP_ADAMW:
         return op_adamw(call);
     case NPP_OP_COUNT:

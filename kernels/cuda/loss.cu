@@ -147,12 +147,13 @@ void walk_vocabulary(Call &call, int64_t first_token, int64_t tokens) {
 /* Forward, or backward if there is a `dlogits`. */
 struct Pick {
     Matrix logits, dlogits;
-    float *logprobs; /* or their gradients */
+    float *pairs; /* or their gradients */
     const int32_t *targets;
+    int32_t first_word;
 
     template <int W> NPP_DEVICE void at(const Team &team) const {
-        int32_t target = targets[team.row];
-        bool counts = target >= 0 && target < logits.cols;
+        int64_t target = (int64_t)targets[team.row] - first_word;
+        float *pair = pairs + 2 * team.row;
         float maximum = -FLT_MAX, sum = 0;
         team.columns<W>([&](int64_t col) {
             Values<W> values = read<W>(logits, team.row, col);
@@ -169,19 +170,20 @@ struct Pick {
         });
         sum = team.sum(sum);
         if (!dlogits.present) {
-            if (team.leads())
-                logprobs[team.row] =
-                    counts ? read<1>(logits, team.row, target).at[0] - maximum - logf(sum) : 0;
+            if (team.leads()) {
+                bool is_here = target >= 0 && target < logits.cols;
+                pair[0] = is_here ? read<1>(logits, team.row, target).at[0] : 0;
+                pair[1] = maximum + logf(sum);
+            }
             return;
         }
-        float upstream = logprobs[team.row], share = 1 / sum;
+        float chosen = pair[0], share = pair[1] / sum;
         team.columns<W>([&](int64_t col) {
             Values<W> values = read<W>(logits, team.row, col);
 #pragma unroll
-            for (int i = 0; i < W; i++) {
-                float probability = fast_exp2((values.at[i] - maximum) * LOG2_E) * share;
-                values.at[i] = counts ? ((col + i == target ? 1 : 0) - probability) * upstream : 0;
-            }
+            for (int i = 0; i < W; i++)
+                values.at[i] = (col + i == target ? chosen : 0) +
+                               fast_exp2((values.at[i] - maximum) * LOG2_E) * share;
             write(dlogits, team.row, col, values);
         });
     }
@@ -205,12 +207,12 @@ void op_token_logprobs(Call &call) {
     }
 }
 
-void op_pick_logprobs(Call &call) {
-    Pick{call.in(0), {}, (float *)call.out(0).data, (const int32_t *)call.in(1).data}.issue(call);
+void op_pick_logits(Call &call) {
+    Pick{call.in(0), {}, (float *)call.out(0).data, (const int32_t *)call.in(1).data, call.op.attrs.offset}.issue(call);
 }
 
-void op_pick_logprobs_back(Call &call) {
-    Pick{call.in(1), call.out(0), (float *)call.in(0).data, (const int32_t *)call.in(2).data}.issue(
+void op_pick_logits_back(Call &call) {
+    Pick{call.in(1), call.out(0), (float *)call.in(0).data, (const int32_t *)call.in(2).data, call.op.attrs.offset}.issue(
         call);
 }
 

@@ -35,6 +35,14 @@ struct Packed {
         return npp_nested_value(nested_map[(uint8_t)scales[index]],
                                 nested_scales[index / NPP_NESTED_BLOCK], *nested_offset);
     }
+
+    NPP_DEVICE float value(int64_t row, int64_t col) const {
+        int64_t index = row * cols + col;
+        if (dtype == NPP_INT8)
+            return npp_int8_value((int8_t)codes[index], scale(row));
+        int code = codes[index / 2] >> (index % 2 ? 0 : 4) & 15;
+        return npp_4bit_values(dtype)[code] * scale(index / NPP_QUANT_BLOCK);
+    }
 };
 
 NPP_DEVICE float team_absmax(const Team &team, float absmax) {
@@ -140,15 +148,25 @@ struct WidenValue {
     Packed w;
 
     template <int W> NPP_DEVICE void at(int64_t row, int64_t col) const {
-        int64_t index = row * w.cols + col;
-        float value;
-        if (w.dtype == NPP_INT8) {
-            value = npp_int8_value((int8_t)w.codes[index], w.scale(row));
-        } else {
-            int code = w.codes[index / 2] >> (index % 2 ? 0 : 4) & 15;
-            value = npp_4bit_values(w.dtype)[code] * w.scale(index / NPP_QUANT_BLOCK);
-        }
-        write<1>(y, row, col, {value});
+        write<1>(y, row, col, {w.value(row, col)});
+    }
+};
+
+/* A team for each row of `floats`, or of `packed` if that is absent. */
+struct RowSquares {
+    float *sums;
+    Matrix floats;
+    Packed packed;
+
+    template <int W> NPP_DEVICE void at(const Team &team) const {
+        float sum = 0;
+        team.columns<1>([&](int64_t col) {
+            float value = floats.present ? read<1>(floats, team.row, col).at[0] : packed.value(team.row, col);
+            sum += value * value;
+        });
+        sum = team.sum(sum);
+        if (team.leads())
+            sums[team.row] = sum;
     }
 };
 
@@ -289,6 +307,13 @@ template <bool INT8, int TOKENS> struct FewTokens : Kernel {
 };
 
 } // namespace
+
+void op_row_squares(Call &call) {
+    Matrix w = call.in(0);
+    auto *sums = (float *)call.out(0).data;
+    RowSquares body = npp_dtype_is_quantized(w.dtype) ? RowSquares{sums, {}, Packed::of(w)} : RowSquares{sums, w, {}};
+    each_row<1>(call, body, w.rows, w.cols);
+}
 
 void op_quantize(Call &call) {
     Matrix x = call.in(0), out = call.out(0);

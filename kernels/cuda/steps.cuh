@@ -42,6 +42,7 @@ void sum_rows(Call &call, Matrix y, Matrix x, Matrix addend);
 
 /* quant.cu */
 void op_quantize(Call &call);
+void op_row_squares(Call &call);
 void dequantize(Call &call, Matrix y, Matrix quantized);
 /* y = scale * x w' + addend, straight from the codes of w. For few tokens. */
 bool suits_quantized_product(Matrix x, Matrix w);
@@ -88,8 +89,8 @@ void op_attention_back(Call &call);
 
 /* loss.cu */
 void op_token_logprobs(Call &call);
-void op_pick_logprobs(Call &call);
-void op_pick_logprobs_back(Call &call);
+void op_pick_logits(Call &call);
+void op_pick_logits_back(Call &call);
 
 } // namespace npp
 

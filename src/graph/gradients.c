@@ -258,7 +258,7 @@ static void differentiate_node(Pass *pass, NppId dy) {
         derive(pass, 0, NPP_OP_COLUMNS_BACK, dy, 0, 0);
         break;
     case NPP_OP_GATHER:
-        derive(pass, 0, NPP_OP_SCATTER_ADD, dy, operand(pass, 1), 0);
+        derive(pass, 0, NPP_OP_SCATTER_ADD, dy, operand(pass, node->in[3] ? 3 : 1), 0);
         break;
     case NPP_OP_SCATTER_ADD:
         derive(pass, 0, NPP_OP_GATHER, dy, operand(pass, 1), 0);
@@ -286,8 +286,8 @@ static void differentiate_node(Pass *pass, NppId dy) {
     case NPP_OP_TOKEN_LOGPROBS:
         token_logprobs(pass, dy);
         break;
-    case NPP_OP_PICK_LOGPROBS:
-        derive(pass, 0, NPP_OP_PICK_LOGPROBS_BACK, dy, operand(pass, 0), operand(pass, 1));
+    case NPP_OP_PICK_LOGITS:
+        derive(pass, 0, NPP_OP_PICK_LOGITS_BACK, dy, operand(pass, 0), operand(pass, 1));
         break;
     default:
         for (int i = 0; i < NPP_MAX_INPUTS; i++) {

@@ -175,6 +175,7 @@ static bool gather(NppCall *call, NppError *error) {
     const NppType *table = call->in[0];
     const NppType *index = call->in[1];
     REQUIRE(table->rank == 2 && index->rank == 1, "it takes a matrix and a vector of indices");
+    REQUIRE(is_like(call->in[3], *index), "both vectors of indices must have one length");
     return give(call, matrix(table->dtype, index->dims[0], table->dims[1]), error);
 }
 
@@ -311,14 +312,20 @@ static bool token_logprobs(NppCall *call, NppError *error) {
     return give_exactly(call, per_row(h, NPP_F32)) && (!call->slope || give(call, *h, error));
 }
 
-static bool pick_logprobs(NppCall *call, NppError *error) {
-    bool back = call->op == NPP_OP_PICK_LOGPROBS_BACK;
+static bool pick_logits(NppCall *call, NppError *error) {
+    bool back = call->op == NPP_OP_PICK_LOGITS_BACK;
     const NppType *logits = call->in[back];
-    NppType each = per_row(logits, NPP_F32);
-    REQUIRE(logits->rank == 2 && logits->dims[1].size > 0 && is_like(call->in[back + 1], each) &&
-                (!back || is_like(call->in[0], each)),
+    NppType pairs = matrix(NPP_F32, logits->dims[0], fixed(2));
+    REQUIRE(logits->rank == 2 && logits->dims[1].size > 0 && call->attrs.offset >= 0 &&
+                is_like(call->in[back + 1], per_row(logits, NPP_I32)) &&
+                (!back || is_like(call->in[0], pairs)),
             "it takes a matrix and one target for each row");
-    return give_exactly(call, back ? *logits : each);
+    return give_exactly(call, back ? *logits : pairs);
+}
+
+static bool row_squares(NppCall *call, NppError *error) {
+    REQUIRE(is_fixed_matrix(call->in[0]), "it takes a matrix of a fixed size");
+    return give_exactly(call, per_row(call->in[0], NPP_F32));
 }
 
 static bool sum_squares(NppCall *call, NppError *error) {
@@ -350,7 +357,7 @@ const NppRule npp_rules[NPP_RULE_COUNT] = {
     [NPP_OP_ARGMAX] = {"argmax", "f", argmax},
     [NPP_OP_COLUMNS] = {"columns", "f", columns},
     [NPP_OP_COLUMNS_BACK] = {"columns_back", "f f?+*", columns},
-    [NPP_OP_GATHER] = {"gather", "f i f?+*", gather},
+    [NPP_OP_GATHER] = {"gather", "f i f?+* i?", gather},
     [NPP_OP_SCATTER_ADD] = {"scatter_add", "f i f?+*", scatter},
     [NPP_OP_SCATTER] = {"scatter", "f i", scatter},
     [NPP_OP_DROPOUT] = {"dropout", "f i f?+*", dropout},
@@ -364,9 +371,10 @@ const NppRule npp_rules[NPP_RULE_COUNT] = {
     [NPP_OP_ATTENTION] = {"attention", "f f f i i?", attention},
     [NPP_OP_ATTENTION_BACK] = {"attention_back", "f f f f f F i i?", attention_back},
     [NPP_OP_TOKEN_LOGPROBS] = {"token_logprobs", "f f f? i", token_logprobs},
-    [NPP_OP_PICK_LOGPROBS] = {"pick_logprobs", "f i", pick_logprobs},
-    [NPP_OP_PICK_LOGPROBS_BACK] = {"pick_logprobs_back", "F f* i", pick_logprobs},
+    [NPP_OP_PICK_LOGITS] = {"pick_logits", "f i", pick_logits},
+    [NPP_OP_PICK_LOGITS_BACK] = {"pick_logits_back", "F f* i", pick_logits},
     [NPP_OP_SUM_SQUARES] = {"sum_squares", "F F?+*", sum_squares},
+    [NPP_OP_ROW_SQUARES] = {"row_squares", "w", row_squares},
     [NPP_OP_ADAMW] = {"adamw", "F", adamw},
     [NPP_OP_RESHAPE] = {"reshape", "n", reshape},
 };

@@ -137,7 +137,7 @@ describe("the gradient of", function()
     fixed(floats { 5 }),
     targets
   )
-  check_op("pick_logprobs", "pick_logprobs", {}, y, targets)
+  check_op("pick_logits", "pick_logits", {}, y, targets)
 
   check("a value that is used several times", function(x, row)
     local shared = (x * row):tanh()

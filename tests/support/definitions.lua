@@ -402,19 +402,30 @@ function ops.token_logprobs(attrs, h, w, bias, targets)
   return logprob, attrs.slope and slope or nil
 end
 
-function ops.pick_logprobs(_, logits, targets)
-  return build({ logits.rows }, "f32", function(_, row)
-    return (pick(row_of(logits, row), targets[row + 1]))
+function ops.pick_logits(attrs, logits, targets)
+  return build({ logits.rows, 2 }, "f32", function(row, col)
+    local values = row_of(logits, row)
+    return col == 1 and softmax(values) or values[targets[row + 1] - (attrs.offset or 0) + 1] or 0
   end)
 end
 
-function ops.pick_logprobs_back(attrs, dlogprob, logits, targets)
+function ops.pick_logits_back(attrs, dy, logits, targets)
   local dlogits = start_from(nil, logits.shape, attrs.dtype)
   for row = 0, logits.rows - 1 do
-    local _, slope = pick(row_of(logits, row), targets[row + 1])
-    accumulate(dlogits, row * logits.cols + 1, dlogprob[row + 1], slope, 1, logits.cols)
+    local shares, target = row_of(logits, row), targets[row + 1] - (attrs.offset or 0)
+    softmax(shares)
+    for i, share in ipairs(shares) do
+      local chosen = i == target + 1 and dy[2 * row + 1] or 0
+      dlogits[row * logits.cols + i] = chosen + share * dy[2 * row + 2]
+    end
   end
   return dlogits
+end
+
+function ops.row_squares(_, w)
+  return build({ w.rows }, "f32", function(_, row)
+    return dot(w, row * w.cols + 1, 1, w, row * w.cols + 1, 1, w.cols)
+  end)
 end
 
 function ops.sum_squares(_, x, addend)

@@ -26,41 +26,40 @@ static float log_probability(Softmax softmax, float logit) {
     return logit - softmax.max - logf(softmax.sum);
 }
 
-static void pick_row(const NppLaunch *launch, int64_t row) {
-    const NppView *logits = &launch->in[0];
-    int32_t target = int_at(&launch->in[1], row);
-    float *logprobs = launch->out[0].data;
-    logprobs[row] = 0;
-    if (is_token(target, logits->cols)) {
-        logprobs[row] =
-            log_probability(softmax_of_row(logits, row), scalar_read(row_of(logits, row), target));
-    }
+/* The column of a row's target; -1 if it has none. */
+static int32_t target_column(const NppLaunch *launch, int logits, int64_t row) {
+    int64_t column = (int64_t)int_at(&launch->in[logits + 1], row) - launch->attrs.offset;
+    return is_token(column, launch->in[logits].cols) ? (int32_t)column : -1;
 }
 
-KERNEL(pick_logprobs) {
+static void pick_row(const NppLaunch *launch, int64_t row) {
+    const NppView *logits = &launch->in[0];
+    int32_t target = target_column(launch, 0, row);
+    Softmax softmax = softmax_of_row(logits, row);
+    float *pair = (float *)launch->out[0].data + 2 * row;
+    pair[0] = target < 0 ? 0 : scalar_read(row_of(logits, row), target);
+    pair[1] = softmax.max + logf(softmax.sum);
+}
+
+KERNEL(pick_logits) {
     npp_each_row(launch, cpu, &launch->in[0], pick_row);
 }
 
 static void pick_back_row(const NppLaunch *launch, int64_t row) {
     const NppView *logits = &launch->in[1];
-    int32_t target = int_at(&launch->in[2], row);
+    int32_t target = target_column(launch, 1, row);
     int64_t cols = logits->cols;
     Cursor from = row_of(logits, row), to = row_of(&launch->out[0], row);
-    if (!is_token(target, cols)) {
-        memset(to.data, 0, (size_t)(cols * element_bytes(to.dtype)));
-        return;
-    }
-    float gradient = ((const float *)launch->in[0].data)[row];
+    const float *pair = (const float *)launch->in[0].data + 2 * row;
     Softmax softmax = softmax_of_row(logits, row);
-    float inverse = 1 / softmax.sum;
+    float share = pair[1] / softmax.sum;
     for (int64_t c = 0; c < cols; c += LANES) {
-        Vec probability = vec_exp(vec_read(from, c, cols) - softmax.max) * inverse;
-        Vec chosen = vec_select(vec_lanes() + (int32_t)c == target, vec_splat(1), vec_zero());
-        vec_write(to, c, cols, (chosen - probability) * gradient);
+        Vec chosen = vec_select(vec_lanes() + (int32_t)c == target, vec_splat(pair[0]), vec_zero());
+        vec_write(to, c, cols, chosen + vec_exp(vec_read(from, c, cols) - softmax.max) * share);
     }
 }
 
-KERNEL(pick_logprobs_back) {
+KERNEL(pick_logits_back) {
     npp_each_row(launch, cpu, &launch->in[1], pick_back_row);
 }
 

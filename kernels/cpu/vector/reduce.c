@@ -1,6 +1,7 @@
 /* Sums and maxima. The order of a sum depends on its shape alone, never on the number of threads.
  */
 #include "launch.h"
+#include "matrix.h"
 
 enum { MAX_PARTS = 256, RUN = 1024, SUM_COLS = 256 };
 
@@ -86,6 +87,23 @@ KERNEL(sum) {
 
 KERNEL(sum_squares) {
     sum_everything(launch, cpu);
+}
+
+static void square_row(const NppLaunch *launch, int64_t row) {
+    _Alignas(Vec) float values[RUN];
+    const NppView *w = &launch->in[0];
+    Matrix matrix = npp_matrix_of(w);
+    double total = 0;
+    for (int64_t col = 0; col < w->cols; col += RUN) {
+        int64_t count = least(RUN, w->cols - col);
+        npp_matrix_read(&matrix, (Block){row, col, 1, count}, false, values, RUN);
+        total += sum_span(cursor_at(values, NPP_F32, 0), 0, count, true);
+    }
+    ((float *)launch->out[0].data)[row] = (float)total;
+}
+
+KERNEL(row_squares) {
+    npp_each_row(launch, cpu, &launch->in[0], square_row);
 }
 
 /* Each lane keeps its first maximum. A NaN is never the maximum. */

@@ -426,10 +426,10 @@ for n, size in ipairs {
   end
   if not large then
     local dtype = float(n)
-    add("pick_logprobs", { floats({ t, v }, dtype, -9, 9), targets }, { dtype = "f32" })
+    add("pick_logits", { floats({ t, v }, dtype, -9, 9), targets }, { dtype = "f32" })
     add(
-      "pick_logprobs_back",
-      { floats { t }, reused(floats({ t, v }, dtype, -9, 9)), targets },
+      "pick_logits_back",
+      { floats { t, 2 }, reused(floats({ t, v }, dtype, -9, 9)), targets },
       { dtype = dtype }
     )
   end
@@ -441,8 +441,16 @@ add(
   { floats { 5, 16 }, weight(300, 16), floats({ 300 }, "f32", 95, 100), ENDS },
   { slope = true }
 )
-add("pick_logprobs", { floats({ 5, 300 }, "f32", 95, 100), ENDS })
-add("pick_logprobs_back", { floats { 5 }, floats({ 5, 300 }, "f32", 95, 100), ENDS })
+for _, offset in ipairs { 0, 1, 299 } do
+  local logits = floats({ 5, 300 }, "f32", 95, 100)
+  add("pick_logits", { logits, ENDS }, { offset = offset })
+  add("pick_logits_back", { floats { 5, 2 }, logits, ENDS }, { offset = offset })
+end
+
+for n, dtype in ipairs { "f32", "bf16", "f16", table.unpack(QUANTIZED) } do
+  add("row_squares", { weight(5, 131, dtype) })
+  add("row_squares", { weight(n, n % 2 == 0 and 2112 or 3, dtype) })
+end
 
 -- The optimizer -----------------------------------------------------------------------------------
 

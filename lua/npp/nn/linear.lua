@@ -51,7 +51,7 @@ end
 function Linear:logprobs(x, ids)
   if self.lora or self.weight.grad or self.bias and self.bias.grad then
     -- The fused op gives the input's gradient alone, so a head that learns needs its logits.
-    return (ops.apply("pick_logprobs", { self(x, { dtype = "f32" }), ids }))
+    return (ops.apply("pick_logits", { self(x, { dtype = "f32" }), ids }))
   end
   local pass = self.net:current_pass()
   local operands = { pass:narrow(x), self.weight.tensor, self.bias and self.bias.tensor, ids }

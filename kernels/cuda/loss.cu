@@ -208,12 +208,18 @@ void op_token_logprobs(Call &call) {
 }
 
 void op_pick_logits(Call &call) {
-    Pick{call.in(0), {}, (float *)call.out(0).data, (const int32_t *)call.in(1).data, call.op.attrs.offset}.issue(call);
+    Pick{call.in(0),
+         {},
+         (float *)call.out(0).data,
+         (const int32_t *)call.in(1).data,
+         call.op.attrs.offset}
+        .issue(call);
 }
 
 void op_pick_logits_back(Call &call) {
-    Pick{call.in(1), call.out(0), (float *)call.in(0).data, (const int32_t *)call.in(2).data, call.op.attrs.offset}.issue(
-        call);
+    Pick{call.in(1), call.out(0), (float *)call.in(0).data, (const int32_t *)call.in(2).data,
+         call.op.attrs.offset}
+        .issue(call);
 }
 
 } // namespace npp

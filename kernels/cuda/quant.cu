@@ -161,7 +161,8 @@ struct RowSquares {
     template <int W> NPP_DEVICE void at(const Team &team) const {
         float sum = 0;
         team.columns<1>([&](int64_t col) {
-            float value = floats.present ? read<1>(floats, team.row, col).at[0] : packed.value(team.row, col);
+            float value =
+                floats.present ? read<1>(floats, team.row, col).at[0] : packed.value(team.row, col);
             sum += value * value;
         });
         sum = team.sum(sum);
@@ -311,7 +312,8 @@ template <bool INT8, int TOKENS> struct FewTokens : Kernel {
 void op_row_squares(Call &call) {
     Matrix w = call.in(0);
     auto *sums = (float *)call.out(0).data;
-    RowSquares body = npp_dtype_is_quantized(w.dtype) ? RowSquares{sums, {}, Packed::of(w)} : RowSquares{sums, w, {}};
+    RowSquares body = npp_dtype_is_quantized(w.dtype) ? RowSquares{sums, {}, Packed::of(w)}
+                                                      : RowSquares{sums, w, {}};
     each_row<1>(call, body, w.rows, w.cols);
 }
 

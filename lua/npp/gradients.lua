@@ -50,6 +50,7 @@ end
 function Gradients:run(name, record, feed)
   for _, tensor in ipairs(self.tensors) do
     errors.check(tensor:storage() and tensor.grad, "a tensor was frozen; make a new optimizer")
+    tensor:allocate_gradient()
   end
   if self.changes ~= Tensor.changes then
     self:close()

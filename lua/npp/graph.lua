@@ -14,7 +14,7 @@ local scope = require "npp.scope"
 ---@field differentiated boolean
 ---@field extents table<string, integer>
 ---@field inputs table<string, { value: npp.Tensor, feeder: npp.Feeder }>
----@field private training? boolean
+---@field training? boolean
 ---@field private sketch? string the one device of a graph that is recorded only for its costs. Each
 ---  `use_device` starts a stage there, and tensors are stood in for, wherever they are.
 ---@field observer? npp.Additivity is told each op

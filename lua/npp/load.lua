@@ -136,6 +136,7 @@ return function(name, settings)
     family = family,
     net = net,
     tokenizer = tokenizer,
+    skips_tokenizer = not settings.tokenizer,
     quantize = quantize,
     devices = among,
     max_memory = max_memory,

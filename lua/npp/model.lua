@@ -3,6 +3,7 @@ local Graph = require "npp.graph"
 local Pass = require "npp.nn.pass"
 local Progress = require "npp.progress"
 local core = require "npp.core"
+local dora = require "npp.lora.dora"
 local errors = require "npp.errors"
 local format = require "npp.format"
 local generation = require "npp.generation"
@@ -11,6 +12,8 @@ local lora_files = require "npp.lora.files"
 local methods = require "npp.methods"
 local options = require "npp.options"
 local placed = require "npp.placement.model"
+local trainable = require "npp.trainable"
+local vocabulary = require "npp.vocabulary"
 
 ---@class npp.Model: npp.Placed
 ---@field name string
@@ -23,15 +26,29 @@ local placed = require "npp.placement.model"
 ---@field tokenizer? npp.Tokenizer
 ---@field quantize? string
 ---@field dtype string the compute type
----@field adapter? npp.Adapter
+---@field skips_tokenizer? boolean whether npp.load was told to
+---@field adapters table<string, npp.Adapter>
+---@field active_adapter? string
+---@field adapters_disabled boolean
+---@field adapter? npp.Adapter the active one, unless adapters are disabled
 ---@field version integer grows with every change that makes a recorded step stale
 ---@field private closed? boolean
 local Model = {
   __name = "model",
   add_lora = lora.add,
+  add_adapter = lora.add_named,
+  set_adapter = lora.set,
   delete_adapter = lora.delete,
+  disable_adapter = lora.without,
+  disable_adapters = lora.disable,
+  enable_adapters = lora.enable,
   load_adapter = lora_files.load,
   save_adapter = lora_files.save,
+  resize_token_embeddings = vocabulary.resize,
+  trainable = trainable.list,
+  set_trainable = trainable.set,
+  trains_base = trainable.trains_base,
+  sum_tied_gradients = trainable.sum_tied_gradients,
   generate = generation.generate,
   logits = generation.logits,
 }
@@ -43,7 +60,7 @@ end
 ---@param fields table
 ---@return npp.Model
 function Model.new(fields)
-  fields.version, fields.modules = 0, {}
+  fields.version, fields.modules, fields.adapters, fields.adapters_disabled = 0, {}, {}, false
   for _, unit in ipairs(fields.net.units) do
     for _, module in ipairs(unit.modules) do
       fields.modules[module.path] = module
@@ -68,7 +85,7 @@ function Model:check_open()
   errors.check(not self.closed, "this model has been closed")
 end
 
----@return npp.Parameter[] all in the order of the units
+---@return npp.Parameter[] all in the order of the units; every adapter's too
 function Model:parameters()
   self:check_open()
   local parameters = {}
@@ -78,28 +95,22 @@ function Model:parameters()
   return parameters
 end
 
----@return npp.Parameter[]
-function Model:trainable()
-  local parameters = {}
-  for _, parameter in ipairs(self:parameters()) do
-    parameters[#parameters + 1] = parameter.grad and parameter or nil
-  end
-  return parameters
-end
-
 ---Sets the compute type. Vectors are always f32. Other frozen floats take a 16-bit compute type,
 ---which products would round them to anyway, and otherwise stay as they are stored; those that
----change are read again from the checkpoint.
+---change are read again from the checkpoint. Those whose values are not the checkpoint's stay.
 ---@param dtype "f32"|"bf16"|"f16"
 function Model:set_dtype(dtype)
   local choices = { "string", required = true, choices = { "f32", "bf16", "f16" } }
   if options.value("model:set_dtype: the type", dtype, choices) == self.dtype then
     return
   end
+  if self.applied_map then -- npp.load sets the type before there are tensors
+    trainable.settle(self)
+  end
   for _, parameter in ipairs(self:parameters()) do
-    local kept = parameter.grad and parameter.dtype
+    local kept = (parameter.tied or parameter).edited and parameter.dtype
       or parameter.quantizable and self.quantize
-      or (#parameter.shape == 1 or not parameter.stored) and "f32"
+      or #parameter.shape == 1 and "f32"
       or dtype == "f32" and parameter.stored.dtype
       or dtype
     if kept ~= parameter.dtype then
@@ -110,8 +121,10 @@ function Model:set_dtype(dtype)
   self.dtype, self.version = dtype, self.version + 1
 end
 
----Reads and quantizes the weights that are still in the checkpoint. Every run does this first.
+---Reads and quantizes the weights that are still in the checkpoint. Every run does this first, so
+---it also updates what follows from them: copies of tied weights, and DoRA's norms.
 function Model:load_weights()
+  trainable.settle(self)
   local pending, total, done = {}, 0, 0
   for _, parameter in ipairs(self:parameters()) do
     if parameter:is_pending() then
@@ -125,6 +138,8 @@ function Model:load_weights()
     done = done + parameter.stored.bytes
     progress:update(done, format.bytes(done))
   end
+  trainable.prepare(self)
+  dora.update(self, self.adapter)
 end
 
 ---@class npp.Recording
@@ -140,10 +155,7 @@ end
 ---@return any ... what `finish` returns
 function Model:record(settings, finish)
   self:check_open()
-  local head = self.net.head.weight
-  if head.tied and (head.grad or head.tied.grad) then -- its copies on two devices would drift apart
-    errors.raise("training '%s' is not supported: it is tied to the head", head.tied.name)
-  end
+  trainable.settle(self)
   local graph <close> = Graph.new(self.net.units[1].device, settings)
   local pass = Pass.new(graph, {
     compute = self.dtype,
@@ -160,6 +172,9 @@ function Model:close()
   for _, parameter in ipairs(self.closed and {} or self:parameters()) do
     parameter.tensor:close()
   end
+  for _, adapter in pairs(self.adapters) do
+    dora.close(adapter)
+  end
   self.closed = true
   core.release_arenas()
 end
@@ -170,11 +185,12 @@ function Model:__tostring()
   if self.closed then
     return ("model %s (closed)"):format(self.name)
   end
-  local frozen, trainable = 0, 0
+  local frozen, learning = 0, 0
+  for _, parameter in ipairs(self:trainable()) do
+    learning = learning + parameter.tensor:count()
+  end
   for _, parameter in ipairs(self:parameters()) do
-    if parameter.grad then
-      trainable = trainable + parameter.tensor:count()
-    elseif not parameter.tied then
+    if not parameter.grad and not parameter.tied and not parameter.unsaved then
       frozen = frozen + parameter.tensor:count()
     end
   end
@@ -184,7 +200,7 @@ function Model:__tostring()
     self.quantize or "float",
     self.dtype,
     frozen,
-    trainable,
+    learning,
     self.device_map
   )
 end

@@ -248,14 +248,37 @@ function Tensor:requires_grad(wanted)
     self:storage():set_gradient(nil)
     self.grad:close()
     self.grad, Tensor.changes = nil, Tensor.changes + 1
-  elseif wanted ~= false and not self.grad then
-    errors.check(Tensor.KINDS[self.dtype] == "float", "only a float tensor can have a gradient")
-    self:move(self.device) -- what learns is never offloaded
-    local grad = ops.run_now("fill", {}, { shape = self.shape, device = self.device })[1]
-    self:storage():set_gradient(grad:storage())
-    self.grad, self.origin, Tensor.changes = grad, nil, Tensor.changes + 1
+  elseif wanted ~= false then
+    local is_new = not self.grad
+    local _ <close> = scope.on_exit(function(problem)
+      if problem and is_new then
+        self:requires_grad(false)
+      end
+    end)
+    self:declare_gradient()
+    self:allocate_gradient()
   end
   return self
+end
+
+---Makes it trainable with a gradient that has no memory yet: enough to record and plan with.
+function Tensor:declare_gradient()
+  if not self.grad then
+    errors.check(Tensor.KINDS[self.dtype] == "float", "only a float tensor can have a gradient")
+    self:move(self.device) -- what learns is never offloaded
+    local grad = Tensor.declare(self.device, "f32", self.shape)
+    self:storage():set_gradient(grad:storage())
+    self.grad, self.origin, Tensor.changes = grad, nil, Tensor.changes + 1
+    grad.is_declared = true
+  end
+end
+
+---Fills a gradient that was only declared with zeros.
+function Tensor:allocate_gradient()
+  if self.grad and self.grad.is_declared then
+    ops.run_now("fill", {}, { shape = self.shape, into = { self.grad:allocate() } })
+    self.grad.is_declared = nil
+  end
 end
 
 ---Adds this number's gradient to `grad` of every trainable tensor that it was computed from,

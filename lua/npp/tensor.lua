@@ -21,6 +21,7 @@ local runs = require "npp.ranks.runs"
 ---@field device string
 ---@field offload? npp.Offload
 ---@field grad? npp.Tensor f32; what backward passes have added up
+---@field is_declared? boolean a gradient that has no values yet
 ---@field handle? npp.core.Tensor nil if it is recorded or closed
 ---@field graph? npp.Graph the step that recorded it
 ---@field id? integer its number there

@@ -78,14 +78,12 @@ describe("add_lora", function()
   end)
 
   it("refuses by name what it cannot compute", function()
-    assert_refuses("llama", { target_modules = { "embed_tokens" } }, "embed_tokens")
+    assert_refuses("llama", { target_modules = { "input_layernorm" } }, "input_layernorm")
     assert_refuses("llama", { init_lora_weights = "pissa" }, "pissa")
     for field, value in pairs {
-      use_dora = true,
-      lora_bias = true,
-      modules_to_save = { "lm_head" },
-      rank_pattern = { q_proj = 2 },
-      alpha_pattern = { q_proj = 2 },
+      use_qalora = true,
+      layer_replication = { { 0, 2 } },
+      target_parameters = { "q_proj.weight" },
       task_type = "SEQ_CLS",
       r = 0,
       lora_dropout = 1,
@@ -234,14 +232,14 @@ describe("adapter files", function()
     end
 
     it("a setting that changes the maths", function()
-      assert_refuses(edited { use_dora = true }, CONFIG, "use_dora")
-      assert_refuses(edited { rank_pattern = { o_proj = 2 } }, CONFIG, "rank_pattern")
+      assert_refuses(edited { use_qalora = true }, CONFIG, "use_qalora")
       assert_refuses(edited { a_newer_variant = { on = true } }, CONFIG, "a_newer_variant")
       assert_refuses(edited { peft_type = "IA3" }, CONFIG, "IA3")
       assert_refuses(edited { init_lora_weights = "olora" }, CONFIG, "olora")
     end)
 
     it("weights that the config or the model has no place for", function()
+      assert_refuses(edited { use_dora = true }, WEIGHTS, "lora_magnitude_vector")
       assert_refuses(edited { r = 5 }, WEIGHTS, "lora_A", "[4, 30]", "[5, 30]")
       assert_refuses(edited { target_modules = { "lm_head" } }, WEIGHTS, "o_proj")
       assert_refuses(
@@ -252,10 +250,10 @@ describe("adapter files", function()
       assert_refuses(fixtures.root .. "adapters/llama-default", WEIGHTS, "q_proj")
     end)
 
-    it("a head that is not the checkpoint's", function()
+    it("a head of another width", function()
       local folder, key = edited {}, "base_model.model.lm_head.base_layer.weight"
       local tensors = npp.safetensors.load(folder .. "/" .. WEIGHTS)
-      tensors[key] = tensors[key] * 2
+      tensors[key] = tensors[key]:columns(1, 5)
       npp.safetensors.save(folder .. "/" .. WEIGHTS, tensors)
       assert_refuses(folder, key)
     end)

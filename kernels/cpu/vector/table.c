@@ -27,10 +27,10 @@
     PLAIN(ATTENTION, attention)                                                                    \
     WITH_WORKSPACE(ATTENTION_BACK, attention_back)                                                 \
     WITH_WORKSPACE(TOKEN_LOGPROBS, token_logprobs)                                                 \
-    PLAIN(PICK_LOGITS, pick_logits)                                                            \
-    PLAIN(PICK_LOGITS_BACK, pick_logits_back)                                                  \
+    PLAIN(PICK_LOGITS, pick_logits)                                                                \
+    PLAIN(PICK_LOGITS_BACK, pick_logits_back)                                                      \
     PLAIN(SUM_SQUARES, sum_squares)                                                                \
-    PLAIN(ROW_SQUARES, row_squares) \
+    PLAIN(ROW_SQUARES, row_squares)                                                                \
     PLAIN(ADAMW, adamw)
 
 #define DECLARE(op, name) KERNEL(name);

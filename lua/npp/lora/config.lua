@@ -13,6 +13,13 @@ local options = require "npp.options"
 ---@field layers_to_transform? integer|integer[]
 ---@field layers_pattern? string|string[]
 ---@field use_rslora boolean
+---@field use_dora boolean
+---@field lora_bias boolean
+---@field rank_pattern table<string, integer>
+---@field alpha_pattern table<string, number>
+---@field modules_to_save? string[]
+---@field trainable_token_indices? integer[]|table<string, integer[]>
+---@field ensure_weight_tying boolean
 ---@field init_lora_weights boolean|string
 ---@field inference_mode? boolean
 ---@field seed integer of the initial values; ours, not PEFT's
@@ -29,6 +36,13 @@ local FIELDS = {
   layers_to_transform = { "integer|table" },
   layers_pattern = { "string|table" },
   use_rslora = { "boolean", default = false },
+  use_dora = { "boolean", default = false },
+  lora_bias = { "boolean", default = false },
+  rank_pattern = { "table", default = {} },
+  alpha_pattern = { "table", default = {} },
+  modules_to_save = { "table" },
+  trainable_token_indices = { "table" },
+  ensure_weight_tying = { "boolean", default = false },
   init_lora_weights = { "boolean|string", default = true, choices = { "gaussian" } },
   task_type = { "string", choices = { "CAUSAL_LM" } },
   peft_type = { "string", choices = { "LORA" } },
@@ -40,14 +54,8 @@ local FIELDS = {
 -- Fields of PEFT that are refused unless they are switched off.
 local UNSUPPORTED = {
   "alora_invocation_tokens",
-  "alpha_pattern",
   "layer_replication",
-  "lora_bias",
-  "modules_to_save",
-  "rank_pattern",
   "target_parameters",
-  "trainable_token_indices",
-  "use_dora",
   "use_qalora",
 }
 
@@ -55,13 +63,14 @@ local UNSUPPORTED = {
 local INERT = {
   auto_mapping = true,
   base_model_name_or_path = true,
-  ensure_weight_tying = true,
   eva_config = true,
   megatron_core = true,
+  modules_to_tie = true, -- it follows from ensure_weight_tying, as does target_modules_to_tie
   peft_version = true,
   qalora_group_size = true,
   revision = true,
   runtime_config = true,
+  target_modules_to_tie = true,
 }
 
 -- Ways of choosing the first values that leave the base model as it was.
@@ -73,13 +82,39 @@ local function is_off(value)
   return not value or type(value) == "table" and next(value) == nil
 end
 
+---@param value any
+---@param depth integer
+---@return any copy that the script's later changes do not reach
+local function copied(value, depth)
+  if type(value) ~= "table" or depth == 0 then
+    return value
+  end
+  local copy = {}
+  for key, item in pairs(value) do
+    copy[key] = copied(item, depth - 1)
+  end
+  return json.is_ordered(value) and json.ordered(copy, json.keys(value)) or copy
+end
+
+---@param label string
+---@param pattern table
+---@param option npp.Option of its values
+local function check_pattern(label, pattern, option)
+  for key, value in pairs(pattern) do
+    if type(key) ~= "string" then
+      errors.raise("%s must give a number for each name, as in { q_proj = 4 }", label)
+    end
+    pattern[key] = options.value(("%s: '%s'"):format(label, key), value, option)
+  end
+end
+
 ---@param label string
 ---@param given table?
 ---@return npp.LoraConfig
 function config.check(label, given)
   local rest = {}
   for name, value in pairs(options.value(label .. ": the options", given, { "table" }) or {}) do
-    rest[name] = value
+    rest[name] = copied(value, 2)
   end
   for _, name in ipairs(UNSUPPORTED) do
     if not is_off(rest[name]) then
@@ -87,7 +122,15 @@ function config.check(label, given)
     end
     rest[name] = nil
   end
-  return options.check(label, rest, FIELDS)
+  local checked = options.check(label, rest, FIELDS)
+  check_pattern(label .. ": rank_pattern", checked.rank_pattern, FIELDS.r)
+  check_pattern(label .. ": alpha_pattern", checked.alpha_pattern, FIELDS.lora_alpha)
+  if checked.lora_bias and checked.use_dora then
+    errors.raise("%s: as in PEFT, 'lora_bias' cannot go with 'use_dora'", label)
+  elseif checked.lora_bias and checked.init_lora_weights == "gaussian" then
+    errors.raise("%s: as in PEFT, 'lora_bias' needs init_lora_weights to be true or false", label)
+  end
+  return checked
 end
 
 ---Reads adapter_config.json. A field that we do not know is refused if it is switched on.
@@ -120,8 +163,14 @@ function config.to_saved(adapter, model)
     base_model_name_or_path = model.name,
     revision = model.revision or json.null,
     inference_mode = true,
-    fan_in_fan_out = adapter.layers[1].weight.transposed or false,
+    fan_in_fan_out = false,
   }
+  for _, module in ipairs(adapter.modules) do
+    saved.fan_in_fan_out = saved.fan_in_fan_out or module.weight.transposed or false
+  end
+  for _, name in ipairs { "rank_pattern", "alpha_pattern" } do
+    saved[name] = not next(adapter.config[name]) and json.empty_object or nil
+  end
   for name in pairs(FIELDS) do
     if saved[name] == nil and name ~= "seed" then
       local value = adapter.config[name]

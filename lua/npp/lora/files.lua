@@ -1,12 +1,22 @@
--- Adapters in PEFT's format: adapter_config.json and adapter_model.safetensors.
+-- Adapters in PEFT's format: adapter_config.json and adapter_model.safetensors, beside a tokenizer.
+local Adapter = require "npp.lora.adapter"
+local Checkpoint = require "npp.checkpoint"
+local Tensor = require "npp.tensor"
 local configs = require "npp.lora.config"
+local core = require "npp.core"
 local errors = require "npp.errors"
 local files = require "npp.files"
 local json = require "npp.json"
 local lora = require "npp.lora"
+local ops = require "npp.ops"
 local options = require "npp.options"
 local safetensors = require "npp.safetensors"
 local sources = require "npp.source"
+local stored_tensors = require "npp.checkpoint.stored"
+local tables = require "npp.lora.tables"
+local tokenizers = require "npp.tokenizer"
+local trainable = require "npp.trainable"
+local vocabulary = require "npp.vocabulary"
 
 local CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 local PREFIX = "base_model.model."
@@ -14,101 +24,177 @@ local PREFIX = "base_model.model."
 local lora_files = {}
 
 ---@param adapter npp.Adapter
----@return table<string, npp.Parameter> by their keys in the file
+---@return table<string, npp.Parameter> those that its file holds, by name
 local function contents(adapter)
   local parameters = {}
-  for _, factor in ipairs(adapter.factors) do
-    parameters[PREFIX .. factor.name] = factor
-  end
-  for name, bias in pairs(adapter.biases) do
-    parameters[PREFIX .. name] = bias
+  for _, parameter in ipairs(adapter.parameters) do
+    parameters[parameter.name] = not parameter.unsaved and parameter or nil
   end
   return parameters
 end
 
+---@param parameter npp.Parameter
+---@return npp.Storable as the file has it
+local function storable(parameter)
+  local function bytes()
+    local tensor = (parameter.tied or parameter):load()
+    local transposed <close> = parameter.transposed and ops.run_now("transpose", { tensor }, {})[1]
+      or nil
+    return (transposed or tensor):bytes()
+  end
+  return { dtype = parameter.dtype, shape = parameter:stored_shape "f32", bytes = bytes }
+end
+
+---model:save_adapter. Each file is replaced in one step, and the same values give the same bytes.
 ---@param model npp.Model
 ---@param directory string made if need be
-function lora_files.save(model, directory)
-  model:check_open()
-  directory = options.value("model:save_adapter: the folder", directory, options.PATH)
-  local adapter = errors.check(model.adapter, "model:save_adapter: the model has no adapter")
+---@param settings? { adapter_name?: string }
+function lora_files.save(model, directory, settings)
+  local label = "model:save_adapter"
+  directory = options.value(label .. ": the folder", directory, options.PATH)
+  settings = options.check(label, settings, { adapter_name = { "string" } })
+  local adapter = lora.find(model, label, settings.adapter_name)
+  if trainable.is_weightless(model) then
+    errors.raise("%s: this model was loaded with weights = false, so it has no values", label)
+  end
   local tensors = {}
-  for key, parameter in pairs(contents(adapter)) do
-    tensors[key] = parameter:load()
+  for _, named in ipairs { tables.to_save(model, adapter), contents(adapter) } do
+    for name, parameter in pairs(named) do
+      tensors[PREFIX .. name] = storable(parameter)
+    end
   end
   files.make_directories(directory)
-  safetensors.save(directory .. "/" .. WEIGHTS, tensors)
+  safetensors.write(directory .. "/" .. WEIGHTS, tensors)
+  if model.tokenizer then
+    model.tokenizer:save(directory)
+  end
   json.write(directory .. "/" .. CONFIG, configs.to_saved(adapter, model))
 end
 
----PEFT saves the base weights of an adapted head, and of the embedding, too. Those can be passed
----over if they are the checkpoint's own.
----@param model npp.Model
----@param stored npp.StoredTensor
----@return boolean
-local function repeats_base(model, stored)
-  local path = stored.name:sub(#PREFIX + 1):gsub("%.base_layer%.", "."):match "^(.*)%.weight$"
-  local weight = model.modules[path] and model.modules[path].weight
-  if not weight or table.concat(weight.shape, ",") ~= table.concat(stored.shape, ",") then
-    return false
+---@param source npp.Source
+---@return table<string, npp.StoredTensor> index by names without the prefix
+---@return string path
+local function read_index(source)
+  local path = source:find(WEIGHTS) or source:find "adapter_model.bin" or source:path(WEIGHTS)
+  local index = {}
+  for key, stored in pairs(Checkpoint.index(path)) do
+    index[key:sub(1, #PREFIX) == PREFIX and key:sub(#PREFIX + 1) or "?" .. key] = stored
   end
-  local saved <close> = safetensors.read(stored, weight.tensor.device)
-  local base <close> = weight:read_stored()
-  local rounded <close> = base:cast(saved.dtype)
-  return rounded:bytes() == saved:bytes()
+  return index, path
 end
 
----@param path string
+---Takes an adapter's own parameters out of an index.
+---@param adapter npp.Adapter
 ---@param index table<string, npp.StoredTensor>
----@param wanted table<string, npp.Parameter>
----@param model npp.Model
-local function check_contents(path, index, wanted, model)
-  for _, key in ipairs(errors.names(wanted)) do
-    local stored = errors.check(index[key], ("%s lacks '%s'"):format(path, key))
-    local found, shape = table.concat(stored.shape, ", "), table.concat(wanted[key].shape, ", ")
-    if found ~= shape then
-      errors.raise("%s: '%s' is [%s], but this model needs [%s]", path, key, found, shape)
+---@param path string
+---@return table<npp.Parameter, npp.StoredTensor>
+local function take_own(adapter, index, path)
+  local wanted, found = contents(adapter), {}
+  for _, name in ipairs(errors.names(wanted)) do
+    local stored = errors.check(index[name], ("%s lacks '%s'"):format(path, PREFIX .. name))
+    local has = table.concat(stored.shape, ", ")
+    local shape = table.concat(wanted[name]:stored_shape "f32", ", ")
+    if has ~= shape then
+      errors.raise("%s: '%s' is [%s], but this model needs [%s]", path, stored.name, has, shape)
+    elseif Tensor.KINDS[stored.dtype] ~= "float" then
+      errors.raise("%s: '%s' is %s, not f32, bf16 or f16", path, stored.name, stored.dtype)
     end
+    found[wanted[name]], index[name] = stored, nil
   end
-  for _, key in ipairs(errors.names(index)) do
-    if not wanted[key] and not repeats_base(model, index[key]) then
-      errors.raise("%s: this model and %s have no place for '%s'", path, CONFIG, key)
-    end
+  return found
+end
+
+---Beside a module of modules_to_save, PEFT may write its wrapper's two halves. One repeats the
+---module, and the other is the base's.
+---@param adapter npp.Adapter
+---@param name string
+---@return boolean
+local function is_redundant(adapter, name)
+  local plain, count = name:gsub("%.original_module%.", "."):gsub("%.modules_to_save%.", ".")
+  return (count > 0 or plain ~= name) and contents(adapter)[plain] ~= nil
+end
+
+---@param parameter npp.Parameter
+---@param stored npp.StoredTensor
+local function read_values(parameter, stored)
+  local saved <close> = stored_tensors.read(stored, parameter.tensor.device)
+  local transposed <close> = parameter.transposed and ops.run_now("transpose", { saved }, {})[1]
+    or nil
+  if not parameter.tied then
+    return parameter:assign(transposed or saved)
+  end
+  local wide <close> = (transposed or saved):cast "f32"
+  if wide:bytes() ~= parameter.tied.tensor:bytes() then
+    local text = "%s: '%s' differs from '%s', to which ensure_weight_tying ties it"
+    errors.raise(text, stored.path, stored.name, PREFIX .. parameter.tied.name)
   end
 end
 
-local LOAD = { trainable = { "boolean", default = false }, revision = { "string" } }
+---Scripts hold the tokenizer that npp.load gave them, so that very object changes.
+---@param tokenizer npp.Tokenizer
+---@param saved npp.Tokenizer
+local function become(tokenizer, saved)
+  for name in next, tokenizer do
+    rawset(tokenizer, name, nil)
+  end
+  for name, value in next, saved do
+    rawset(tokenizer, name, value)
+  end
+end
 
----Loads an adapter, in place of the one that the model has. On an error the model stays as it was.
+local LOAD = {
+  adapter_name = { "string", default = lora.DEFAULT_NAME },
+  trainable = { "boolean", default = false },
+  revision = { "string" },
+}
+
+---model:load_adapter, in place of any of that name. Unfit files leave the model as it was.
 ---@param model npp.Model
 ---@param name string a folder, or an adapter on the Hub
----@param settings? { trainable?: boolean, revision?: string }
+---@param settings? { adapter_name?: string, trainable?: boolean, revision?: string }
 ---@return npp.Model model
 function lora_files.load(model, name, settings)
+  model:check_open()
   settings = options.check("model:load_adapter", settings, LOAD)
   local source = sources.open(name, { revision = settings.revision })
-  local config = configs.from_saved(source:path(CONFIG), assert(source:json(CONFIG)))
-  local adapter = lora.describe(model, config)
-  local _ <close> = lora.guard(adapter, model)
-  local path, wanted = source:path(WEIGHTS), contents(adapter)
-  local index = safetensors.index(path)
-  check_contents(path, index, wanted, model)
-
-  local biases = {}
-  for key, parameter in pairs(wanted) do
-    local values <close> = safetensors.read(index[key], parameter.tensor.device)
-    if parameter.stored then
-      biases[parameter] = values:cast "f32"
-    else
-      parameter:assign(values)
+  local config =
+    configs.from_saved(source:path(CONFIG), assert(source:json(CONFIG, { keep_order = true })))
+  local index, path = read_index(source)
+  local tokens = tables.count_tokens(model, index)
+  local adapter <close> = Adapter.new(model, config, tokens)
+  local own = take_own(adapter, index, path)
+  local base_tables = tables.take(model, adapter, index)
+  for _, key in ipairs(errors.names(index)) do
+    if not is_redundant(adapter, key) then
+      errors.raise("%s: this model and %s have no place for '%s'", path, CONFIG, index[key].name)
     end
   end
-  lora.delete(model)
-  for bias, values in pairs(biases) do
-    bias:assign(values)
-    values:close()
+  local is_resizing = tokens ~= model.net.head.out_features
+  if is_resizing then
+    local label = ("%s is for %d tokens"):format(path, tokens)
+    vocabulary.check_resizable(model, label, model.adapters[settings.adapter_name])
   end
-  lora.attach(model, adapter, settings.trainable)
+  local will_be_active = (model.active_adapter or settings.adapter_name) == settings.adapter_name
+  local tokenizer = (will_be_active or is_resizing)
+    and not model.skips_tokenizer
+    and tokenizers.load(source)
+
+  for _, parameter in ipairs(adapter.parameters) do
+    if own[parameter] then
+      core.check_interrupt()
+      read_values(parameter, own[parameter])
+    end
+  end
+  adapter:start_norms(model, false)
+  if is_resizing then
+    tables.resize(model, base_tables, tokens)
+  end
+  tables.adopt(model, adapter, base_tables)
+  lora.attach(model, settings.adapter_name, adapter, settings.trainable)
+  if tokenizer and model.tokenizer then
+    become(model.tokenizer, tokenizer)
+  end
+  model.tokenizer = model.tokenizer or tokenizer or nil
   return model
 end
 

@@ -1,145 +1,162 @@
--- LoRA adapters: a trainable low-rank term, scale * B A, beside chosen linear layers.
-local Parameter = require "npp.nn.parameter"
+-- A model's adapters, by name. One is active at a time, and it can be disabled.
+local Adapter = require "npp.lora.adapter"
 local configs = require "npp.lora.config"
-local core = require "npp.core"
 local errors = require "npp.errors"
-local ops = require "npp.ops"
-local random = require "npp.random"
+local merge = require "npp.lora.merge"
+local options = require "npp.options"
 local scope = require "npp.scope"
 local targets = require "npp.lora.targets"
+local trainable = require "npp.trainable"
 
----@class npp.Adapter
----@field config npp.LoraConfig
----@field layers npp.Linear[]
----@field factors npp.Parameter[] A and B of each layer, in turn
----@field biases table<string, npp.Parameter> those of the base that it trains, by PEFT's name
+local lora = {
+  DEFAULT_NAME = "default",
+  changes = merge.changes,
+  merged = merge.merged,
+  stays_tied = merge.stays_tied,
+  check_mergeable = merge.check_mergeable,
+}
 
-local lora = {}
-
----@param layer npp.Linear
----@param name string
----@param shape integer[]
----@return npp.Parameter
-local function declare_factor(layer, name, shape)
-  local path = ("%s.%s.weight"):format(layer.path, name)
-  local factor = Parameter.new { name = path, shape = shape, dtype = "f32" }
-  factor:place(layer.unit.device)
-  return factor
+---@param model npp.Model
+---@param name string?
+---@param disabled boolean?
+local function select(model, name, disabled)
+  model.active_adapter, model.adapters_disabled = name, disabled or false
+  local adapter = not disabled and model.adapters[name] or nil
+  if adapter ~= model.adapter then
+    model.adapter, model.net.adapter, model.version = adapter, adapter, model.version + 1
+  end
 end
 
----Describes an adapter for a model, without changing the model. Its factors have no values yet.
 ---@param model npp.Model
----@param config npp.LoraConfig
+---@param label string
+---@param name string? default: the active one's
 ---@return npp.Adapter
-function lora.describe(model, config)
+function lora.find(model, label, name)
   model:check_open()
-  config.target_modules = config.target_modules or model.family.lora_targets
-  local adapter =
-    { config = config, layers = targets.select(model, config), factors = {}, biases = {} }
-  local adapted = {}
-  for _, layer in ipairs(adapter.layers) do
-    adapted[layer] = true
-    table.insert(adapter.factors, declare_factor(layer, "lora_A", { config.r, layer.in_features }))
-    table.insert(adapter.factors, declare_factor(layer, "lora_B", { layer.out_features, config.r }))
+  name = options.value(label .. ": the adapter's name", name, { "string" }) or model.active_adapter
+  if not next(model.adapters) then
+    errors.raise("%s: the model has no adapter", label)
+  elseif not name then
+    errors.raise("%s: no adapter is active; choose one with model:set_adapter", label)
+  elseif not model.adapters[name] then
+    local hint = errors.suggest(name, errors.names(model.adapters))
+    errors.raise("%s: the model has no adapter %s; %s", label, errors.show(name), hint)
   end
-  for path, module in pairs(model.modules) do
-    if config.bias == "all" or config.bias == "lora_only" and adapted[module] then
-      adapter.biases[path .. (adapted[module] and ".base_layer.bias" or ".bias")] = module.bias
-    end
-  end
-  return adapter
+  return model.adapters[name]
 end
 
----Frees the factors of an adapter that an error kept from being attached.
+---Puts an adapter into a model, in place of any of that name. As in PEFT, it becomes the active one
+---only if there is no other.
+---@param model npp.Model
+---@param name string
 ---@param adapter npp.Adapter
----@param model npp.Model
----@return table guard for a `<close>` variable
-function lora.guard(adapter, model)
-  return scope.on_exit(function()
-    for _, factor in ipairs(model.adapter ~= adapter and adapter.factors or {}) do
-      factor.tensor:close()
-    end
-  end)
-end
-
----Puts an adapter whose factors have values into a model that has none.
----@param model npp.Model
----@param adapter npp.Adapter
----@param trainable boolean
-function lora.attach(model, adapter, trainable)
-  local config = adapter.config
-  local scale = config.lora_alpha / (config.use_rslora and math.sqrt(config.r) or config.r)
-  for _, factor in ipairs(adapter.factors) do
-    factor.tensor:requires_grad(trainable)
+---@param learns boolean
+function lora.attach(model, name, adapter, learns)
+  if model.adapters[name] then
+    model.adapters[name]:close()
   end
-  model.adapter, model.version = adapter, model.version + 1
-  for i, layer in ipairs(adapter.layers) do
-    local A, B = adapter.factors[2 * i - 1], adapter.factors[2 * i]
-    layer.lora = { A = A, B = B, scale = scale, dropout = config.lora_dropout }
-    table.move({ A, B }, 1, 2, #layer.unit.parameters + 1, layer.unit.parameters)
-  end
-  for name, bias in pairs(adapter.biases) do
-    bias.name = name
-    bias:load():requires_grad(trainable)
+  model.adapters[name], model.version = adapter, model.version + 1
+  select(model, model.active_adapter or name, model.adapters_disabled)
+  adapter:attach(model, learns)
+  for _, parameter in ipairs(trainable.is_weightless(model) and {} or adapter.parameters) do
+    parameter.tensor:allocate_gradient()
   end
 end
 
----Removes the adapter, if there is one. Biases that it trained get the checkpoint's values back.
 ---@param model npp.Model
-function lora.delete(model)
+---@param label string
+---@param name string
+---@param settings table?
+---@return npp.Model model
+local function add(model, label, name, settings)
   model:check_open()
-  local adapter = model.adapter
-  if not adapter then
-    return
+  local config = configs.check(label, settings)
+  targets.check_spelling(model, config)
+  local adapter <close> = Adapter.new(model, config)
+  if model.adapters[name] then
+    local text = "%s: the model has an adapter '%s'; model:delete_adapter() removes it, and "
+      .. "model:add_adapter(name, config) adds another"
+    errors.raise(text, label, name)
+  elseif not trainable.is_weightless(model) then
+    adapter:initialize()
+    adapter:start_norms(model, true)
   end
-  model.adapter, model.version = nil, model.version + 1
-  for _, layer in ipairs(adapter.layers) do
-    local parameters = layer.unit.parameters
-    while not parameters[#parameters].stored do
-      table.remove(parameters).tensor:close()
-    end
-    layer.lora = nil
-  end
-  for _, bias in pairs(adapter.biases) do
-    bias.name = bias.name:gsub("%.base_layer%.bias$", ".bias")
-    bias:unload()
-  end
+  lora.attach(model, name, adapter, not config.inference_mode)
+  return model
 end
 
----PEFT's first values: A is random and B is zero, so that the model starts as it was. They depend
----on the seed and the name alone.
----@param factor npp.Parameter
----@param is_b boolean
----@param config npp.LoraConfig
-local function initialize(factor, is_b, config)
-  local tensor, how = factor.tensor:allocate(), config.init_lora_weights
-  if is_b and how then
-    ops.apply("fill", {}, { shape = tensor.shape, into = { tensor } })
-  else
-    local scale = how == "gaussian" and 1 / config.r or factor.shape[2] ^ -0.5
-    local seed = random.of_name(config.seed, factor.name)
-    tensor:storage():write(core.random(tensor:count(), seed, how == "gaussian", scale))
-  end
-  factor.loaded = true
-end
-
----Adds a new, trainable adapter.
+---model:add_lora
 ---@param model npp.Model
 ---@param settings? table the fields of PEFT's LoraConfig
 ---@return npp.Model model
 function lora.add(model, settings)
-  local config = configs.check("model:add_lora", settings)
-  targets.check_spelling(model, config)
-  local adapter = lora.describe(model, config)
-  if model.adapter then
-    errors.raise "model:add_lora: the model has an adapter; model:delete_adapter() removes it"
-  end
-  local _ <close> = lora.guard(adapter, model)
-  for i, factor in ipairs(adapter.factors) do
-    initialize(factor, i % 2 == 0, config)
-  end
-  lora.attach(model, adapter, not config.inference_mode)
+  return add(model, "model:add_lora", lora.DEFAULT_NAME, settings)
+end
+
+---model:add_adapter
+---@param model npp.Model
+---@param name string
+---@param settings? table
+---@return npp.Model model
+function lora.add_named(model, name, settings)
+  options.value("model:add_adapter: the name", name, { "string", required = true })
+  return add(model, "model:add_adapter", name, settings)
+end
+
+---model:set_adapter. The others keep their values and their gradients.
+---@param model npp.Model
+---@param name string
+---@return npp.Model model
+function lora.set(model, name)
+  options.value("model:set_adapter: the name", name, { "string", required = true })
+  lora.find(model, "model:set_adapter", name)
+  select(model, name, model.adapters_disabled)
   return model
+end
+
+---model:delete_adapter. Without a name it deletes the active one, if there is one.
+---@param model npp.Model
+---@param name? string
+function lora.delete(model, name)
+  model:check_open()
+  name = name or model.active_adapter
+  if name then
+    lora.find(model, "model:delete_adapter", name):close()
+    model.adapters[name], model.version = nil, model.version + 1
+    local active = model.active_adapter
+    active = active ~= name and active or errors.names(model.adapters)[1]
+    select(model, active, active and model.adapters_disabled)
+  end
+end
+
+---model:disable_adapters
+---@param model npp.Model
+function lora.disable(model)
+  model:check_open()
+  select(model, model.active_adapter, true)
+end
+
+---model:enable_adapters
+---@param model npp.Model
+function lora.enable(model)
+  model:check_open()
+  select(model, model.active_adapter, false)
+end
+
+---model:disable_adapter, which is Python's `with` block: the model is its base while `body` runs.
+---@param model npp.Model
+---@param body function
+---@return any ... what `body` returns
+function lora.without(model, body)
+  if type(body) ~= "function" then
+    errors.raise "model:disable_adapter takes a function to run; model:disable_adapters() lasts"
+  end
+  local was_disabled = model.adapters_disabled
+  lora.disable(model)
+  local _ <close> = scope.on_exit(function()
+    select(model, model.active_adapter, was_disabled)
+  end)
+  return body()
 end
 
 return lora

@@ -1,6 +1,7 @@
 -- Which layers a LoraConfig selects, by PEFT's rules.
 local core = require "npp.core"
 local errors = require "npp.errors"
+local json = require "npp.json"
 
 local targets = {}
 
@@ -17,11 +18,19 @@ local function ends_with(path, entry)
   return path == entry or path:sub(-#entry - 1) == "." .. entry
 end
 
----@param field string
+---@param path string
+---@param entry string
+---@return boolean whether `entry` is one part of the path, or several in a row
+function targets.has_part(path, entry)
+  return ("." .. path .. "."):find("." .. entry .. ".", 1, true) ~= nil
+end
+
+---Whether a Python regular expression matches a whole path.
+---@param field string whose it is, for messages
 ---@param pattern string
 ---@param path string
 ---@return boolean
-local function matches_regex(field, pattern, path)
+function targets.matches(field, pattern, path)
   local matched, problem = core.regex_match(pattern, path)
   if matched == nil then
     errors.raise("%s: bad regular expression %s: %s", field, errors.show(pattern), problem)
@@ -37,7 +46,7 @@ end
 local function matches(config, field, path)
   local selector = config[field]
   if type(selector) == "string" then
-    return matches_regex(field, selector, path)
+    return targets.matches(field, selector, path)
   end
   for _, entry in ipairs(selector or {}) do
     if ends_with(path, entry) then
@@ -59,7 +68,7 @@ local function is_in_chosen_layer(config, path)
   end
   local stem = #stems > 0 and table.concat(stems, "|") or "[^.]*"
   local pattern = ([[(?:.*\.)?(?:%s)\.(?:%s)\..*]]):format(stem, table.concat(layers, "|"))
-  return matches_regex("layers_pattern", pattern, path)
+  return targets.matches("layers_pattern", pattern, path)
 end
 
 ---Every module's path, with those of the modules that only hold others.
@@ -86,6 +95,7 @@ local function check_fields(config)
     target_modules = "string",
     exclude_modules = "string",
     layers_pattern = "string",
+    modules_to_save = "string",
     layers_to_transform = "number",
   }
   for field, kind in pairs(kinds) do
@@ -105,6 +115,31 @@ local function check_fields(config)
   end
 end
 
+---@param field "rank_pattern"|"alpha_pattern"
+---@param key string
+---@param path string
+---@return boolean
+local function matches_key(field, key, path)
+  return targets.matches(field, ([[(?:.*\.)?(?:%s)]]):format(key), path)
+end
+
+---A layer's own, from the first key of each pattern that matches the end of its path. The keys of a
+---Lua table count in sorted order, which is how PEFT saves them.
+---@param config npp.LoraConfig
+---@param path string
+---@return integer r
+---@return number alpha
+function targets.rank_and_alpha(config, path)
+  local function look_up(field)
+    for _, key in ipairs(json.keys(config[field])) do
+      if matches_key(field, key, path) then
+        return config[field][key]
+      end
+    end
+  end
+  return look_up "rank_pattern" or config.r, look_up "alpha_pattern" or config.lora_alpha
+end
+
 ---Raises for a name or a layer that matches nothing. PEFT passes over those, so a saved config may
 ---have them, but in a new one they are mistakes.
 ---@param model npp.Model
@@ -119,7 +154,7 @@ function targets.check_spelling(model, config)
       end
     end
   end
-  for _, field in ipairs { "target_modules", "exclude_modules" } do
+  for _, field in ipairs { "target_modules", "exclude_modules", "modules_to_save" } do
     for _, entry in ipairs(type(config[field]) == "table" and config[field] or {}) do
       if not exists(entry) then
         errors.raise("%s: the model has no '%s'; its linear layers are %s", field, entry, names)
@@ -131,38 +166,167 @@ function targets.check_spelling(model, config)
       errors.raise("layers_to_transform: the model has no layer %s; they count from 0", layer)
     end
   end
-end
-
----@param model npp.Model
----@param config npp.LoraConfig its `target_modules` is set
----@return npp.Linear[]
-function targets.select(model, config)
-  check_fields(config)
-  local paths, names = list_paths(model)
-  local selector = config.target_modules
-  local all_linear, layers = type(selector) == "string" and selector:lower() == "all-linear", {}
-  for _, path in ipairs(paths) do
-    local module = model.modules[path] --[[@as npp.Linear?]]
-    local is_linear = module and module.kind == "linear"
-    local is_target = all_linear and module and is_linear and not module.is_head
-      or not all_linear and matches(config, "target_modules", path)
-    if
-      is_target
-      and is_in_chosen_layer(config, path)
-      and not matches(config, "exclude_modules", path)
-    then
-      if not is_linear then
-        errors.raise("target_modules: '%s' is not a linear layer; those are %s", path, names)
+  local adapted = targets.select(model, config, model.net.head.out_features).lora
+  for _, field in ipairs { "rank_pattern", "alpha_pattern" } do
+    for key in pairs(config[field]) do
+      local is_used = false
+      for _, module in ipairs(adapted) do
+        is_used = is_used or matches_key(field, key, module.path)
       end
-      layers[#layers + 1] = module
+      if not is_used then
+        errors.raise("%s: '%s' matches no layer that target_modules selects", field, key)
+      end
     end
   end
-  if #layers == 0 then
+end
+
+---@param config npp.LoraConfig
+---@param path string
+---@return boolean
+local function is_saved(config, path)
+  for _, entry in ipairs(config.modules_to_save or {}) do
+    if targets.has_part(path, entry) then
+      return true
+    end
+  end
+  return false
+end
+
+---@param config npp.LoraConfig
+---@param path string
+---@param module npp.Module? nil if the path only holds others
+---@return boolean
+local function is_target(config, path, module)
+  local selector = config.target_modules
+  local is_named
+  if type(selector) == "string" and selector:lower() == "all-linear" then
+    is_named = module and module.kind == "linear" and module ~= module.net.head
+  else
+    is_named = matches(config, "target_modules", path)
+  end
+  return is_named
+      and is_in_chosen_layer(config, path)
+      and not matches(config, "exclude_modules", path)
+      and not is_saved(config, path)
+    or false
+end
+
+---Under ensure_weight_tying, what is done to the embedding or to the head is done to both, with one
+---set of parameters. The config gains the other's name, so that PEFT reads it so in every family.
+---@param net npp.Net
+---@param config npp.LoraConfig
+---@return "saved"|"lora"|nil what is tied
+local function tie(net, config)
+  if not config.ensure_weight_tying or not net.head.weight.tied then
+    return nil
+  end
+  for kind, field in ipairs { "modules_to_save", "target_modules" } do
+    local test, missing = kind == 1 and is_saved or is_target, {}
+    for _, module in ipairs { net.embedding, net.head } do
+      missing[#missing + 1] = not test(config, module.path, module) and module.path or nil
+    end
+    if #missing == 1 and type(config[field]) == "string" then
+      config[field] = ("(?:%s)|%s"):format(config[field], (missing[1]:gsub("%.", "\\.")))
+    elseif #missing == 1 then
+      table.insert(config[field], missing[1])
+    end
+    if #missing < 2 then
+      return kind == 1 and "saved" or "lora"
+    end
+  end
+end
+
+---@param ids any
+---@param tokens integer
+---@return integer[]
+local function check_ids(ids, tokens)
+  local seen = {}
+  for key, id in pairs(type(ids) == "table" and next(ids) and ids or { none = true }) do
+    if math.type(key) ~= "integer" or key < 1 or key > #ids or math.type(id) ~= "integer" then
+      errors.raise "trainable_token_indices must be a list of token ids, or such lists by module"
+    elseif id < 0 or id >= tokens then
+      local text = "trainable_token_indices: %d is not among the model's %d tokens; "
+        .. "model:resize_token_embeddings adds some"
+      errors.raise(text, id, tokens)
+    elseif seen[id] then
+      errors.raise("trainable_token_indices has %d twice", id)
+    end
+    seen[id] = true
+  end
+  return ids
+end
+
+---@param net npp.Net
+---@param config npp.LoraConfig
+---@param tokens integer
+---@return table<npp.Module, integer[]> ids
+---@return boolean tied whether the head has the embedding's rows
+local function select_tokens(net, config, tokens)
+  local given, ids = config.trainable_token_indices or {}, {}
+  for name, list in pairs(given[1] ~= nil and { [net.embedding.path] = given } or given) do
+    local module = ends_with(net.embedding.path, tostring(name)) and net.embedding
+      or ends_with(net.head.path, tostring(name)) and net.head
+      or errors.raise(
+        "trainable_token_indices: %s is neither '%s' nor '%s'",
+        errors.show(name),
+        net.embedding.path,
+        net.head.path
+      )
+    ids[module] = check_ids(list, tokens)
+  end
+  local inputs = net.head.weight.tied and ids[net.embedding]
+  if inputs and table.concat(ids[net.head] or inputs, " ") == table.concat(inputs, " ") then
+    ids[net.head] = inputs
+    return ids, true
+  elseif inputs and config.ensure_weight_tying then
+    errors.raise "trainable_token_indices: under ensure_weight_tying both lists must be the same"
+  end
+  return ids, false
+end
+
+---The modules that a config touches. The lists are in the model's order.
+---@class npp.Targets
+---@field lora npp.Module[]
+---@field saved npp.Module[] those that are trained whole
+---@field biased npp.Module[] those whose bias is trained
+---@field tokens table<npp.Module, integer[]>
+---@field tied table<"lora"|"saved"|"tokens", boolean> what the head shares with the embedding
+
+---@param model npp.Model
+---@param config npp.LoraConfig it gets the family's `target_modules` if it has none
+---@param tokens integer how many the model has, or will have
+---@return npp.Targets
+function targets.select(model, config, tokens)
+  config.target_modules = config.target_modules or { table.unpack(model.family.lora_targets) }
+  check_fields(config)
+  local paths, names = list_paths(model)
+  local chosen =
+    { lora = {}, saved = {}, biased = {}, tied = { [tie(model.net, config) or ""] = true } }
+  chosen.tokens, chosen.tied.tokens = select_tokens(model.net, config, tokens)
+  for _, path in ipairs(paths) do
+    local module = model.modules[path]
+    local has_lora, saved = is_target(config, path, module), module and is_saved(config, path)
+    if has_lora and (not module or module.kind ~= "linear" and module.kind ~= "embedding") then
+      local text = "target_modules: '%s' is not a linear layer or an embedding; the former are %s"
+      errors.raise(text, path, names)
+    elseif has_lora and config.lora_bias and (module.kind == "embedding" or chosen.tied.lora) then
+      errors.raise "as in PEFT, 'lora_bias' cannot go with LoRA on an embedding"
+    elseif chosen.tokens[module] and (has_lora or saved) then
+      local field = has_lora and "target_modules" or "modules_to_save"
+      errors.raise("'%s' cannot have trainable_token_indices and be in %s", path, field)
+    end
+    chosen.lora[#chosen.lora + 1] = has_lora and module or nil
+    chosen.saved[#chosen.saved + 1] = saved and module or nil
+    local is_biased = config.bias == "all" or config.bias == "lora_only" and has_lora
+    chosen.biased[#chosen.biased + 1] = is_biased and module or nil
+  end
+  if #chosen.lora == 0 then
+    local selector = config.target_modules
     local shown = table.concat(as_list(selector), "', '")
     local hint = type(selector) == "string" and " (a string is a regex over the whole path)" or ""
     errors.raise("target_modules: '%s' selects no layer%s; the names are %s", shown, hint, names)
   end
-  return layers
+  return chosen
 end
 
 return targets

@@ -64,7 +64,12 @@ return {
       or fields.quotient(config, "hidden_size", "num_attention_heads")
     fields.quotient(config, "num_attention_heads", "num_key_value_heads")
 
-    local tokens = net:token_embedding("model.embed_tokens", config.vocab_size, config.hidden_size)
+    local tokens = net:token_embedding(
+      "model.embed_tokens",
+      config.vocab_size,
+      config.hidden_size,
+      config.pad_token_id
+    )
     rope.unit(net, "model.rotary_emb", config, config.head_dim)
     for layer = 0, config.num_hidden_layers - 1 do
       block(config, net:unit("model.layers." .. layer))

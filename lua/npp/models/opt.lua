@@ -74,7 +74,12 @@ return {
     local width, narrow = config.hidden_size, config.word_embed_proj_dim or config.hidden_size
     net:limit_length(config.max_position_embeddings, "max_position_embeddings")
 
-    local tokens = net:token_embedding("model.decoder.embed_tokens", config.vocab_size, narrow)
+    local tokens = net:token_embedding(
+      "model.decoder.embed_tokens",
+      config.vocab_size,
+      narrow,
+      config.pad_token_id or 1
+    )
     if narrow ~= width then
       net:layer("model.decoder.project_in", function(unit)
         return unit:linear("", narrow, width)

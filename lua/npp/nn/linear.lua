@@ -1,4 +1,5 @@
 -- A linear layer: float or quantized, with or without an adapter. Its family cannot tell which.
+local Terms = require "npp.nn.terms"
 local ops = require "npp.ops"
 
 ---@class npp.Linear: npp.Module
@@ -7,10 +8,10 @@ local ops = require "npp.ops"
 ---@field weight npp.Parameter
 ---@field bias? npp.Parameter
 ---@field dropout? number on its output, before the residual is added
----@field lora? { A: npp.Parameter, B: npp.Parameter, scale: number, dropout: number }
 ---@field is_head? boolean
+---@field chunk_words integer how many columns of logits a head that learns holds at once
 ---@overload fun(x: npp.Tensor, settings?: npp.LinearCall): npp.Tensor
-local Linear = { kind = "linear" }
+local Linear = { kind = "linear", chunk_words = 4096 }
 Linear.__index = Linear
 
 ---@class npp.LinearCall
@@ -23,46 +24,61 @@ Linear.__index = Linear
 function Linear:__call(x, settings)
   local pass, residual = self.net:current_pass(), settings and settings.residual
   local dtype = residual and residual.dtype or settings and settings.dtype or pass.compute
-  local extent = x.shape[1] --[[@as "tokens"|"targets"]]
-  x = pass:narrow(x)
-
-  local operands = { x, self.weight.tensor, [6] = self.bias and self.bias.tensor }
-  if self.lora then -- the op adds the product of these two factors to its own
-    local attrs = { compute = pass.compute, scale = self.lora.scale }
-    local keys = pass:add_dropout(attrs, self.lora.dropout, self.lora.A.name, extent)
-    operands[4] = ops.apply("linear", { x, self.lora.A.tensor, keys }, attrs)
-    operands[5] = self.lora.B.tensor
-  end
-
+  local terms = Terms.of(self, pass:narrow(x))
   local drop = { dtype = dtype }
-  local keys = pass:add_dropout(drop, self.dropout, self.path, extent)
+  local keys = pass:add_dropout(drop, self.dropout, self.path, x.shape[1] --[[@as "tokens"]])
   if keys then
-    local y = ops.apply("linear", operands, { compute = pass.compute })
-    return (ops.apply("dropout", { y, keys, residual }, drop))
+    return (ops.apply("dropout", { terms:sum(pass.compute), keys, residual }, drop))
   end
-  operands[7] = residual
-  return (ops.apply("linear", operands, { compute = pass.compute, dtype = dtype }))
+  return terms:sum(dtype, residual)
 end
 
----The log-probability of one id for each row of `x`, under the softmax of this layer's output.
+---Goes through the vocabulary in chunks. Each chunk's logits give way to two numbers for each
+---token, and are computed again for the backward pass.
+---@private
+---@param x npp.Tensor
+---@param ids npp.Tensor
+---@return npp.Tensor
+function Linear:chunked_logprobs(x, ids)
+  local graph, words = self.net:current_pass().graph, self.out_features
+  local terms = Terms.of(self, x:cast "f32") -- so that the chunks' gradients add up in f32
+  local is_cut, chosen, total = words > self.chunk_words, nil, nil
+  for first = 0, words - 1, self.chunk_words do
+    graph:set_recompute(is_cut)
+    local part = is_cut and terms:slice(first, math.min(self.chunk_words, words - first)) or terms
+    local pair = ops.apply("pick_logits", { part:sum "f32", ids }, { offset = first })
+    graph:set_recompute(false)
+    local logit, lse = pair:columns(1, 1), pair:columns(2, 1)
+    chosen = chosen and chosen + logit or logit
+    total = total and total - (total - lse):log_sigmoid() or lse -- log(exp(total) + exp(lse))
+  end
+  return (chosen - total):reshape { x.shape[1] }
+end
+
+---The log-probability of one id for each row of `x`, under the softmax of this layer's output. Its
+---memory does not grow with the rows times the outputs.
 ---@param x npp.Tensor
 ---@param ids npp.Tensor
 ---@return npp.Tensor f32
 function Linear:logprobs(x, ids)
-  if self.lora or self.weight.grad or self.bias and self.bias.grad then
-    -- The fused op gives the input's gradient alone, so a head that learns needs its logits.
-    return (ops.apply("pick_logits", { self(x, { dtype = "f32" }), ids }))
+  local net = self.net
+  local pass, weight, bias =
+    net:current_pass(), net:tensor_of(self.weight), net:tensor_of(self.bias)
+  local learns = pass.graph.training and (assert(weight).grad or bias and bias.grad)
+  if learns or net:adaptation(self) then -- the fused op gives the input's gradient alone
+    return self:chunked_logprobs(x, ids)
   end
-  local pass = self.net:current_pass()
-  local operands = { pass:narrow(x), self.weight.tensor, self.bias and self.bias.tensor, ids }
+  local operands = { pass:narrow(x), weight, bias, ids }
   return (ops.apply("token_logprobs", operands, { compute = pass.compute }))
 end
 
 ---@return string
 function Linear:__tostring()
-  local notes = { self.weight.dtype }
+  local notes, added = { self.weight.dtype }, self.net:adaptation(self)
   notes[#notes + 1] = self.bias and "bias"
-  notes[#notes + 1] = self.lora and "LoRA rank " .. self.lora.A.shape[1]
+  if added and added.A then
+    notes[#notes + 1] = (added.magnitude and "DoRA" or "LoRA") .. " rank " .. added.A.shape[1]
+  end
   local sizes = ("%d -> %d"):format(self.in_features, self.out_features)
   return ("%s: linear %s (%s)"):format(self.path, sizes, table.concat(notes, ", "))
 end

@@ -6,6 +6,8 @@ local scope = require "npp.scope"
 ---@class npp.Net
 ---@field units npp.Unit[]
 ---@field head npp.Linear
+---@field embedding npp.Embedding of the input tokens
+---@field adapter? npp.Adapter what the layers are recorded with
 ---@field max_length? integer the longest row that the model can compute
 ---@field max_length_field? string the field of config.json that says so
 ---@field private pass? npp.Pass
@@ -29,10 +31,13 @@ end
 ---@param name string
 ---@param vocabulary integer
 ---@param width integer
+---@param padding_idx? integer the row that transformers gives no gradient, in this family
 ---@return npp.Embedding
-function Net:token_embedding(name, vocabulary, width)
+function Net:token_embedding(name, vocabulary, width, padding_idx)
   local unit = self:unit(name)
   local embedding = unit:embedding("", vocabulary, width)
+  self.embedding = embedding
+  embedding.padding_idx = math.type(padding_idx) == "integer" and padding_idx % vocabulary or nil
   function unit.forward(state, pass)
     state.hidden = embedding(pass:input_ids())
   end
@@ -69,6 +74,18 @@ end
 ---@param field string
 function Net:limit_length(length, field)
   self.max_length, self.max_length_field = length, field
+end
+
+---@param parameter npp.Parameter?
+---@return npp.Tensor? tensor its own, or that of the adapter's copy of it
+function Net:tensor_of(parameter)
+  return parameter and (self.adapter and self.adapter.copies[parameter] or parameter).tensor
+end
+
+---@param module npp.Module
+---@return npp.Adaptation?
+function Net:adaptation(module)
+  return self.adapter and self.adapter.layers[module]
 end
 
 ---@return npp.Pass

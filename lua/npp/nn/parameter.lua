@@ -1,6 +1,7 @@
 -- A named weight of a model. Its values stay in the checkpoint until they are first needed.
 local Tensor = require "npp.tensor"
 local methods = require "npp.methods"
+local mirrors = require "npp.mirrors"
 local ops = require "npp.ops"
 local stored_tensors = require "npp.checkpoint.stored"
 
@@ -15,6 +16,12 @@ local stored_tensors = require "npp.checkpoint.stored"
 ---@field quantizable? boolean
 ---@field tied? npp.Parameter the earlier parameter that has the same values
 ---@field loaded? boolean
+---@field edited? boolean whether its values cannot be read again from the checkpoint
+---@field trained? boolean whether it has ever been trainable
+---@field resized? boolean
+---@field adapter? npp.Adapter whose it is; nil if it is the base model's
+---@field fixed? boolean an adapter's that never learns
+---@field unsaved? boolean an adapter's that its file does not hold
 local Parameter = { __name = "parameter" }
 
 ---@param key string
@@ -33,6 +40,12 @@ end
 ---@return boolean
 function Parameter:is_shared()
   return self.tied ~= nil and self.tensor == self.tied.tensor
+end
+
+---Whether it is a copy on another device, whose values follow those of the parameter it is tied to.
+---@return boolean
+function Parameter:is_mirror()
+  return self.tied ~= nil and self.tied.edited == true and not self:is_shared()
 end
 
 ---Declares it on a device, or moves it there.
@@ -102,7 +115,7 @@ end
 
 ---@return boolean whether its values are still in the checkpoint
 function Parameter:is_pending()
-  return not self.loaded and not self:is_shared()
+  return self.stored ~= nil and not (self.loaded or self:is_shared() or self:is_mirror())
 end
 
 ---@return integer bytes that its device needs beside it while it is read and converted
@@ -124,7 +137,11 @@ end
 function Parameter:load()
   if self:is_shared() then
     return self.tied:load()
-  elseif self.loaded then
+  elseif self:is_mirror() then
+    mirrors.spread { { self.tied:load(), self.tensor } }
+    self.loaded = true
+  end
+  if self.loaded then
     return self.tensor
   end
   local stored = assert(self.stored)

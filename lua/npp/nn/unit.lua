@@ -2,6 +2,7 @@
 -- layers in it, under the checkpoint's names.
 --
 -- The residual stream is f32 whatever the compute type; what lies between two products is not.
+local Embedding = require "npp.nn.embedding"
 local Linear = require "npp.nn.linear"
 local Parameter = require "npp.nn.parameter"
 local ops = require "npp.ops"
@@ -23,7 +24,7 @@ local ops = require "npp.ops"
 ---@field name string
 ---@field net npp.Net
 ---@field modules npp.Module[]
----@field parameters npp.Parameter[] of the checkpoint, and then of the adapter
+---@field parameters npp.Parameter[] of the checkpoint, and then of the adapters
 ---@field attention_width integer heads times their size, for the cost of long rows
 ---@field device string
 ---@field forward fun(state: npp.State, pass: npp.Pass) set by the family
@@ -75,32 +76,19 @@ function Unit:linear(name, inputs, outputs, settings)
   return linear
 end
 
-local Embedding = { kind = "embedding" }
-Embedding.__index = Embedding
-
-function Embedding:__call(ids, residual)
-  return (ops.apply("gather", { self.weight.tensor, ids, residual }, { dtype = "f32" }))
-end
-
-function Embedding:__tostring()
-  return ("%s: embedding %s"):format(self.path, self.weight.tensor:type())
-end
-
----@alias npp.Embedding npp.Module|fun(ids: npp.Tensor, residual?: npp.Tensor): npp.Tensor
-
 ---@param name string
 ---@param count integer
 ---@param width integer
 ---@return npp.Embedding
 function Unit:embedding(name, count, width)
-  return self:add(name, setmetatable({}, Embedding), { weight = { count, width } })
+  return self:add(name, setmetatable({}, Embedding --[[@as table]]), { weight = { count, width } })
 end
 
 local Norm = { kind = "norm" }
 Norm.__index = Norm
 
 function Norm:__call(x, dtype)
-  local operands = { x, self.weight and self.weight.tensor, self.bias and self.bias.tensor }
+  local operands = { x, self.net:tensor_of(self.weight), self.net:tensor_of(self.bias) }
   dtype = dtype or self.net:current_pass().compute
   return (
     ops.apply("norm", operands, { center = self.center, epsilon = self.epsilon, dtype = dtype })

@@ -200,6 +200,7 @@ function Pipeline:step(batch, loss)
       micro_batch.weights = weights
     end
     outputs, timeline = program:run(split, { schedule = self.order })
+    self.model:sum_tied_gradients()
   end
   if self.model.dtype == "f16" then
     self.loss_scale:around(gradients, run)

@@ -100,12 +100,7 @@ local function read_model(settings)
   elseif not settings.average_tokens_across_devices then
     errors.raise "npp.train: 'average_tokens_across_devices' cannot be false: all targets count"
   end
-  for _, parameter in ipairs(model:trainable()) do
-    if parameter.stored and not (model.adapter and model.adapter.biases[parameter.name]) then
-      errors.raise("npp.train saves the adapter alone, so it cannot train '%s'", parameter.name)
-    end
-  end
-  settings.writes_model = false
+  settings.writes_model = model:trains_base()
   local folder = core.real_path(settings.output_dir)
   if settings.writes_model and folder and folder == core.real_path(model.name) then
     errors.raise "npp.train: 'output_dir' is the base model's folder, and would lose it"

@@ -5,6 +5,7 @@ local Progress = require "npp.progress"
 local core = require "npp.core"
 local dora = require "npp.lora.dora"
 local errors = require "npp.errors"
+local export = require "npp.export"
 local format = require "npp.format"
 local generation = require "npp.generation"
 local lora = require "npp.lora"
@@ -20,6 +21,8 @@ local vocabulary = require "npp.vocabulary"
 ---@field revision? string
 ---@field config table config.json, with the defaults filled in
 ---@field generation_config table
+---@field source npp.Source
+---@field originals table<"config"|"generation_config", npp.Original>
 ---@field family npp.Family
 ---@field net npp.Net
 ---@field modules table<string, npp.Module> by path
@@ -44,6 +47,7 @@ local Model = {
   enable_adapters = lora.enable,
   load_adapter = lora_files.load,
   save_adapter = lora_files.save,
+  save_merged = export.save_merged,
   resize_token_embeddings = vocabulary.resize,
   trainable = trainable.list,
   set_trainable = trainable.set,

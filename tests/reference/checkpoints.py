@@ -2,18 +2,20 @@
 
 torch/      one dictionary of awkward tensors in each layout, and the same in views.safetensors
 bin/        fixture models and an adapter as .bin files
-quantized/  fixture models as transformers saves them quantized, each with logits.safetensors"""
+quantized/  fixture models as transformers saves them quantized, each with logits.safetensors
+merged/     of each tensor that peft's merge leaves: its name, its shape and its last values"""
 
 import collections
 import fractions
 import shutil
 import zipfile
 
+import peft
 import safetensors.torch
 import torch
 import transformers as tf
 
-from common import FIXTURES, bnb, load_saved, read_json, write_json
+from common import FIXTURES, bnb, load_model, load_saved, read_json, write_json, write_json_list
 
 ROOT = FIXTURES / "checkpoints"
 IDS = read_json(FIXTURES / "parity/rows.json")[0]["input_ids"]
@@ -150,8 +152,25 @@ def write_quantized(root):
             (folder / "model.safetensors").unlink()
 
 
+MERGED = ("opt-postnorm-nf4", "opt-bias-all", "gpt2-int8", "gpt2-tied-head", "llama-untied-head-nf4")
+
+
+def write_merged(root):
+    for case in read_json(FIXTURES / "parity/cases.json"):
+        if case["name"] not in MERGED:
+            continue
+        base, _ = load_model(FIXTURES / "models" / case["model"], case.get("quantize"))
+        model = peft.PeftModel.from_pretrained(base, FIXTURES / "adapters" / case["adapter"])
+        tensors = [
+            dict(name=name, shape=list(tensor.shape), last=tensor.flatten()[-3:].tolist())
+            for name, tensor in model.merge_and_unload().named_parameters()
+        ]
+        write_json_list(root / f"{case['name']}.json", tensors)
+
+
 if __name__ == "__main__":
     shutil.rmtree(ROOT, ignore_errors=True)
     write_torch(ROOT / "torch")
     write_bin(ROOT / "bin")
     write_quantized(ROOT / "quantized")
+    write_merged(ROOT / "merged")

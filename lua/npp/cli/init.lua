@@ -8,7 +8,7 @@ local cli = {}
 
 local USAGE = [=[
 usage: npplua [options] [script [args]]
-       npplua bench|chat|doctor [options]
+       npplua bench|chat|doctor|merge [options]
 
   -e CODE        run CODE
   -i             open the REPL after the script
@@ -22,9 +22,15 @@ With nothing to run, npplua opens the REPL.
   bench          measure training speed and memory
   chat           talk with a model
   doctor         check the devices and their kernels
+  merge          fold an adapter into its base model
 ]=]
 
-local SUBCOMMANDS = { bench = "npp.cli.bench", chat = "npp.cli.chat", doctor = "npp.cli.doctor" }
+local SUBCOMMANDS = {
+  bench = "npp.cli.bench",
+  chat = "npp.cli.chat",
+  doctor = "npp.cli.doctor",
+  merge = "npp.cli.merge",
+}
 
 ---@class npp.cli.Request
 ---@field chunks string[] code to run before the script

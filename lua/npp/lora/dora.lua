@@ -42,11 +42,12 @@ end
 
 ---@param model npp.Model
 ---@param adapter npp.Adapter
+---@param modules npp.Module[]
 ---@return npp.Program
-local function compile(model, adapter)
-  local graph <close> = Graph.new(adapter.modules[1].unit.device)
+local function compile(model, adapter, modules)
+  local graph <close> = Graph.new(modules[1].unit.device)
   graph:record(function()
-    for _, module in ipairs(adapter.modules) do
+    for _, module in ipairs(modules) do
       graph:use_device(module.unit.device)
       local added, weight = adapter.layers[module], adapter.copies[module.weight] or module.weight
       local A, B = added.A.tensor, added.B.tensor
@@ -78,7 +79,7 @@ function dora.program(model, adapter)
   local version = model.version + Tensor.changes
   if not adapter.norms or adapter.norms.version ~= version then
     dora.close(adapter)
-    adapter.norms = { version = version, program = compile(model, adapter) }
+    adapter.norms = { version = version, program = compile(model, adapter, adapter.modules) }
   end
   return adapter.norms.program
 end
@@ -88,6 +89,20 @@ end
 function dora.update(model, adapter)
   local program = dora.program(model, adapter)
   if program then
+    program:run()
+  end
+end
+
+---Updates the active adapter's norms in one unit, for which only that unit's weights are needed.
+---@param model npp.Model
+---@param unit npp.Unit
+function dora.update_unit(model, unit)
+  local adapter, modules = model.adapter, {}
+  for _, module in ipairs(adapter and adapter.config.use_dora and adapter.modules or {}) do
+    modules[#modules + 1] = module.unit == unit and module or nil
+  end
+  if adapter and #modules > 0 then
+    local program <close> = compile(model, adapter, modules)
     program:run()
   end
 end

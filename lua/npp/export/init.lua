@@ -1,0 +1,147 @@
+-- model:save_merged: a model and its active adapter as one checkpoint that transformers loads.
+local Staging = require "npp.export.staging"
+local Tensor = require "npp.tensor"
+local bitsandbytes = require "npp.checkpoint.bitsandbytes"
+local configs = require "npp.export.configs"
+local core = require "npp.core"
+local drift = require "npp.export.drift"
+local errors = require "npp.errors"
+local format = require "npp.format"
+local lora = require "npp.lora"
+local options = require "npp.options"
+local shards = require "npp.export.shards"
+local weights = require "npp.export.weights"
+
+local export = {}
+
+local CALLER = "model:save_merged"
+local OPTIONS = options.join(bitsandbytes.OPTIONS, {
+  dtype = { "string", default = "auto", choices = { "auto", "f32", "bf16", "f16" } },
+  original_weights = { "boolean", default = false },
+  max_shard_size = { "string|integer", default = "5GB" },
+  prompt = { "string|table" },
+  verbose = { "boolean", default = true },
+})
+
+---Raises if an export to the folder would destroy the model's own checkpoint, or would be misread.
+---@param model npp.Model
+---@param folder string
+function export.check_folder(model, folder)
+  if core.file_kind(folder .. "/adapter_config.json") then
+    errors.raise(
+      "%s holds an adapter, which transformers would apply to the merged model again; "
+        .. "choose another folder",
+      folder
+    )
+  end
+  local real, seen = core.real_path(folder), {}
+  for _, parameter in ipairs(real and model:parameters() or {}) do
+    local path = parameter.stored and parameter.stored.path
+    if path and not seen[path] then
+      seen[path] = true
+      local holder, target = core.real_path(path:match "^.*/"), core.real_path(path) or ""
+      if holder == real or target:match "^(.*)/" == real then
+        errors.raise("%s holds the checkpoint that this model reads; choose another folder", folder)
+      end
+    end
+  end
+end
+
+---Floats are written so that they give the logits that the model gives now. Beside quantized
+---weights, or under 16-bit products, the checkpoint's own type is enough for that.
+---@param model npp.Model
+---@param settings table
+---@return string
+local function float_type(model, settings)
+  local stored = model.net.head.weight.stored
+  stored = stored and not stored.quantized and stored.dtype
+  return (settings.quantize or model.dtype ~= "f32") and stored or "f32"
+end
+
+---@param model npp.Model
+---@param given table?
+---@return table settings
+local function read_settings(model, given)
+  local settings = options.check(CALLER, given, OPTIONS)
+  settings.quantize = bitsandbytes.chosen_type(CALLER, settings)
+  settings.max_shard_size =
+    options.bytes(CALLER .. ": option 'max_shard_size'", settings.max_shard_size)
+  if settings.dtype == "auto" then
+    settings.dtype = float_type(model, settings)
+  end
+  for _, parameter in ipairs(settings.original_weights and model:parameters() or {}) do
+    if parameter.stored and Tensor.KINDS[parameter.stored.dtype] == "quantized" then
+      errors.raise(
+        "%s: option 'original_weights' needs a float checkpoint, and %s is quantized",
+        CALLER,
+        model.name
+      )
+    end
+  end
+  return settings
+end
+
+---Loads the written files as any user would, and compares their logits with the model's.
+---@param model npp.Model
+---@param folder string
+---@param row npp.Row
+---@return npp.Drift
+local function measure(model, folder, row)
+  local load = require "npp.load" -- which needs this module in turn
+  local before <close> = drift.logits(model, row)
+  local written <close> =
+    load(folder, { dtype = model.dtype, devices = { "cpu:0" }, tokenizer = false })
+  local after <close> = drift.logits(written, row)
+  return drift.compare(before, after)
+end
+
+---@class npp.ExportReport
+---@field dtype string of the floats
+---@field quantize? string
+---@field bytes integer of weights
+---@field shards integer
+---@field drift npp.Drift
+
+---@param model npp.Model
+---@param folder string made if need be; a model that it holds is replaced
+---@param settings? table
+---@return npp.ExportReport
+function export.save_merged(model, folder, settings)
+  model:check_open()
+  model:follow_map()
+  folder = options.value(CALLER .. ": the folder", folder, options.PATH)
+  settings = read_settings(model, settings)
+  local row = drift.row(model, CALLER, settings.prompt)
+  lora.check_mergeable(model)
+  export.check_folder(model, folder)
+
+  local staging <close> = Staging.open(folder)
+  local list, tied, skipped = weights.list(model, settings)
+  local dtype, quantize = settings.dtype, settings.quantize
+  local quantization = quantize and { dtype = quantize, compute = dtype, skipped = skipped }
+  configs.write(model, staging.path, { dtype = dtype, tied = tied, quantization = quantization })
+  local stale = { ["generation_config.json"] = true }
+  for _, name in
+    ipairs(configs.write_tokenizer(model, staging.path) and configs.TOKENIZER_FILES or {})
+  do
+    stale[name] = true
+  end
+  local report = { dtype = dtype, quantize = quantize }
+  report.bytes, report.shards = shards.write(staging.path, list, dtype, settings.max_shard_size)
+  report.drift = measure(model, staging.path, row)
+  if report.drift.max == math.huge then
+    local hint = dtype == "f16" and '; f16 ends at 65504, so try dtype = "bf16"' or ""
+    errors.raise("%s: the logits are not finite, so nothing was saved%s", CALLER, hint)
+  end
+  staging:commit(function(name)
+    return stale[name] or shards.is_weight_file(name)
+  end)
+  if settings.verbose then
+    local size = format.bytes(report.bytes)
+    io.stderr:write(("wrote %s: %s, %s\n"):format(folder, quantize or dtype, size))
+    io.stderr:write(drift.describe(report.drift), "\n")
+  end
+  return report
+end
+
+return export

@@ -1,0 +1,107 @@
+-- What each weight of a model is in an export. All of it is computed on the host, one weight at a
+-- time, so that it needs no room on a GPU.
+local Tensor = require "npp.tensor"
+local lora = require "npp.lora"
+local ops = require "npp.ops"
+local stored_tensors = require "npp.checkpoint.stored"
+
+local weights = {}
+
+local HOST = "cpu:0"
+
+---@param tensor npp.Tensor which is closed, unless it is the result
+---@param dtype string
+---@return npp.Tensor
+local function convert(tensor, dtype)
+  if tensor.dtype == dtype then
+    return tensor
+  end
+  local old <close> = tensor
+  return Tensor.declare(HOST, dtype, old.shape):allocate():assign(old)
+end
+
+---The values that the model has for a parameter, without the adapter. A float that it rounded as
+---it read it comes from the checkpoint again, unless it has changed since.
+---@param parameter npp.Parameter
+---@param original boolean whether that holds for quantized weights too
+---@return npp.Tensor
+local function base_values(parameter, original)
+  local owner = (parameter:is_shared() or parameter:is_mirror()) and parameter.tied or parameter
+  local stored, dtype = owner.stored, owner.tensor.dtype
+  local wants_stored = original or Tensor.KINDS[dtype] ~= "quantized"
+  if owner:is_pending() then
+    local values = owner:read_stored(HOST)
+    return wants_stored and values or convert(values, dtype)
+  end
+  local is_rounded = stored and not owner.edited and dtype ~= "f32" and dtype ~= stored.dtype
+  if is_rounded and wants_stored and (original or stored_tensors.is_current(stored)) then
+    local rounded <close> = convert(owner:read_stored(HOST), dtype)
+    if rounded:bytes() == owner.tensor:bytes() then
+      return owner:read_stored(HOST)
+    end
+  end
+  return owner.tensor:to(HOST)
+end
+
+---@param model npp.Model
+---@param parameter npp.Parameter
+---@param original boolean
+---@return npp.Tensor values f32 if the adapter changes them; else as they are, codes and all
+local function merged(model, parameter, original)
+  local base = base_values(parameter, original)
+  if not lora.changes(model, parameter) then
+    return base
+  end
+  local wide <close> = convert(base, "f32")
+  return lora.merged(model, parameter, wide)
+end
+
+---@param model npp.Model
+---@param parameter npp.Parameter
+---@param name string
+---@param dtype string
+---@param original boolean
+---@return npp.Outgoing
+local function outgoing(model, parameter, name, dtype, original)
+  local function make()
+    local values = merged(model, parameter, original)
+    if values.dtype ~= dtype and Tensor.KINDS[values.dtype] == "quantized" then
+      values = convert(values, "f32")
+    end
+    values = convert(values, dtype)
+    if not parameter:is_transposed(dtype) then
+      return values
+    end
+    local upright <close> = values
+    return ops.run_now("transpose", { upright }, {})[1]
+  end
+  return { name = name, dtype = dtype, shape = parameter:stored_shape(dtype), make = make }
+end
+
+---@param model npp.Model
+---@param settings { dtype: string, quantize?: string, original_weights: boolean }
+---@return npp.Outgoing[] all in the order of the modules
+---@return boolean tied whether the head is left out, being the embedding
+---@return string[] skipped the linear layers that are written as floats
+function weights.list(model, settings)
+  local head, original = model.net.head.weight, settings.original_weights
+  local list, tied, skipped = {}, lora.stays_tied(model), {}
+  for _, unit in ipairs(model.net.units) do
+    for _, module in ipairs(unit.modules) do
+      for _, field in ipairs { "weight", "bias" } do
+        local parameter = module[field]
+        if parameter and not (tied and parameter == head) then
+          local dtype = parameter.quantizable and settings.quantize or settings.dtype
+          list[#list + 1] = outgoing(model, parameter, module.path .. "." .. field, dtype, original)
+        end
+      end
+      skipped[#skipped + 1] = module.kind == "linear"
+          and not module.weight.quantizable
+          and module.path
+        or nil
+    end
+  end
+  return list, tied, skipped
+end
+
+return weights

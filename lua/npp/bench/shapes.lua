@@ -31,6 +31,7 @@ shapes.CONFIGS = {
   ["smollm2-135m"] = llama({ 49152, 576, 1536, 30, 9, 3, 64 }, true),
   ["llama-0.6b"] = llama({ 151936, 1024, 3072, 28, 16, 8, 128 }, true), -- Qwen3-0.6B's sizes
   ["llama-1b"] = llama({ 128256, 2048, 8192, 16, 32, 8, 64 }, true),
+  ["llama-7b"] = llama({ 32000, 4096, 11008, 32, 32, 32, 128 }, false),
   ["llama-8b"] = llama({ 128256, 4096, 14336, 32, 32, 8, 128 }, false),
   ["opt-350m"] = {
     model_type = "opt",

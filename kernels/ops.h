@@ -70,16 +70,29 @@ typedef enum {
     NPP_OP_LINEAR_DX,
     /* (dy [T, N], x [T, K], keys?, addend?*) -> dw = attrs.scale * dy' drop(x). */
     NPP_OP_LINEAR_DW,
-    /* (q [T, heads * d], k [S, kv_heads * d], v like k, spans i32 [R, 4], keys? [T])
+    /* (q [T, heads * d], k [S, kv_heads * d], v like k, spans i32 [R, 4], keys? [T],
+     *  bias? f32 [heads, 2D + 1], hidden? i32 [S], places? i32 [T])
      *     -> o like q, lse f32 [T, heads].
-     * Each span is one row of the batch: (first query, queries, first key, keys), with at least
-     * one key. The spans cover the queries in order, and no two share a key. q, k, v and o have
-     * the type attrs.compute, and d <= 256. o = drop(softmax(attrs.scale * q k')) v; lse is the
-     * natural log-sum-exp of the scaled scores. If attrs.causal, query i of a span sees its keys
-     * up to i + keys - queries. The dropout column is the key's index within its span. */
+     * Each span is one row of the batch: (first query, queries, first key, keys). The spans cover
+     * the queries in order, and share keys only if there is no backward pass. q, k, v and o have
+     * the type attrs.compute, and d <= 256.
+     *
+     * Query i of a span stands at its key p: places[query], or else i + keys - queries. It sees key
+     * j of the span, unless attrs.causal and j > p, or attrs.window > 0 and |j - p| >=
+     * attrs.window, or hidden[key] is not 0. Without `places`, the work is in proportion to the
+     * window.
+     *
+     * The score is s = attrs.scale * q k', then c * tanh(s / c) if c = attrs.softcap is not 0, plus
+     * bias[head][D + (j - p held between -D and D)]. o = drop(softmax(score)) v, where the dropout
+     * column is j, and lse is the natural log-sum-exp of the scores. Both have gradients, so that
+     * attentions to several sets of keys can be joined. With no key to see, o is 0 and lse is
+     * NPP_EMPTY_LSE. */
     NPP_OP_ATTENTION,
-    /* (do, q, k, v, o, lse, spans, keys?) -> dq, dk, dv. Keys outside every span get zeros. */
+    /* (do, q, k, v, o, lse, spans, keys?, bias?, hidden?, places?, dlse?) -> dq, dk, dv.
+     * Keys outside every span get zeros. */
     NPP_OP_ATTENTION_BACK,
+    /* The same operands -> f32 [T, heads * (2D + 1)]: each query's share of the bias's gradient. */
+    NPP_OP_ATTENTION_BIAS_BACK,
     /* (h [T, K], w [V, K] float, bias? [V], targets i32 [T]) -> logprob f32 [T], slope? [T, K].
      * logprob[t] = log softmax(h[t] w' + bias)[targets[t]], and slope[t] is its gradient with
      * respect to h[t]. Both are zero where the target is out of range. The logits exist only in
@@ -143,9 +156,9 @@ typedef enum {
 typedef struct {
     NppDtype compute;
     NppFunction function;
-    float scale, shift, epsilon, dropout;
+    float scale, shift, epsilon, dropout, softcap;
     uint32_t salt;
-    int32_t heads, kv_heads, offset;
+    int32_t heads, kv_heads, window, offset;
     bool causal, center, inverse, interleaved;
 } NppAttrs;
 
@@ -156,7 +169,7 @@ typedef struct {
     int64_t rows, cols;
 } NppView;
 
-enum { NPP_MAX_INPUTS = 8, NPP_MAX_OUTPUTS = 4 };
+enum { NPP_MAX_INPUTS = 12, NPP_MAX_OUTPUTS = 4 };
 
 typedef struct {
     NppOp op;

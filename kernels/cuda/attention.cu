@@ -25,10 +25,15 @@ template <typename T> struct Attend : T {
             typename T::Scores scores;
             T::score(scores, queries, keys, tile.crew);
             T::template finish<0>(scores);
+            if constexpr (T::SHAPED) {
+                tile.shape(problem, scores, first_key,
+                           [&](int i, float score, float) { scores[i / 4][i % 4] = score; });
+            } else {
 #pragma unroll
-            for (int i = 0; i < T::STEP / 2; i++)
-                scores[i / 4][i % 4] *= problem.scale * LOG2_E;
-            tile.mask(problem, scores, first_key, -INFINITY);
+                for (int i = 0; i < T::STEP / 2; i++)
+                    scores[i / 4][i % 4] *= problem.scoring.scale * LOG2_E;
+                tile.mask(problem, scores, first_key, -INFINITY);
+            }
 #pragma unroll
             for (int half = 0; half < 2; half++)
                 weigh(scores, sums, half, maxima[half], totals[half]);
@@ -45,7 +50,7 @@ template <typename T> struct Attend : T {
             factors[half] = total == 0 ? 0 : fast_reciprocal(total);
             if (threadIdx.x % 4 == 0 && T::own_row() + 8 * half < tile.rows())
                 lse[(int64_t)tile.token(half) * problem.heads + tile.head] =
-                    (maxima[half] + log2f(total)) * (1 / LOG2_E);
+                    total == 0 ? NPP_EMPTY_LSE : (maxima[half] + log2f(total)) * (1 / LOG2_E);
         }
         T::store(o + tile.offset(problem), problem.heads * problem.head_bytes, tile.rows(),
                  problem.head_bytes, queries, sums, factors);
@@ -78,9 +83,9 @@ template <typename T> struct Attend : T {
 
 void op_attention(Call &call) {
     Heads heads(call, call.in(0));
-    Problem problem = heads.problem(call.in(0), call.in(1), call.in(2), call.in(3), call.op.in[4]);
+    Problem problem = heads.problem(call.in(0), call.in(1), call.in(2), &call.op.in[3]);
     Matrix o = heads.output(call.out(0));
-    with_tiles<false>(call, heads.size, [&](auto tiles) {
+    with_variant<false>(call, heads.size, problem.scoring.shaped, [&](auto tiles) {
         using K = Attend<decltype(tiles)>;
         call.launch(K{{}, problem, o.data, (float *)call.out(1).data},
                     problem.most_tiles(problem.tokens, K::ROWS) * problem.heads, 1, K::TILE_BYTES);

@@ -2,15 +2,28 @@
 #ifndef NPP_CUDA_ATTENTION_CUH
 #define NPP_CUDA_ATTENTION_CUH
 
+#include "scores.h"
 #include "steps.cuh"
 #include "tiles.cuh"
 
 namespace npp {
 
-/* One row of the batch. */
-struct Span {
-    int first_query, queries, first_key, keys;
+/* Tiles, and whether the kernel on them is the one for shaped scores. That one looks at each score
+ * by itself, and needs more registers. */
+template <typename T, bool IS_SHAPED> struct Variant : T {
+    static constexpr bool SHAPED = IS_SHAPED;
+    static constexpr int RESIDENT_BLOCKS = SHAPED ? 1 : T::RESIDENT_BLOCKS;
 };
+
+template <bool BACKWARD, typename Issue>
+void with_variant(const Call &call, int64_t size, bool shaped, Issue issue) {
+    with_tiles<BACKWARD>(call, size, [&](auto tiles) {
+        if (shaped)
+            issue(Variant<decltype(tiles), true>{});
+        else
+            issue(Variant<decltype(tiles), false>{});
+    });
+}
 
 /* The arguments that all the kernels have. Heads are a multiple of 16 bytes long. */
 struct Problem {
@@ -19,12 +32,18 @@ struct Problem {
     Dropout dropout;
     int span_count, heads, kv_heads, head_bytes;
     int tokens;
-    float scale;
-    bool causal;
+    NppScoring scoring;
 
-    /* Query i of the span sees the keys up to i + reach. */
-    NPP_DEVICE int reach(const Span &span) const {
-        return causal ? span.keys - span.queries : span.keys;
+    /* Query i of the span sees no key after i + reach. */
+    template <bool SHAPED> NPP_DEVICE int reach(const NppSpan &span) const {
+        return SHAPED ? npp_last_seen(&scoring, span) : span.keys - span.queries + scoring.after;
+    }
+
+    /* A shaped score in units of log 2, or minus infinity for a key that is not seen. */
+    NPP_DEVICE float score(const NppSpan &span, float product, int head, int place, int key,
+                           float &slope) const {
+        float score = npp_score(&scoring, product, head, place, key, &slope);
+        return npp_sees(&scoring, span, place, key) ? score * LOG2_E : -INFINITY;
     }
 
     NPP_DEVICE int64_t query_offset(int query, int head) const {
@@ -42,7 +61,7 @@ struct Problem {
 
     /* Finds tile number `tile` among those of all the spans' keys or queries, and makes the number
      * relative to its span. False if there are not so many. */
-    template <int ROWS, bool OF_KEYS> NPP_DEVICE bool locate(int &tile, Span &span) const {
+    template <int ROWS, bool OF_KEYS> NPP_DEVICE bool locate(int &tile, NppSpan &span) const {
         int lane = threadIdx.x % 32;
         for (int first = 0; first < span_count; first += 32) {
             int4 own = first + lane < span_count ? spans[first + lane] : int4{};
@@ -67,7 +86,7 @@ struct Problem {
 /* A block's tile of queries, in the kernels that stream keys and values. Later tiles come first,
  * since under a causal mask they take longest. */
 template <typename T> struct QueryTile {
-    Span span;
+    NppSpan span;
     int head, first, crew; /* `first` counts within the span, and `crew` within the tile */
 
     NPP_DEVICE bool find(const Problem &problem) {
@@ -101,14 +120,18 @@ template <typename T> struct QueryTile {
     /* Calls use(first key, tile of keys, tile of values) for each step that this crew sees. */
     template <typename Use> NPP_DEVICE void stream_keys(const Problem &problem, Use use) const {
         auto seen_by = [&](int end) {
-            return lesser(span.keys, first + end + problem.reach(span));
+            return lesser(span.keys, first + end + problem.reach<T::SHAPED>(span));
         };
         int crew_keys = crew < rows() ? seen_by(crew + T::CREW_ROWS) : 0;
-        int stride = problem.kv_heads * problem.head_bytes, fetched = 0, used = 0;
+        int stride = problem.kv_heads * problem.head_bytes;
+        int skipped = T::SHAPED ? greater(0, first + npp_first_seen(&problem.scoring, span)) /
+                                      T::STEP * T::STEP
+                                : 0;
+        int fetched = skipped, used = skipped;
         int64_t start =
             problem.key_offset(span.first_key, head / (problem.heads / problem.kv_heads));
         T::stream(
-            pieces(seen_by(T::ROWS), T::STEP),
+            pieces(greater(0, seen_by(T::ROWS) - skipped), T::STEP),
             [&](int stage) {
                 int64_t at = start + (int64_t)fetched * stride;
                 char *tile = T::streamed(stage);
@@ -125,9 +148,26 @@ template <typename T> struct QueryTile {
             });
     }
 
+    /* Calls visit(number among this thread's, score, slope) for each of the shaped scores. */
+    template <typename Visit>
+    NPP_DEVICE void shape(const Problem &problem, const typename T::Scores &products, int first_key,
+                          Visit visit) const {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            int place = npp_place(&problem.scoring, span, token(half) - span.first_query);
+#pragma unroll
+            for (int n = 0; n < T::STEP / 4; n++) {
+                int i = n / 2 * 4 + 2 * half + n % 2, key = first_key + T::own_col(n / 2, n);
+                float slope,
+                    score = problem.score(span, products[i / 4][i % 4], head, place, key, slope);
+                visit(i, score, slope);
+            }
+        }
+    }
+
     NPP_DEVICE void mask(const Problem &problem, typename T::Scores &scores, int first_key,
                          float replacement) const {
-        int last = span.keys - 1 - first_key, edge = first + problem.reach(span) - first_key;
+        int last = span.keys - 1 - first_key, edge = first + problem.reach<false>(span) - first_key;
         if (lesser(last, edge + crew) >= T::STEP - 1)
             return;
         int limits[2] = {lesser(last, edge + T::own_row()), lesser(last, edge + T::own_row() + 8)};
@@ -177,8 +217,9 @@ struct Heads {
             combine(call, by_head(x), made.window(0, made.rows, 0, size));
     }
 
-    Problem problem(const Matrix &q, const Matrix &k, const Matrix &v, const Matrix &spans,
-                    const NppView &keys) const {
+    /* `rest` are the operands from the spans on. */
+    Problem problem(const Matrix &q, const Matrix &k, const Matrix &v, const NppView *rest) const {
+        const NppView &spans = rest[0], &keys = rest[1];
         const NppAttrs &attrs = call.op.attrs;
         return {input(q),
                 input(k),
@@ -190,8 +231,7 @@ struct Heads {
                 attrs.kv_heads,
                 (int)(padded * npp_dtype_size(q.dtype)),
                 (int)q.rows,
-                attrs.scale,
-                attrs.causal};
+                npp_scoring(&attrs, rest + 2)};
     }
 };
 

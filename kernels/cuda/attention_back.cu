@@ -1,4 +1,5 @@
-/* Attention's backward pass. With p the probabilities, and delta the row sums of do * o:
+/* Attention's backward pass. With p the probabilities, and delta the row sums of do * o,
+ * less dlse:
  *
  *   ds = p * (drop(do v') - delta)     dq = scale ds k     dk = scale ds' q     dv = drop(p)' do
  *
@@ -14,13 +15,13 @@ struct alignas(16) QueryNote {
     float lse; /* in units of log 2 */
     float delta;
     uint32_t stream;
-    uint32_t unused;
+    int place; /* only for shaped scores */
 };
 
 template <typename T> struct QueryGradient : T {
     Problem problem;
     const char *upstream, *o;
-    const float *lse;
+    const float *lse, *dlse;
     char *dq;
     QueryNote *notes;
 
@@ -39,8 +40,11 @@ template <typename T> struct QueryGradient : T {
             for (int i = 0; i < 8; i++)
                 delta += a.at[i] * b.at[i];
         }
-        return {lse[(int64_t)token * problem.heads + tile.head] * LOG2_E, row_sum(delta),
-                problem.dropout.active ? problem.dropout.stream(token, tile.head) : 0, 0};
+        int64_t index = (int64_t)token * problem.heads + tile.head;
+        return {lse[index] * LOG2_E, row_sum(delta) - (dlse ? dlse[index] : 0),
+                problem.dropout.active ? problem.dropout.stream(token, tile.head) : 0,
+                T::SHAPED ? npp_place(&problem.scoring, tile.span, token - tile.span.first_query)
+                          : 0};
     }
 
     NPP_DEVICE void run() const {
@@ -56,19 +60,28 @@ template <typename T> struct QueryGradient : T {
             if (threadIdx.x % 4 == 0 && T::own_row() + 8 * half < tile.rows())
                 notes[(int64_t)tile.head * problem.tokens + tile.token(half)] = own[half];
 
-        float sums[T::SIZE / 8][4] = {};
+        float sums[T::SIZE / 8][4] = {}, scale = problem.scoring.scale;
         tile.stream_keys(problem, [&](int first_key, const char *keys, const char *values) {
             typename T::Scores p, dp;
             T::score(p, queries, keys, tile.crew);
-            T::score(dp, slopes, values, tile.crew);
-            T::template finish<1>(p);
+            if constexpr (T::SHAPED) { /* dp waits, to leave registers */
+                T::template finish<0>(p);
+                tile.shape(problem, p, first_key, [&](int i, float score, float slope) {
+                    p[i / 4][i % 4] = fast_exp2(score - own[i / 2 % 2].lse) * slope;
+                });
+                T::score(dp, slopes, values, tile.crew);
+                T::template finish<0>(dp);
+            } else {
+                T::score(dp, slopes, values, tile.crew);
+                T::template finish<1>(p);
 #pragma unroll
-            for (int i = 0; i < T::STEP / 2; i++) {
-                float &value = p[i / 4][i % 4];
-                value = fast_exp2(value * (problem.scale * LOG2_E) - own[i / 2 % 2].lse);
+                for (int i = 0; i < T::STEP / 2; i++) {
+                    float &value = p[i / 4][i % 4];
+                    value = fast_exp2(value * (scale * LOG2_E) - own[i / 2 % 2].lse);
+                }
+                T::template finish<0>(dp);
+                tile.mask(problem, p, first_key, 0);
             }
-            T::template finish<0>(dp);
-            tile.mask(problem, p, first_key, 0);
             tile.drop(problem, dp, first_key);
 #pragma unroll
             for (int i = 0; i < T::STEP / 2; i++)
@@ -78,15 +91,16 @@ template <typename T> struct QueryGradient : T {
             T::template finish<0>(sums);
         });
         T::store(dq + tile.offset(problem), problem.heads * problem.head_bytes, tile.rows(),
-                 problem.head_bytes, queries, sums, {problem.scale, problem.scale});
+                 problem.head_bytes, queries, sums, {scale, scale});
     }
 };
 
 /* A block keeps a tile of keys and values, and streams the queries of every head that uses them, so
- * its scores are transposed. Registers hold only 128 columns of dk and dv: a longer head takes two
- * blocks. Queries beyond the span are zeros with zero notes, and add nothing. */
+ * its scores are transposed. Registers hold only 128 columns of dk and dv, or 64 beside shaped
+ * scores: a longer head takes several blocks. Queries beyond the span are zeros with zero notes,
+ * and add nothing. */
 template <typename T> struct KeyGradient : T {
-    static constexpr int COLUMNS = lesser(T::SIZE, 128), PARTS = T::SIZE / COLUMNS;
+    static constexpr int COLUMNS = lesser(T::SIZE, T::SHAPED ? 64 : 128), PARTS = T::SIZE / COLUMNS;
     static constexpr size_t SHARED_BYTES = T::TILE_BYTES + T::STAGES * T::STEP * sizeof(QueryNote);
     Problem problem;
     const char *upstream;
@@ -97,7 +111,7 @@ template <typename T> struct KeyGradient : T {
         return (QueryNote *)(shared_memory() + T::TILE_BYTES) + stage * T::STEP;
     }
 
-    NPP_DEVICE void load_queries(int stage, const Span &span, int first_query, int head) const {
+    NPP_DEVICE void load_queries(int stage, const NppSpan &span, int first_query, int head) const {
         int token = span.first_query + first_query, left = span.queries - first_query;
         int stride = problem.heads * problem.head_bytes, own = threadIdx.x;
         int64_t at = problem.query_offset(token, head);
@@ -130,8 +144,24 @@ template <typename T> struct KeyGradient : T {
             });
     }
 
+    /* Likewise, from the products, for shaped scores. Only `queries` of the columns exist. */
+    NPP_DEVICE void differentiate_shaped(typename T::Scores &p, typename T::Scores &dp,
+                                         const QueryNote *noted, const NppSpan &span, int head,
+                                         int key, int queries) const {
+#pragma unroll
+        for (int i = 0; i < T::STEP / 2; i++) {
+            int col = T::own_col(i / 4, i), own = key + i / 2 % 2 * 8;
+            const QueryNote &note = noted[col];
+            float bend, score = problem.score(span, p[i / 4][i % 4], head, note.place, own, bend);
+            float weight = col < queries ? fast_exp2(score - note.lse) : 0;
+            float kept = problem.dropout.apply(weight, note.stream, own);
+            dp[i / 4][i % 4] = (kept * dp[i / 4][i % 4] - weight * note.delta) * bend;
+            p[i / 4][i % 4] = kept;
+        }
+    }
+
     NPP_DEVICE void run() const {
-        Span span;
+        NppSpan span;
         int tile = blockIdx.x / (PARTS * problem.kv_heads);
         int kv_head = blockIdx.x / PARTS % problem.kv_heads, part = blockIdx.x % PARTS;
         if (!problem.locate<T::ROWS, true>(tile, span))
@@ -144,23 +174,27 @@ template <typename T> struct KeyGradient : T {
         T::template load<T::ROWS>(values, problem.v + offset, stride, rows, problem.head_bytes);
 
         /* The first query to see this tile's row r is edge + r. */
-        int edge = first_key - problem.reach(span), start = greater(edge, 0);
-        int group = problem.heads / problem.kv_heads, head = kv_head * group;
+        int edge = first_key - problem.reach<T::SHAPED>(span), start = greater(edge, 0);
+        int end = T::SHAPED ? lesser(span.queries,
+                                     first_key + T::ROWS - npp_first_seen(&problem.scoring, span))
+                            : span.queries;
+        float scale = problem.scoring.scale;
+        int group = problem.heads / problem.kv_heads, head = kv_head * group, used_head = head;
         int fetched = start, used = start, skipped = part * COLUMNS * T::VALUE_BYTES;
         auto advance = [&](int &query) {
-            query = query + T::STEP < span.queries ? query + T::STEP : start;
+            query = query + T::STEP < end ? query + T::STEP : start;
             return query == start;
         };
         float key_sums[COLUMNS / 8][4] = {}, value_sums[COLUMNS / 8][4] = {};
         T::stream(
-            group * pieces(span.queries - start, T::STEP),
+            group * pieces(greater(0, end - start), T::STEP),
             [&](int stage) {
                 load_queries(stage, span, fetched, head);
                 head += advance(fetched);
             },
             [&](int stage) {
-                int unseen = edge - used;
-                advance(used);
+                int unseen = edge - used, left = span.queries - used, own_head = used_head;
+                used_head += advance(used);
                 if (crew >= rows || unseen + crew >= T::STEP)
                     return;
                 const char *queries = T::streamed(stage), *slopes = queries + T::STEP_BYTES;
@@ -169,18 +203,24 @@ template <typename T> struct KeyGradient : T {
                 T::score(p, keys, queries, crew);
                 T::score(dp, values, slopes, crew);
                 T::template finish<1>(p);
+                if constexpr (T::SHAPED) {
+                    T::template finish<0>(dp);
+                    differentiate_shaped(p, dp, noted, span, own_head, first_key + T::own_row(),
+                                         left);
+                } else {
 #pragma unroll
-                for (int i = 0; i < T::STEP / 2; i++) {
-                    float &value = p[i / 4][i % 4];
-                    value = fast_exp2(value * (problem.scale * LOG2_E) -
-                                      noted[T::own_col(i / 4, i)].lse);
+                    for (int i = 0; i < T::STEP / 2; i++) {
+                        float &value = p[i / 4][i % 4];
+                        value =
+                            fast_exp2(value * (scale * LOG2_E) - noted[T::own_col(i / 4, i)].lse);
+                    }
+                    T::template finish<0>(dp);
+                    if (unseen + crew + T::CREW_ROWS > 1)
+                        T::hide(p, 0, [&](int half, int col) {
+                            return col < unseen + T::own_row() + 8 * half;
+                        });
+                    differentiate(p, dp, noted, first_key + T::own_row());
                 }
-                T::template finish<0>(dp);
-                if (unseen + crew + T::CREW_ROWS > 1)
-                    T::hide(p, 0, [&](int half, int col) {
-                        return col < unseen + T::own_row() + 8 * half;
-                    });
-                differentiate(p, dp, noted, first_key + T::own_row());
                 typename T::Weights weights(p), ds(dp);
                 T::accumulate(value_sums, weights, slopes + skipped * T::STEP);
                 T::accumulate(key_sums, ds, queries + skipped * T::STEP);
@@ -188,8 +228,7 @@ template <typename T> struct KeyGradient : T {
                 T::template finish<0>(key_sums);
             });
         int bytes = problem.head_bytes - skipped;
-        T::store(dk + offset + skipped, stride, rows, bytes, keys, key_sums,
-                 {problem.scale, problem.scale});
+        T::store(dk + offset + skipped, stride, rows, bytes, keys, key_sums, {scale, scale});
         T::store(dv + offset + skipped, stride, rows, bytes, values, value_sums, {1, 1});
     }
 };
@@ -198,7 +237,7 @@ template <typename T> struct KeyGradient : T {
 
 void op_attention_back(Call &call) {
     Heads heads(call, call.in(1));
-    Problem problem = heads.problem(call.in(1), call.in(2), call.in(3), call.in(6), call.op.in[7]);
+    Problem problem = heads.problem(call.in(1), call.in(2), call.in(3), &call.op.in[6]);
     const char *upstream = heads.input(call.in(0)), *o = heads.input(call.in(4));
     Matrix dq = heads.output(call.out(0));
     Matrix dk = heads.output(call.out(1)), dv = heads.output(call.out(2));
@@ -208,11 +247,12 @@ void op_attention_back(Call &call) {
     /* For the keys that are in no span. */
     combine(call, dk.flat(), {});
     combine(call, dv.flat(), {});
-    with_tiles<true>(call, heads.size, [&](auto tiles) {
+    with_variant<true>(call, heads.size, problem.scoring.shaped, [&](auto tiles) {
         using Q = QueryGradient<decltype(tiles)>;
         using K = KeyGradient<decltype(tiles)>;
-        call.launch(Q{{}, problem, upstream, o, lse, dq.data, notes},
-                    problem.most_tiles(problem.tokens, Q::ROWS) * problem.heads, 1, Q::TILE_BYTES);
+        call.launch(
+            Q{{}, problem, upstream, o, lse, (const float *)call.in(11).data, dq.data, notes},
+            problem.most_tiles(problem.tokens, Q::ROWS) * problem.heads, 1, Q::TILE_BYTES);
         call.launch(K{{}, problem, upstream, notes, dk.data, dv.data},
                     problem.most_tiles(call.in(2).rows, K::ROWS) * problem.kv_heads * K::PARTS, 1,
                     K::SHARED_BYTES);

@@ -55,6 +55,8 @@ static void run_op(Call &call) {
         return op_attention(call);
     case NPP_OP_ATTENTION_BACK:
         return op_attention_back(call);
+    case NPP_OP_ATTENTION_BIAS_BACK:
+        return op_attention_bias_back(call);
     case NPP_OP_TOKEN_LOGPROBS:
         return op_token_logprobs(call);
     case NPP_OP_PICK_LOGITS:

@@ -83,9 +83,10 @@ void op_linear(Call &call);
 void op_linear_dx(Call &call);
 void op_linear_dw(Call &call);
 
-/* attention.cu and attention_back.cu */
+/* attention*.cu */
 void op_attention(Call &call);
 void op_attention_back(Call &call);
+void op_attention_bias_back(Call &call);
 
 /* loss.cu */
 void op_token_logprobs(Call &call);

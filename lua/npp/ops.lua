@@ -16,7 +16,11 @@ local ops = {
   names = { table.unpack(core.ops, 1, #core.ops - 1) },
 }
 
----@alias npp.Origin { name: string, inputs: (npp.Tensor|false|nil)[], attrs: table }
+---@class npp.Origin
+---@field name string
+---@field inputs (npp.Tensor|false|nil)[]
+---@field attrs table
+---@field result integer which of the op's
 
 ---@param name string
 ---@param inputs (npp.Tensor|false|nil)[]
@@ -82,7 +86,9 @@ function ops.apply(name, inputs, attrs)
   local results = ops.run_now(name, inputs, attrs)
   for _, input in pairs(attrs.into and {} or inputs) do
     if input and (input.grad or input.origin) then
-      results[1].origin = { name = name, inputs = inputs, attrs = attrs }
+      for i = 1, name == "attention" and 2 or 1 do
+        results[i].origin = { name = name, inputs = inputs, attrs = attrs, result = i }
+      end
     end
   end
   return table.unpack(results)
@@ -298,7 +304,7 @@ function Tensor:backward()
       for i, input in pairs(origin.inputs) do
         inputs[i] = replay(input)
       end
-      replayed[tensor] = graph:apply(origin.name, inputs, origin.attrs)[1]
+      replayed[tensor] = graph:apply(origin.name, inputs, origin.attrs)[origin.result]
     end
     return replayed[tensor] or tensor
   end

@@ -107,6 +107,8 @@ static NppAttrs check_attrs(lua_State *L) {
     attrs.shift = (float)number_field(L, "shift", 0);
     attrs.epsilon = (float)number_field(L, "epsilon", 0);
     attrs.dropout = (float)number_field(L, "dropout", 0);
+    attrs.softcap = (float)number_field(L, "softcap", 0);
+    attrs.window = (int32_t)count_field(L, "window", 1 << 29);
     attrs.salt = (uint32_t)count_field(L, "salt", UINT32_MAX);
     attrs.heads = (int32_t)count_field(L, "heads", INT32_MAX);
     attrs.kv_heads = (int32_t)count_field(L, "kv_heads", INT32_MAX);
@@ -147,6 +149,7 @@ static int add_op(lua_State *L) {
         request.shape = &shape;
     }
     lua_settop(L, WHERE);
+    luaL_checkstack(L, NPP_MAX_INPUTS + NPP_MAX_OUTPUTS + LUA_MINSTACK, NULL);
     for (int i = 0; i < NPP_MAX_INPUTS; i++) {
         lua_rawgeti(L, INPUTS, i + 1);
         node.in[i] = lua_toboolean(L, -1) ? npp_check_value(L, -1, graph) : 0;

@@ -213,7 +213,16 @@ static void attention(Pass *pass, NppId dy) {
                     .attrs = node->attrs,
                     .in = {dy, operand(pass, 0), operand(pass, 1), operand(pass, 2),
                            saved(pass, node->out[0]), saved(pass, node->out[1]), operand(pass, 3),
-                           operand(pass, 4)}};
+                           operand(pass, 4), operand(pass, 5), operand(pass, 6), operand(pass, 7),
+                           pass->gradients[node->out[1]]}};
+    if (wants(pass, 5)) {
+        NppNode by_query = back;
+        by_query.op = NPP_OP_ATTENTION_BIAS_BACK;
+        NppType bias = type_of(pass, node->in[5]);
+        NppType flat = {NPP_F32, 1, {{bias.dims[0].size * bias.dims[1].size, 0}}};
+        NppId sum = emit(pass, make(NPP_OP_SUM, plain, emit(pass, by_query, flat), 0, 0), flat);
+        contribute(pass, node->in[5], emit(pass, make(NPP_OP_RESHAPE, plain, sum, 0, 0), bias));
+    }
     emit_into(pass, &back, type_of(pass, dy), NULL);
     for (int i = 0; i < 3; i++) {
         contribute(pass, node->in[i], back.out[i]);
@@ -341,6 +350,9 @@ bool npp_graph_differentiate(NppGraph *graph, const NppId *roots, const NppId *s
     for (int n = last; n >= 0 && !pass.failed; n--) {
         pass.node = graph->nodes.items[n];
         NppId dy = pass.gradients[pass.node.out[0]];
+        if (!dy && pass.node.op == NPP_OP_ATTENTION && pass.gradients[pass.node.out[1]]) {
+            dy = emit(&pass, make(NPP_OP_FILL, plain, 0, 0, 0), type_of(&pass, pass.node.out[0]));
+        }
         if (dy && pass.node.group && pass.node.group != recomputed) {
             recomputed = pass.node.group;
             recompute(&pass, n);

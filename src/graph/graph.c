@@ -123,8 +123,8 @@ static bool refuse(const NppGraph *graph, const NppCall *call, NppError *error) 
 }
 
 /* Whether the result changes smoothly with the operands. */
-static bool carries_gradient(const NppNode *node, const NppType *result) {
-    return npp_dtype_is_float(result->dtype) &&
+static bool carries_gradient(const NppNode *node, int index, const NppType *result) {
+    return (index == 0 || node->op == NPP_OP_ATTENTION) && npp_dtype_is_float(result->dtype) &&
            !(node->op == NPP_OP_BINARY && node->attrs.function == NPP_LESS);
 }
 
@@ -152,7 +152,7 @@ bool npp_graph_add_node(NppGraph *graph, NppNode *node, const NppRequest *reques
                            .storage = storage,
                            .tensor = request->into[i],
                            .needs_gradient =
-                               needs_gradient && i == 0 && carries_gradient(node, &call.out[i])};
+                               needs_gradient && carries_gradient(node, i, &call.out[i])};
         node->out[i] = add_value(graph, result, error);
         if (!node->out[i]) {
             return false;

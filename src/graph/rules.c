@@ -267,9 +267,11 @@ static bool linear_dw(NppCall *call, NppError *error) {
 }
 
 /* `qkv` points at q, k and v. */
-static bool check_attention(const NppCall *call, const NppType *const *qkv, const NppType *spans,
-                            const NppType *keys, NppError *error) {
+/* `rest` are the operands from the spans on. */
+static bool check_attention(const NppCall *call, const NppType *const *qkv,
+                            const NppType *const *rest, NppError *error) {
     const NppAttrs *attrs = &call->attrs;
+    const NppType *spans = rest[0], *bias = rest[2];
     int64_t size = head_size(qkv[0], attrs->heads);
     REQUIRE(size && size == head_size(qkv[1], attrs->kv_heads) && is_like(qkv[2], *qkv[1]) &&
                 attrs->heads % attrs->kv_heads == 0,
@@ -280,25 +282,35 @@ static bool check_attention(const NppCall *call, const NppType *const *qkv, cons
         REQUIRE(qkv[i]->dtype == attrs->compute, "q, k and v must have the compute type");
     }
     REQUIRE(spans->rank == 2 && npp_dim_equal(spans->dims[1], fixed(4)), "spans must be [rows, 4]");
-    return check_keys(call, keys, qkv[0], error);
+    REQUIRE(!bias || (is_fixed_matrix(bias) && bias->dims[0].size == attrs->heads &&
+                      bias->dims[1].size % 2),
+            "the bias must have an odd number of columns for each head");
+    REQUIRE(is_like(rest[3], per_row(qkv[1], NPP_I32)) &&
+                is_like(rest[4], per_row(qkv[0], NPP_I32)),
+            "it takes one 'hidden' for each key, and one place for each query");
+    return check_keys(call, rest[1], qkv[0], error);
 }
 
 static bool attention(NppCall *call, NppError *error) {
     const NppType *q = call->in[0];
-    return check_attention(call, call->in, call->in[3], call->in[4], error) &&
-           give_exactly(call, *q) &&
+    return check_attention(call, call->in, call->in + 3, error) && give_exactly(call, *q) &&
            give_exactly(call, matrix(NPP_F32, q->dims[0], fixed(call->attrs.heads)));
 }
 
 static bool attention_back(NppCall *call, NppError *error) {
     const NppType *const *in = call->in;
-    if (!check_attention(call, in + 1, in[6], in[7], error)) {
+    if (!check_attention(call, in + 1, in + 6, error)) {
         return false;
     }
     REQUIRE(is_like(in[0], *in[1]) && is_like(in[4], *in[1]) && in[0]->dtype == in[1]->dtype &&
                 in[4]->dtype == in[1]->dtype &&
-                is_like(in[5], matrix(NPP_F32, in[1]->dims[0], fixed(call->attrs.heads))),
-            "the gradient, the output and lse must be as attention gave them");
+                is_like(in[5], matrix(NPP_F32, in[1]->dims[0], fixed(call->attrs.heads))) &&
+                is_like(in[11], *in[5]),
+            "the gradients, the output and lse must be as attention gave them");
+    if (call->op == NPP_OP_ATTENTION_BIAS_BACK) {
+        NppDim width = fixed(in[8]->dims[0].size * in[8]->dims[1].size);
+        return give_exactly(call, matrix(NPP_F32, in[1]->dims[0], width));
+    }
     return give_exactly(call, *in[1]) && give_exactly(call, *in[2]) && give_exactly(call, *in[3]);
 }
 
@@ -368,8 +380,10 @@ const NppRule npp_rules[NPP_RULE_COUNT] = {
     [NPP_OP_LINEAR] = {"linear", "f w i? f? f? f? f?+*", linear},
     [NPP_OP_LINEAR_DX] = {"linear_dx", "f w i? f?+*", linear_dx},
     [NPP_OP_LINEAR_DW] = {"linear_dw", "f f i? f?+*", linear_dw},
-    [NPP_OP_ATTENTION] = {"attention", "f f f i i?", attention},
-    [NPP_OP_ATTENTION_BACK] = {"attention_back", "f f f f f F i i?", attention_back},
+    [NPP_OP_ATTENTION] = {"attention", "f f f i i? F? i? i?", attention},
+    [NPP_OP_ATTENTION_BACK] = {"attention_back", "f f f f f F i i? F? i? i? F?", attention_back},
+    [NPP_OP_ATTENTION_BIAS_BACK] = {"attention_bias_back", "f f f f f F i i? F i? i? F?",
+                                    attention_back},
     [NPP_OP_TOKEN_LOGPROBS] = {"token_logprobs", "f f f? i", token_logprobs},
     [NPP_OP_PICK_LOGITS] = {"pick_logits", "f i", pick_logits},
     [NPP_OP_PICK_LOGITS_BACK] = {"pick_logits_back", "F f* i", pick_logits},

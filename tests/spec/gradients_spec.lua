@@ -127,6 +127,26 @@ describe("the gradient of", function()
   heads = { heads = 2, kv_heads = 1, scale = 0.5, causal = true, dropout = 0.3, salt = 1 }
   check_op("causal attention with dropout", "attention", heads, q, k, k, spans, operands.keys(5))
 
+  local hidden, places = given({ 0, 1, 0, 0, 0, 1, 0 }, "i32"), given({ 2, 0, 1, 3, 3 }, "i32")
+  local shaped = { heads = 2, kv_heads = 1, scale = 0.5, window = 3, softcap = 1.5 }
+  check_op(
+    "attention with shaped scores",
+    "attention",
+    shaped,
+    q,
+    k,
+    k,
+    spans,
+    false,
+    floats { 2, 3 },
+    hidden,
+    places
+  )
+
+  check("attention's log-sum-exp", function(...)
+    return (select(2, ops.apply("attention", { ... }, shaped)))
+  end, q, k, k, spans, false, floats { 2, 3 })
+
   local targets = given({ 4, -100, 0 }, "i32")
   check_op(
     "token_logprobs",

@@ -22,19 +22,31 @@ typedef struct {
 /* A block of queries meeting a block of keys. */
 typedef struct {
     const Attention *attention;
-    Span span;
+    NppSpan span;
     int64_t head;
     Range queries, keys;
     Panels key_panels, value_panels;
     Scratch *scratch;
 } Meeting;
 
+static void shape_row(const Meeting *meeting, int64_t query, float *scores, int64_t count) {
+    const NppScoring *scoring = &meeting->attention->scoring;
+    int32_t place = npp_place(scoring, meeting->span, (int32_t)query);
+    for (int64_t c = 0; c < count; c += LANES) {
+        Vec unused;
+        vec_store(scores + c,
+                  shaped_scores(scoring, meeting->span, vec_load(scores + c), meeting->head, place,
+                                (int32_t)(meeting->keys.begin + c), &unused));
+    }
+}
+
 static void attend_strip(const Meeting *meeting, Range strip) {
     const Attention *attention = meeting->attention;
+    const NppScoring *scoring = &attention->scoring;
     Scratch *scratch = meeting->scratch;
     bool paired = attention->paired;
     int64_t cols = visible_keys(attention, meeting->span, strip.end - 1, meeting->keys);
-    if (cols == 0) {
+    if (cols == 0 || first_visible(attention, meeting->span, strip.begin, 1) >= meeting->keys.end) {
         return;
     }
     Block block = query_block(attention, meeting->span, strip, meeting->head);
@@ -47,8 +59,11 @@ static void attend_strip(const Meeting *meeting, Range strip) {
     for (int64_t r = 0; r < block.rows; r++) {
         float *scores = scratch->scores + r * SCORE_STRIDE;
         int64_t count = visible_keys(attention, meeting->span, strip.begin + r, meeting->keys);
-        float shrink =
-            softmax_absorb(&scratch->softmax[first + r], scores, count, attention->scale);
+        if (scoring->shaped) {
+            shape_row(meeting, strip.begin + r, scores, count);
+        }
+        float shrink = softmax_absorb(&scratch->softmax[first + r], scores, count,
+                                      scoring->shaped ? 1 : scoring->scale);
         clear_columns(scores, count, round_up(cols, PAIRED_LANES));
         scale_row(sums + r * attention->stride, attention->size, shrink);
     }
@@ -74,7 +89,8 @@ static void write_results(const Meeting *meeting) {
         write_head(attention, element_of(o, block.row + r, block.col),
                    meeting->scratch->sums + r * attention->stride,
                    softmax.sum == 0 ? 0 : attention->dropout.gain / softmax.sum);
-        lse[(block.row + r) * attention->heads + meeting->head] = softmax_log_sum(softmax);
+        lse[(block.row + r) * attention->heads + meeting->head] =
+            softmax.sum == 0 ? NPP_EMPTY_LSE : softmax_log_sum(softmax);
     }
 }
 
@@ -89,7 +105,8 @@ static void attend(Meeting *meeting) {
     }
     int64_t keys =
         visible_keys(attention, meeting->span, queries.end - 1, (Range){0, meeting->span.keys});
-    for (int64_t key = 0; key < keys; key += KEYS) {
+    for (int64_t key = first_visible(attention, meeting->span, queries.begin, KEYS); key < keys;
+         key += KEYS) {
         meeting->keys = (Range){key, least(key + KEYS, keys)};
         Block block =
             key_block(attention, meeting->span, meeting->keys, meeting->head / attention->group);
@@ -110,7 +127,7 @@ static void run_task(const void *argument, int64_t task, int64_t end, void *scra
     const Attention *attention = &job->attention;
     int64_t part = task / attention->heads;
     for (int64_t i = 0; i < attention->span_count; i++) {
-        Span span = attention->spans[i];
+        NppSpan span = attention->spans[i];
         Range queries = block_in_part(span.first_query, span.queries, part, job->block_size);
         if (queries.begin < queries.end) {
             attend(&(Meeting){.attention = attention,
@@ -123,7 +140,7 @@ static void run_task(const void *argument, int64_t task, int64_t end, void *scra
 }
 
 KERNEL(attention) {
-    Job job = {attention_of(launch, &launch->in[0], &launch->in[3], &launch->in[4]), MAX_QUERIES};
+    Job job = {attention_of(launch, &launch->in[0], &launch->in[3]), MAX_QUERIES};
     int64_t count = launch->in[0].rows, heads = job.attention.heads;
     while (job.block_size > MIN_QUERIES &&
            divide_up(count, job.block_size) * heads < 4L * npp_team_size(cpu->team)) {

@@ -3,14 +3,11 @@
 #define NPP_CPU_ATTENTION_H
 
 #include "launch.h"
+#include "scores.h"
 #include "softmax.h"
 #include "tiles.h"
 
 enum { MAX_HEAD_SIZE = 256 };
-
-typedef struct {
-    int32_t first_query, queries, first_key, keys;
-} Span;
 
 typedef struct {
     int64_t begin, end; /* counted from the start of a span */
@@ -19,17 +16,17 @@ typedef struct {
 typedef struct {
     const NppLaunch *launch;
     Matrix q, k, v;
-    const Span *spans;
+    const NppSpan *spans;
     int64_t span_count;
     int64_t heads, group; /* query heads in all, and for each key head */
     int64_t size, stride; /* of a head, and that in whole vectors */
-    float scale;
-    bool causal, paired;
+    NppScoring scoring;
+    bool paired;
     Dropout dropout;
 } Attention;
 
-INLINE Attention attention_of(const NppLaunch *launch, const NppView *qkv, const NppView *spans,
-                              const NppView *keys) {
+/* The operands keys, bias, hidden and places follow the spans. */
+INLINE Attention attention_of(const NppLaunch *launch, const NppView *qkv, const NppView *spans) {
     const NppAttrs *attrs = &launch->attrs;
     int64_t size = qkv[0].cols / attrs->heads;
     return (Attention){.launch = launch,
@@ -42,10 +39,9 @@ INLINE Attention attention_of(const NppLaunch *launch, const NppView *qkv, const
                        .group = attrs->heads / attrs->kv_heads,
                        .size = size,
                        .stride = round_up(size, LANES),
-                       .scale = attrs->scale,
-                       .causal = attrs->causal,
+                       .scoring = npp_scoring(attrs, spans + 2),
                        .paired = is_paired(attrs->compute),
-                       .dropout = npp_dropout_of(attrs, keys)};
+                       .dropout = npp_dropout_of(attrs, spans + 1)};
 }
 
 /* Tasks cut the rows of the whole batch into equal parts, and a span into blocks of that size from
@@ -55,21 +51,64 @@ INLINE Range block_in_part(int64_t first, int64_t count, int64_t part, int64_t s
     return begin < 0 ? (Range){0, 0} : (Range){begin, least(begin + size, count)};
 }
 
-INLINE Block query_block(const Attention *attention, Span span, Range queries, int64_t head) {
+INLINE Block query_block(const Attention *attention, NppSpan span, Range queries, int64_t head) {
     return (Block){span.first_query + queries.begin, head * attention->size,
                    queries.end - queries.begin, attention->size};
 }
 
-INLINE Block key_block(const Attention *attention, Span span, Range keys, int64_t kv_head) {
+INLINE Block key_block(const Attention *attention, NppSpan span, Range keys, int64_t kv_head) {
     return (Block){span.first_key + keys.begin, kv_head * attention->size, keys.end - keys.begin,
                    attention->size};
 }
 
-/* How many of `keys` the query sees. */
-INLINE int64_t visible_keys(const Attention *attention, Span span, int64_t query, Range keys) {
-    int64_t end =
-        attention->causal ? least(keys.end, query + 1 + span.keys - span.queries) : keys.end;
-    return most(0, end - keys.begin);
+/* How many of `keys` there are up to the last that the query may see. */
+INLINE int64_t visible_keys(const Attention *attention, NppSpan span, int64_t query, Range keys) {
+    return most(0,
+                least(keys.end, query + 1 + npp_last_seen(&attention->scoring, span)) - keys.begin);
+}
+
+/* The first key that the query may see, rounded down to a multiple of `unit`. */
+INLINE int64_t first_visible(const Attention *attention, NppSpan span, int64_t query,
+                             int64_t unit) {
+    return most(0, query + npp_first_seen(&attention->scoring, span)) / unit * unit;
+}
+
+INLINE Vec bias_from(const NppScoring *scoring, int64_t head, int32_t place, int32_t key) {
+    const float *row = scoring->bias + head * (2 * scoring->distance + 1);
+    int32_t first = npp_bias_column(scoring, place, key);
+    int32_t last = npp_bias_column(scoring, place, key + LANES - 1);
+    if (last - first == LANES - 1) {
+        return vec_load(row + first);
+    }
+    Vec bias = vec_splat(row[first]);
+    for (int i = 1; last != first && i < LANES; i++) {
+        bias[i] = row[npp_bias_column(scoring, place, key + i)];
+    }
+    return bias;
+}
+
+/* npp_score for the keys from `key` on, and minus infinity for those that are not seen. */
+INLINE Vec shaped_scores(const NppScoring *scoring, NppSpan span, Vec products, int64_t head,
+                         int32_t place, int32_t key, Vec *slopes) {
+    Vec scores = products * scoring->scale;
+    *slopes = vec_splat(1);
+    if (scoring->softcap != 0) {
+        Vec bent = vec_tanh(scores / scoring->softcap);
+        scores = bent * scoring->softcap;
+        *slopes = 1 - bent * bent;
+    }
+    if (scoring->bias) {
+        scores += bias_from(scoring, head, place, key);
+    }
+    Ints distances = vec_lanes() + (key - place);
+    Ints seen = (distances >= -scoring->before) & (distances <= scoring->after);
+    if (scoring->hidden) {
+        Ints hidden = {0};
+        memcpy(&hidden, scoring->hidden + span.first_key + key,
+               sizeof(int32_t) * (size_t)least(LANES, span.keys - key));
+        seen &= hidden == 0;
+    }
+    return vec_select(seen, scores, vec_splat(-INFINITY));
 }
 
 /* c [rows, cols] = left * panels over the first `depth` elements, or += that. */

@@ -29,13 +29,13 @@ typedef struct {
     Attention attention;
     Matrix d_o;
     const float *lse;
-    float *offsets; /* [T, heads]: the dot product of do and o */
+    float *offsets; /* [T, heads]: the dot product of do and o, less dlse */
 } Job;
 
 /* Some queries and keys of a span, for heads that share a key head. */
 typedef struct {
     const Job *job;
-    Span span;
+    NppSpan span;
     Range heads, queries, keys;
     bool makes_dq, makes_dkv;
     Scratch *scratch;
@@ -56,21 +56,39 @@ WORKSPACE(attention_back) {
 static void offsets_row(const NppLaunch *launch, int64_t row) {
     int64_t heads = launch->attrs.heads, size = launch->in[0].cols / heads;
     Cursor d_o = row_of(&launch->in[0], row), o = row_of(&launch->in[4], row);
+    const float *dlse = launch->in[11].data;
     for (int64_t head = 0; head < heads; head++) {
         Vec sum = vec_zero();
         for (int64_t c = head * size, end = c + size; c < end; c += LANES) {
             sum = vec_fma(vec_read(d_o, c, end), vec_read(o, c, end), sum);
         }
-        ((float *)launch->workspace)[row * heads + head] = vec_sum(sum);
+        int64_t index = row * heads + head;
+        ((float *)launch->workspace)[index] = vec_sum(sum) - (dlse ? dlse[index] : 0);
     }
 }
 
-/* Turns a row's scores into weights, and the gradients of its weights into those of its scores. */
-static void differentiate_row(const Job *job, int64_t index, int64_t count, int64_t cols,
-                              float *weights, float *slopes) {
-    float scale = job->attention.scale, lse = job->lse[index];
+/* Turns a query's products into weights, and the gradients of its weights into those of its scaled
+ * products. */
+static void differentiate_row(const Meeting *meeting, int64_t query, int64_t cols, float *weights,
+                              float *slopes) {
+    const Job *job = meeting->task->job;
+    const NppScoring *scoring = &job->attention.scoring;
+    NppSpan span = meeting->task->span;
+    int64_t index = (span.first_query + query) * job->attention.heads + meeting->head;
+    int64_t count = visible_keys(&job->attention, span, query, meeting->keys);
+    int32_t place = npp_place(scoring, span, (int32_t)query);
+    float scale = scoring->scale, lse = job->lse[index];
     Vec gain = vec_splat(job->attention.dropout.gain), offset = vec_splat(-job->offsets[index]);
-    for (int64_t c = 0; c < count; c += LANES) {
+    for (int64_t c = 0; scoring->shaped && c < count; c += LANES) {
+        Vec bend;
+        Vec scores = shaped_scores(scoring, span, vec_load(weights + c), meeting->head, place,
+                                   (int32_t)(meeting->keys.begin + c), &bend);
+        Vec weight = vec_first(vec_exp_bounded(scores - lse), count - c, 0);
+        vec_store(weights + c, weight);
+        vec_store(slopes + c, vec_first(weight * bend * vec_fma(vec_load(slopes + c), gain, offset),
+                                        count - c, 0));
+    }
+    for (int64_t c = 0, end = scoring->shaped ? 0 : count; c < end; c += LANES) {
         Vec weight = vec_first(vec_exp_bounded(vec_load(weights + c) * scale - lse), count - c, 0);
         vec_store(weights + c, weight);
         vec_store(slopes + c, weight * vec_fma(vec_load(slopes + c), gain, offset));
@@ -107,9 +125,8 @@ static void meet_strip(const Meeting *meeting, Range strip, int64_t padded) {
     Block scores = {block.row, meeting->keys.begin, block.rows, cols};
     npp_dropout_apply(&dropout, scores, false, slopes, SCORE_STRIDE);
     for (int64_t r = 0; r < block.rows; r++) {
-        differentiate_row(task->job, (block.row + r) * attention->heads + meeting->head,
-                          visible_keys(attention, task->span, strip.begin + r, meeting->keys),
-                          padded, weights + r * SCORE_STRIDE, slopes + r * SCORE_STRIDE);
+        differentiate_row(meeting, strip.begin + r, padded, weights + r * SCORE_STRIDE,
+                          slopes + r * SCORE_STRIDE);
     }
     if (task->makes_dkv) {
         npp_dropout_apply(&dropout, scores, false, weights, SCORE_STRIDE);
@@ -133,15 +150,15 @@ static void add_to_keys(const Meeting *meeting, const float *factors, const Matr
     Block block = query_block(attention, task->span, meeting->queries, meeting->head);
     Panels panels = npp_panels_across(rows, block, paired, task->scratch->rows_across);
     Matrix matrix = f32_matrix(factors, SCORE_STRIDE);
-    int64_t lag =
-        meeting->keys.begin - meeting->queries.begin + task->span.queries - task->span.keys;
+    int64_t lag = meeting->keys.begin - meeting->queries.begin -
+                  npp_last_seen(&attention->scoring, task->span);
     Left left = {factors, 1, SCORE_STRIDE};
     for (int64_t key = 0; key < cols; key += STRIP_ROWS) {
         if (paired && key % LEFT_ROWS == 0) {
             Block part = {0, key, block.rows, round_up(least(LEFT_ROWS, cols - key), LANES)};
             left = npp_left_across(&matrix, part, true, task->scratch->left);
         }
-        int64_t unseen = attention->causal ? most(0, lag + key) : 0;
+        int64_t unseen = most(0, lag + key);
         Extent extent = {.rows = least(STRIP_ROWS, cols - key),
                          .cols = attention->size,
                          .first_row = paired ? key % LEFT_ROWS : key,
@@ -196,16 +213,18 @@ static void run_keys(const Task *task, Range keys) {
         memset(scratch->dk, 0, sizeof(float) * (size_t)(block.rows * attention->stride));
         memset(scratch->dv, 0, sizeof(float) * (size_t)(block.rows * attention->stride));
     }
-    int64_t unseen = attention->causal ? keys.begin + task->span.queries - task->span.keys : 0;
+    Range seeing = {
+        most(task->queries.begin, keys.begin - npp_last_seen(&attention->scoring, task->span)),
+        least(task->queries.end, keys.end - npp_first_seen(&attention->scoring, task->span))};
     for (meeting.head = task->heads.begin; meeting.head < task->heads.end; meeting.head++) {
-        for (int64_t query = most(task->queries.begin, unseen); query < task->queries.end;
-             query += QUERIES) {
-            meeting.queries = (Range){query, least(query + QUERIES, task->queries.end)};
+        for (int64_t query = seeing.begin; query < seeing.end; query += QUERIES) {
+            meeting.queries = (Range){query, least(query + QUERIES, seeing.end)};
             meet(&meeting);
         }
     }
     if (task->makes_dkv) {
-        write_block(attention, &attention->launch->out[1], block, scratch->dk, attention->scale);
+        write_block(attention, &attention->launch->out[1], block, scratch->dk,
+                    attention->scoring.scale);
         write_block(attention, &attention->launch->out[2], block, scratch->dv,
                     attention->dropout.gain);
     }
@@ -224,7 +243,7 @@ static void run(const Task *task) {
     for (int64_t head = task->heads.begin; task->makes_dq && head < task->heads.end; head++) {
         write_block(attention, &attention->launch->out[0],
                     query_block(attention, task->span, task->queries, head),
-                    dq_of(task, head, task->queries.begin), attention->scale);
+                    dq_of(task, head, task->queries.begin), attention->scoring.scale);
     }
 }
 
@@ -237,7 +256,7 @@ static void sweep_span(const void *argument, int64_t task, int64_t end, void *sc
     (void)end;
     const Job *job = argument;
     const Attention *attention = &job->attention;
-    Span span = attention->spans[task * attention->group / attention->heads];
+    NppSpan span = attention->spans[task * attention->group / attention->heads];
     run(&(Task){job,
                 span,
                 group_of(attention, task),
@@ -253,7 +272,7 @@ static void sweep_keys(const void *argument, int64_t task, int64_t end, void *sc
     const Job *job = argument;
     const Attention *attention = &job->attention;
     for (int64_t i = 0; i < attention->span_count; i++) {
-        Span span = attention->spans[i];
+        NppSpan span = attention->spans[i];
         Range keys = block_in_part(span.first_key, span.keys,
                                    task * attention->group / attention->heads, KEYS);
         run(&(Task){
@@ -267,11 +286,12 @@ static void sweep_queries(const void *argument, int64_t task, int64_t end, void 
     const Attention *attention = &job->attention;
     int64_t head = task % attention->heads;
     for (int64_t i = 0; i < attention->span_count; i++) {
-        Span span = attention->spans[i];
+        NppSpan span = attention->spans[i];
         Range queries =
             block_in_part(span.first_query, span.queries, task / attention->heads, 2L * QUERIES);
         if (queries.begin < queries.end) {
-            Range keys = {0, visible_keys(attention, span, queries.end - 1, (Range){0, span.keys})};
+            Range keys = {first_visible(attention, span, queries.begin, KEYS),
+                          visible_keys(attention, span, queries.end - 1, (Range){0, span.keys})};
             run(&(Task){job, span, {head, head + 1}, queries, keys, true, false, scratch});
         }
     }
@@ -280,7 +300,7 @@ static void sweep_queries(const void *argument, int64_t task, int64_t end, void 
 static bool suits_one_sweep(const Attention *attention, int64_t threads) {
     double total = 0, largest = 0;
     for (int64_t i = 0; i < attention->span_count; i++) {
-        Span span = attention->spans[i];
+        NppSpan span = attention->spans[i];
         if (span.queries * attention->group * attention->stride > DQ_FLOATS) {
             return false;
         }
@@ -307,8 +327,8 @@ static void clear_unused_keys(const Attention *attention) {
 }
 
 KERNEL(attention_back) {
-    Job job = {attention_of(launch, &launch->in[1], &launch->in[6], &launch->in[7]),
-               npp_matrix_of(&launch->in[0]), launch->in[5].data, launch->workspace};
+    Job job = {attention_of(launch, &launch->in[1], &launch->in[6]), npp_matrix_of(&launch->in[0]),
+               launch->in[5].data, launch->workspace};
     const Attention *attention = &job.attention;
     int64_t kv_heads = launch->attrs.kv_heads;
     clear_unused_keys(attention);

@@ -25,6 +25,7 @@
     PLAIN(LINEAR_DX, linear_dx)                                                                    \
     PLAIN(LINEAR_DW, linear_dw)                                                                    \
     PLAIN(ATTENTION, attention)                                                                    \
+    PLAIN(ATTENTION_BIAS_BACK, attention_bias_back)                                                \
     WITH_WORKSPACE(ATTENTION_BACK, attention_back)                                                 \
     WITH_WORKSPACE(TOKEN_LOGPROBS, token_logprobs)                                                 \
     PLAIN(PICK_LOGITS, pick_logits)                                                                \

@@ -3,6 +3,7 @@ local chats = require "support.chats"
 local expect = require "support.expect"
 local json = require "npp.json"
 local npp = require "npp"
+local shell = require "support.shell"
 local tokenizers = require "npp.tokenizer"
 
 local loaded = {}
@@ -204,4 +205,28 @@ describe("a chat", function()
       end
     end)
   end
+
+  it("is learnt with a chosen template, which is saved and used again", function()
+    local base, output = chats.model_folder "qwen2-indices", shell.scratch()
+    local model <close>, tokenizer = npp.load(base, { dtype = "f32" })
+    local messages = { ASKED[1], { role = "assistant", content = "Good day" } }
+    local data = npp.data.from({ { messages = messages } }, {
+      tokenizer = tokenizer,
+      chat_template = chats.unmarked "qwen2-plain",
+    })
+    model:add_lora { r = 8, lora_alpha = 64, target_modules = { "v_proj", "down_proj", "lm_head" } }
+    npp.train {
+      model = model,
+      data = data,
+      output_dir = output,
+      max_steps = 60,
+      learning_rate = 1e-2,
+    }
+
+    local saved = tokenizers.load(output)
+    assert.equal(chats.unmarked "qwen2-plain", saved.chat_template)
+    assert.same(data:row(1).input_ids, saved:apply_chat_template(messages))
+    local command = "echo Hello | %s chat %s --adapter %s --dtype f32"
+    assert.same({ "Good day\n", 0 }, { shell.run(command:format(shell.npplua, base, output)) })
+  end)
 end)

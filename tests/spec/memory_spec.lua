@@ -29,11 +29,13 @@ describe("memory", function()
     local batch, first = tiny.rows(6), nil
     collectgarbage "stop"
     for step = 1, 200 do
+      if step % 20 == 1 then -- it gives the step's arena back, and the next step takes it again
+        model:generate({ 5, 6 }, { max_new_tokens = 3 })
+      end
       pipeline:step(batch)
       optimizer:step()
       if step % 20 == 1 then
         pipeline:evaluate(batch)
-        model:generate({ 5, 6 }, { max_new_tokens = 3 })
         assert.is_false(pcall(pipeline.step, pipeline, batch, function(output)
           return output.hidden + output:token_logprobs()
         end))

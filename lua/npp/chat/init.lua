@@ -127,7 +127,10 @@ function chat.apply(tokenizer, messages, settings)
   for i, one in ipairs(messages) do
     results[i], masks[i] = apply_to(renderer, one, settings)
   end
-  return results, table.unpack { masks[1] and masks }
+  if masks[1] then
+    return results, masks
+  end
+  return results
 end
 
 local ROW = options.join(Renderer.OPTIONS, {

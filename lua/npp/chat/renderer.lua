@@ -60,7 +60,7 @@ function Renderer.source(tokenizer, settings)
     local text = "the chat template %s has no tags; give a template's text, not its name or path"
     errors.raise(text, errors.show(source))
   end
-  return source
+  return source --[[@as string]]
 end
 
 ---@param list table?
@@ -154,6 +154,7 @@ end
 ---@return string
 function Renderer:render_open(messages)
   local content, mark = messages[#messages].content, Renderer.PROBE .. " "
+  ---@type string|table|false
   local marked = type(content) == "string" and content .. mark
   for i, part in ipairs(type(content) == "table" and content or {}) do
     if type(part) == "table" and type(part.text) == "string" then

@@ -60,9 +60,7 @@ local function load_model(args)
     devices = devices,
   })
   if args.adapter then
-    -- Training saves its tokenizer there, with any added tokens and the template that it used.
-    model.tokenizer = require("npp.tokenizer").load(args.adapter) or model.tokenizer
-    model:load_adapter(args.adapter)
+    model:load_adapter(args.adapter) -- with its tokenizer, and so the template that it learnt
   end
   local tokenizer = errors.check(model.tokenizer, args.model .. " has no tokenizer")
   if args.chat_template then

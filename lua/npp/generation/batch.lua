@@ -34,8 +34,9 @@ end
 ---@return integer tokens
 local function fixed_cost(model)
   local cost = 0
-  for _, unit in ipairs(model.net.units) do
-    cost = math.max(cost, FIXED_COST[unit.storage and "offloaded" or devices.kind(unit.device)])
+  for _, parameter in ipairs(model:parameters()) do
+    local tensor = parameter.tensor
+    cost = math.max(cost, FIXED_COST[tensor.offload and "offloaded" or devices.kind(tensor.device)])
   end
   return cost
 end

@@ -106,7 +106,7 @@ local function room_of(model)
   for _, parameter in ipairs(model:parameters()) do
     local tensor = parameter.tensor
     if parameter:is_pending() and not tensor.offload then
-      room[tensor.device] = room[tensor.device] - tensor:size()
+      room[tensor.device] = room[tensor.device] - tensor:size() * (tensor.grad and 2 or 1)
     end
   end
   return room

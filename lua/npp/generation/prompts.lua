@@ -88,7 +88,7 @@ function prompts.read(model, given, index, label, settings)
     index = index,
     ids = ids,
     -- The last token is never fed back, so it needs no position.
-    longest = math.min(longest, (model.net.max_length or 1 << 24) + 1),
+    longest = math.min(longest, (model.net.max_length or (1 << 24)) + 1),
     stops = stops,
     is_answer = kind == "messages" and not settings.continue_final_message,
   }

@@ -25,8 +25,9 @@ end
 
 ---@param format string
 ---@param ... any
+---@return any never so that it can end an `or`
 function limits.fail(format, ...)
-  errors.raise("%s%s: " .. format, name, line and ", line " .. line or "", ...)
+  return errors.raise("%s%s: " .. format, name, line and ", line " .. line or "", ...)
 end
 
 ---@param count number

@@ -72,11 +72,13 @@ end
 function Output:finish()
   local text, spans = table.concat(self), {}
   for _, span in ipairs(self.rendering.spans) do
+    ---@type integer?, integer?
     local first, last = span.first, span.last
-    if span.text and text:sub(first, last) ~= span.text then
+    if span.text and text:sub(span.first, span.last) ~= span.text then
       limits.spend((#text // 32) * (#span.text // 256 + 1))
       local before = spans[#spans]
-      first, last = text:find(span.text, math.max(first, before and before.last + 1 or 1), true)
+      first, last =
+        text:find(span.text, math.max(span.first, before and before.last + 1 or 1), true)
     end
     spans[#spans + 1] = first and { first = first, last = last, subject = span.subject }
   end

@@ -38,7 +38,7 @@ local function string_repr(s)
     local code = utf8.codepoint(character)
     limits.spend(1)
     if ESCAPES[character] or character == quote then
-      return ESCAPES[character] or "\\" .. quote
+      return ESCAPES[character] or ("\\" .. quote)
     elseif core.unicode_category(code):find "^[CZ]" then
       return (code < 0x100 and "\\x%02x" or code < 0x10000 and "\\u%04x" or "\\U%08x"):format(code)
     end

@@ -104,9 +104,9 @@ function text.split(s, separator, most)
       while first <= #s and not SPACES[utf8.codepoint(s, first)] do
         first = utf8.offset(s, 2, first)
       end
-      first, last = first <= #s and first or nil, text.skip(s, first) - 1
+      last = text.skip(s, first) - 1
     end
-    if not first then
+    if not first or first > #s then
       break
     end
     limits.spend(1)

@@ -38,6 +38,10 @@ function core.hash_file(path, algorithm, prefix) end
 ---@return boolean locked false if another process holds the lock
 function core.try_lock(file, path) end
 
+---@param file file*
+---@return integer
+function core.file_descriptor(file) end
+
 ---@param target string
 ---@param path string
 ---@return true? ok

@@ -115,6 +115,13 @@ static int try_lock(lua_State *L) {
     return 1;
 }
 
+static int file_descriptor(lua_State *L) {
+    luaL_Stream *stream = luaL_checkudata(L, 1, LUA_FILEHANDLE);
+    luaL_argcheck(L, stream->closef, 1, "the file is closed");
+    lua_pushinteger(L, fileno(stream->f));
+    return 1;
+}
+
 static int make_link(lua_State *L) {
     const char *target = luaL_checkstring(L, 1);
     const char *path = luaL_checkstring(L, 2);
@@ -133,8 +140,13 @@ static int sleep_seconds(lua_State *L) {
 
 void npp_bind_hub(lua_State *L) {
     static const luaL_Reg functions[] = {
-        {"http_client", new_client}, {"hash_file", hash_file}, {"try_lock", try_lock},
-        {"make_link", make_link},    {"sleep", sleep_seconds}, {NULL, NULL},
+        {"http_client", new_client},
+        {"hash_file", hash_file},
+        {"try_lock", try_lock},
+        {"make_link", make_link},
+        {"file_descriptor", file_descriptor},
+        {"sleep", sleep_seconds},
+        {NULL, NULL},
     };
     npp_handle_register(L, &client_type);
     luaL_setfuncs(L, functions, 0);

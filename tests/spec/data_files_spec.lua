@@ -105,6 +105,7 @@ describe("a data file", function()
     ["rows.xlsx is a workbook"] = { "rows.xlsx", "PK\3\4\20\0" },
     ["is compressed with zstd"] = { "rows.jsonl.zst", "\40\181\47\253\0" },
     ["is a Git LFS pointer"] = { "rows.csv", "version https://git-lfs.github.com/spec/v1\n" },
+    ["Markdown code fence"] = { "rows.csv", "```csv\ntext\na\n```" },
     ["if it is UTF-16"] = { "rows.csv", "t\0e\0x\0t\0" },
     ["give the option 'format'"] = { "rows.dat", "text\na" },
   } do
@@ -207,6 +208,7 @@ describe("CSV", function()
     ["a header in other letters"] = csv(";", '"PROMPT"@Completion '),
     ["a title"] = "Our answers, so far;\n;\n" .. csv ";",
     ["a title with a quote in it"] = '"Best" answers\n\n' .. CSV,
+    ["a title that is a column's name"] = "Text\n" .. CSV,
     ["comments"] = "# Exported: Monday, 9:00, by us\n# Source: here\n" .. CSV,
     ["a row of groups above the header"] = "Details,,Values\n"
       .. csv(",", "prompt@completion@n", "@1"),
@@ -249,6 +251,17 @@ describe("CSV", function()
   it("holds lists as JSON", function()
     local set = data.load("rows.csv", 'Input IDs,Labels\n"[4, 5]","[-100, 5]"')
     assert.same({ { { 4, 5 } }, { { -100, 5 } } }, data.tokens(set))
+    local settings = {
+      tokenizer = data.tokenizer "gpt2",
+      chat_template = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}",
+    }
+    local chat = { { role = "user", content = "a" }, { role = "assistant", content = "b" } }
+    set = data.load(
+      "rows.tsv",
+      "prompt\tcompletion\n" .. npp.json.encode { chat[1] } .. "\tb",
+      settings
+    )
+    assert.same(data.expected({ { messages = chat } }, settings), data.tokens(set))
   end)
 
   it("lists the columns that it has when one is missing", function()

@@ -48,6 +48,13 @@ describe("a folder of data files", function()
     end, "no split 'tests'; did you mean 'test'")
   end)
 
+  it("does not join the subsets that its card declares", function()
+    local card = "---\nconfigs:\n- config_name: en\n- config_name: fr\nlicense: mit\n---\n"
+    expect.failure(function()
+      npp.data.load(require("support.tiny").file("README.md", card):match "(.*)/")
+    end, "has several subsets", "data_files")
+  end)
+
   it("may be a list of files, each of its own form", function()
     local folder = shell.scratch()
     files.write(folder .. "/a.csv", "prompt,completion\na,b")

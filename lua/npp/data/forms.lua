@@ -162,6 +162,12 @@ function forms.messages(column)
   return { needs = { column }, reads = CHAT_COLUMNS, tokenize = tokenize }
 end
 
+---@param cell any
+---@return boolean whether it is a list of messages, written out
+local function is_dialogue(cell)
+  return type(cell) == "string" and cell:find "^%[%s*{.*[\"']role[\"']:" ~= nil
+end
+
 ---Two texts, or two lists of messages.
 ---@param prompt string
 ---@param completion string
@@ -169,7 +175,10 @@ end
 function forms.completion(prompt, completion)
   local function tokenize(record, settings)
     local asked, answered = forms.value(record, prompt), forms.value(record, completion)
-    if type(asked) ~= "table" then
+    if getmetatable(record) == columns.CELLS and is_dialogue(asked) then
+      asked = structure_of(record, prompt)
+      answered = is_dialogue(answered) and structure_of(record, completion) or answered
+    elseif type(asked) ~= "table" then
       return encode_pair(text_of(record, prompt), text_of(record, completion), settings)
     end
     local messages = dialogue.append(asked, prompt, {})

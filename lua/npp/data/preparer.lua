@@ -173,9 +173,11 @@ local function to_row(record, form, settings)
     local number = is_cells and type(value) == "string" and value:find "^ *[-+.%d][-+.%deE]* *$"
     row[name] = number and tonumber(value) or value
   end
-  for _, name in ipairs(is_cells and form.needs or {}) do
-    local key = assert(columns.find(record, name))
-    row[key] = record[key]
+  for _, names in ipairs(is_cells and { form.needs, form.reads } or {}) do
+    for _, name in ipairs(names) do
+      local key = columns.find(record, name) or name
+      row[key] = record[key]
+    end
   end
   row.input_ids = fields.input_ids
   for _, name in ipairs(TOKENS.reads) do

@@ -173,6 +173,16 @@ local function walk(folder, prefix, found)
   return found
 end
 
+---Only the Hub reads a card for us, and a folder's subsets must not be taken for one.
+---@param folder string
+local function check_single_subset(folder)
+  local card = core.file_kind(folder .. "/README.md") and files.read(folder .. "/README.md") or ""
+  local configs = card:match "^%-%-%-.-\nconfigs:(.-)\n%-%-%-" or ""
+  if select(2, (configs:match "^(.-)\n%a" or configs):gsub("config_name:", "")) > 1 then
+    errors.raise("%s has several subsets; choose the files with the option 'data_files'", folder)
+  end
+end
+
 ---@param name string
 ---@param settings npp.ReadSettings
 ---@param visit fun(path: string) is given each file in turn, which is downloaded only then
@@ -195,6 +205,7 @@ function sources.each_file(name, settings, visit)
   paths = paths or walk(name, "", {})
   local chosen = settings.data_files and select_files(paths, settings.data_files, name)
   if not chosen then
+    check_single_subset(name)
     local config = choose_config(as_list(card.configs), settings.name, name)
     chosen = files_of_split(paths, config, settings, name)
   end

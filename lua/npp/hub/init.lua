@@ -14,7 +14,6 @@ local files = require "npp.files"
 local format = require "npp.format"
 local json = require "npp.json"
 local names = require "npp.hub.names"
-local scope = require "npp.scope"
 local settings = require "npp.hub.settings"
 
 local FIRST_CONTACT_ATTEMPTS = 3
@@ -319,10 +318,8 @@ function Repository:fetch_listing()
   if response.status ~= 200 then
     return nil, self:explain(response)
   end
-  local partial = os.tmpname()
-  local _ <close> = scope.on_exit(function()
-    os.remove(partial)
-  end)
+  local nameless <close> = errors.check(io.tmpfile())
+  local partial = "/proc/self/fd/" .. core.file_descriptor(nameless)
   response.problem = self.client:download(url, partial)
   if response.problem then
     return nil, self:explain(response)

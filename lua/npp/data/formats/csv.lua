@@ -50,10 +50,12 @@ local function find_header(rows, known)
   local widest, table_start = 0, nil
   for i = 1, math.min(#rows, MOST_TITLE_ROWS) do
     local filled, last = measure(rows[i])
-    if (filled > widest or widest <= 1) and names_a_column(rows[i], known) then
+    local below = rows[i + 1] or {}
+    local is_title = filled == 1 and measure(below) > 1 and names_a_column(below, known)
+    if (filled > widest or widest <= 1) and names_a_column(rows[i], known) and not is_title then
       return i, true
     elseif not rows[i][1]:find "^# " then
-      local is_table = last > 1 and (i == 1 or #(rows[i + 1] or {}) == #rows[i])
+      local is_table = last > 1 and (i == 1 or #below == #rows[i])
       widest, table_start = math.max(widest, filled), table_start or is_table and i or nil
     end
   end

@@ -57,7 +57,9 @@ local function detect(stream, settings)
       errors.raise("%s is %s", stream.path, kind[2])
     end
   end
-  if start:find '^%s*%[?%s*{%s*"[^"\n]*"%s*:' or not named and start:find "^%s*[[{]" then
+  if named ~= "text" and start:find "^```" then
+    errors.raise("%s is inside a Markdown code fence; remove the lines of ```", stream.path)
+  elseif start:find '^%s*%[?%s*{%s*"[^"\n]*"%s*:' or not named and start:find "^%s*[[{]" then
     return "json"
   elseif named == "text" and csv.is_tab_header(start:match "[^\n]*", settings.known) then
     return "tsv"

@@ -37,8 +37,8 @@ end
 function Stream:extend()
   local pieces, added = { self.text:sub(self.at) }, 0
   if #pieces[1] > Stream.LARGEST_RECORD then
-    local text = "the record is larger than %d MiB; if it holds the rows, name their list with the "
-      .. "option 'field'"
+    local text = "the record is larger than %d MiB; if it holds all the rows, give the option "
+      .. "'field', or save them as JSON Lines"
     self:fail(self.line, text, Stream.LARGEST_RECORD >> 20)
   end
   while not self.has_ended and added <= math.min(#pieces[1], Stream.LARGEST_RECORD - #pieces[1]) do

@@ -1,10 +1,11 @@
 -- Devices by name: "cpu:0", "cuda:1". Under a launcher those are each rank's own, and "cuda:1@3" is
--- one of rank 3's, which all ranks use together.
+-- one of rank 3's, which all ranks use together. "cuda:1@sm80" is a GPU that is only described.
 local core = require "npp.core"
 local errors = require "npp.errors"
+local options = require "npp.options"
 local ranks = require "npp.ranks"
 
-local devices = {}
+local devices = { MOST_DESCRIBED = 48 }
 
 local assigned ---@type { own: string[], all: string[] }? under a launcher
 
@@ -60,42 +61,124 @@ function devices.kind(name)
   return name:match "^[^:]*"
 end
 
+---@param name string
+---@return string name that a described GPU would have on its own machine
+function devices.unqualified(name)
+  return (name:gsub("@sm%d+$", ""))
+end
+
+---@param name string
+---@param used string[]
+---@return integer count of the devices that divide its cores and memory, with itself
+function devices.sharers(name, used)
+  local count = 0
+  for _, other in ipairs(used) do
+    local is_beside = devices.kind(other) == "cpu" and devices.owner(other) == devices.owner(name)
+    count = count + (devices.kind(name) == "cpu" and is_beside and 1 or 0)
+  end
+  return math.max(count, 1)
+end
+
 ---The full name of a device. A bare number is a GPU, as in accelerate; with none, a CPU device.
 ---@param device any
----@param among? string[] the devices whose kind a bare number has
+---@param among? string[] the devices that a bare number counts; described ones stand for real ones
 ---@return string
 function devices.name(device, among)
   local index = type(device) ~= "table" and tostring(device):match "^(%d+)%.?0?$"
+  local plain = type(device) == "string" and devices.unqualified(device):gsub("@%d+$", "") or ""
   if index and among and devices.owner(among[1]) then -- it counts the devices of all ranks
     local all = devices.all()
     local absent = ("there is no device %s: the ranks have %d in all"):format(index, #all)
     return errors.check(all[tonumber(index) + 1], absent)
   elseif index then
-    return devices.kind((among or devices.default())[1]) .. ":" .. index
+    device = devices.kind((among or devices.default())[1]) .. ":" .. index
   elseif device == "cpu" or device == "cuda" then
-    return device .. ":0"
-  end
-  local own = type(device) == "string" and device:gsub("@%d+$", "") or ""
-  if not (own:find "^cpu:%d+$" or own:find "^cuda:%d+$") then
+    device = device .. ":0"
+  elseif not (plain:find "^cpu:%d+$" or plain:find "^cuda:%d+$") then
     errors.raise('%s is not a device; name one as in "cpu:0" or "cuda:1"', errors.show(device))
+  end
+  if among and among[1] ~= devices.unqualified(among[1]) and devices.kind(device) == "cuda" then
+    for _, described in ipairs(among) do
+      if devices.unqualified(described) == devices.unqualified(device) then
+        return described
+      end
+    end
+    errors.raise("cannot use device '%s': %d GPUs are described", device, #among)
   end
   return device
 end
 
----Checks a user's list of devices; nil stands for the default ones.
----@param given table?
----@return string[]
-function devices.list(given)
-  local names, seen = {}, {}
-  for i, device in ipairs(given or devices.all()) do
-    names[i] = devices.name(device)
-    if seen[names[i]] then
-      errors.raise("'devices' names %s twice", names[i])
+---What a user has said about a device.
+---@class npp.Traits
+---@field memory? integer bytes, if it is described
+---@field tflops? number its peak speed
+
+---@param among string[] from `devices.list`
+---@param name string
+---@return npp.Traits
+function devices.traits(among, name)
+  return (getmetatable(among) or {})[name] or {}
+end
+
+---Reads "cuda:1", or "8x11GiB" for so many described GPUs. Either may go on with "/54tflops", and
+---the second with "/sm75", or with "/cpu" for described CPU devices.
+---@param item any
+---@param names string[] gets their names
+---@param traits table<string, npp.Traits>
+local function add_devices(item, names, traits)
+  local head, rest = tostring(item):match "^%s*([^/]-)%s*(/.*)$"
+  head = head or type(item) == "string" and item:match "^%s*(.-)%s*$" or item
+  local count, size = tostring(head):match "^(%d+)x(.+)$"
+  size = size or tostring(head):match "^[%d.]+%a+$"
+  local found, pattern = { memory = size and options.bytes("devices", size) }, "cuda:%d@sm86"
+  for word in (rest or ""):gmatch "/([^/]*)" do
+    local architecture, tflops = word:match "^sm_?(%d%d%d?)$", word:lower():match "^([%d.]+)tflops$"
+    if size and (architecture or word == "cpu") then
+      pattern = architecture and "cuda:%d@sm" .. architecture or "cpu:%d"
+    elseif (tonumber(tflops) or 0) > 0 then
+      found.tflops = tonumber(tflops)
+    else
+      errors.raise("devices: cannot read %s; write as in 8x11GiB/sm75/54tflops", errors.show(item))
     end
-    seen[names[i]] = true
+  end
+  count = tonumber(count or 1)
+  if size and (count < 1 or #names + count > devices.MOST_DESCRIBED) then
+    errors.raise("devices: from 1 to %d can be described", devices.MOST_DESCRIBED)
+  end
+  for _ = 1, count do
+    local name = size and pattern:format(#names) or devices.name(head)
+    if traits[name] then
+      errors.raise("'devices' names %s twice", name)
+    elseif names[1] and (traits[names[1]].memory == nil) ~= (size == nil) then
+      errors.raise "'devices' must be all real or all described"
+    end
+    names[#names + 1], traits[name] = name, found
+  end
+end
+
+---Checks a user's devices: a list, or text with commas. Without any, they are those that
+---`max_memory` names, as in accelerate, or else the default ones.
+---@param given (table|string)?
+---@param max_memory? table
+---@return string[]
+function devices.list(given, max_memory)
+  local items, names, traits = type(given) == "table" and given or {}, {}, {}
+  for item in (type(given) == "string" and given or ""):gmatch "[^,]+" do
+    items[#items + 1] = item
+  end
+  if not given then
+    for _, key in ipairs(errors.names(max_memory or {})) do
+      items[#items + 1] = key ~= "cpu" and key ~= "disk" and devices.name(key, devices.all()) or nil
+    end
+    table.sort(items, function(a, b)
+      return #a < #b or #a == #b and a < b
+    end)
+  end
+  for _, item in ipairs((given or items[1]) and items or devices.all()) do
+    add_devices(item, names, traits)
   end
   errors.check(#names > 0, "'devices' must be a list of at least one device")
-  return names
+  return setmetatable(names, traits)
 end
 
 ---What dtype = "auto" means: the fastest type that all the devices have. Any GPUs decide alone.
@@ -110,23 +193,15 @@ function devices.compute_type(names)
   return types.f16 and "f16" or types.f32 and "f32" or "bf16"
 end
 
-local UNITS = { [""] = 1, kb = 1e3, mb = 1e6, gb = 1e9, kib = 2 ^ 10, mib = 2 ^ 20, gib = 2 ^ 30 }
-
 ---Reads `max_memory` as accelerate writes it: { [0] = "10GiB", cpu = "30GB" }, or bytes.
 ---@param max_memory table
 ---@param among string[]
----@return table<string, integer> bytes by device, and under "cpu" for all CPU devices together
+---@return table<string, integer> bytes by device; under "cpu" for all host memory, and under "disk"
 function devices.limits(max_memory, among)
   local limits = {}
   for device, size in pairs(max_memory) do
-    local number, unit = tostring(size):match "^%s*([%d.e+]+)%s*(%a*)%s*$"
-    local factor = unit and UNITS[unit:lower()]
-    if not factor or not tonumber(number) or tonumber(number) * factor > 2 ^ 62 then
-      errors.raise('max_memory: %s is not a size like "10GiB" or "500MB"', errors.show(size))
-    end
-    local in_bits = unit:find "^%ab$"
-    limits[device == "cpu" and device or devices.name(device, among)] =
-      math.floor(tonumber(number) * factor / (in_bits and 8 or 1))
+    local is_storage = device == "cpu" or device == "disk"
+    limits[is_storage and device or devices.name(device, among)] = options.bytes("max_memory", size)
   end
   return limits
 end

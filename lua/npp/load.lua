@@ -6,6 +6,7 @@ local bitsandbytes = require "npp.checkpoint.bitsandbytes"
 local configs = require "npp.export.configs"
 local devices = require "npp.devices"
 local errors = require "npp.errors"
+local files = require "npp.files"
 local models = require "npp.models"
 local options = require "npp.options"
 local placement = require "npp.placement"
@@ -18,6 +19,7 @@ local OPTIONS = options.join(bitsandbytes.OPTIONS, {
   devices = { "string|table" },
   device_map = { "string|table|function", default = "auto" },
   max_memory = { "table", default = {} },
+  offload_folder = { "string", path = true },
   task = { "string", choices = { "causal_lm" } },
   revision = { "string" },
   tokenizer = { "boolean", default = true },
@@ -108,7 +110,7 @@ end
 return function(name, settings)
   settings = options.check("npp.load", settings, OPTIONS)
   local wanted = bitsandbytes.chosen_type("npp.load", settings)
-  local among = devices.list(settings.devices)
+  local among = devices.list(settings.devices, settings.max_memory)
   local max_memory = devices.limits(settings.max_memory, among)
   local source = sources.open(name, { revision = settings.revision })
   local config, net, family, quantization = read_config(source, settings.task)
@@ -140,21 +142,14 @@ return function(name, settings)
     quantize = quantize,
     devices = among,
     max_memory = max_memory,
+    offload_folder = settings.offload_folder or files.scratch_folder(),
   }
   if settings.dtype == "auto" and quantization and quantization.compute then
     settings.dtype = quantization.compute
   end
   model:set_dtype(settings.dtype == "auto" and "f32" or settings.dtype)
   if settings.dtype == "auto" then
-    -- Only devices that will be used may be opened, and a user's map says which those are.
-    local used = among
-    if not placement.policies[settings.device_map] then
-      used = {}
-      for _, device in pairs(placement.choose(model, settings.device_map, among)) do
-        used[#used + 1] = device
-      end
-    end
-    model:set_dtype(devices.compute_type(used))
+    model:set_dtype(devices.compute_type(placement.devices(model, settings.device_map)))
   end
   model:place(settings.device_map)
   return model, tokenizer

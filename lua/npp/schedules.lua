@@ -10,21 +10,33 @@ local errors = require "npp.errors"
 
 ---@alias npp.Schedule fun(shape: npp.StepShape): table<string, npp.Action[]>
 
-local schedules = {}
+local schedules = { NAMES = { "naive", "gpipe", "1f1b", "interleaved" } }
+
+---@param shape npp.StepShape
+---@return integer
+local function count_devices(shape)
+  local seen, count = {}, 0
+  for _, device in ipairs(shape.devices) do
+    count, seen[device] = count + (seen[device] and 0 or 1), true
+  end
+  return count
+end
 
 ---Makes a schedule from a clock, which says when each action starts if all take equally long. Any
 ---clock on which a micro-batch meets its parts in order is free of deadlock, on any map.
----@param clock fun(part: integer, micro_batch: integer, stages: integer, count: integer): number
----  `part` counts a micro-batch's way from 1: forward through the stages, then back.
+---@param clock fun(part: integer, micro_batch: integer, ...: integer): number
+---  `part` counts a micro-batch's way from 1: forward through the stages, then back. The rest are
+---  the counts of stages, micro-batches and devices.
 ---@return npp.Schedule
 function schedules.from_clock(clock)
   return function(shape)
     local stages, timed, lists = #shape.devices, {}, {}
+    local devices = count_devices(shape)
     for micro_batch = 1, shape.micro_batches do
       for part = 1, shape.backward and 2 * stages or stages do
         local action = part <= stages and { "forward", part, micro_batch }
           or { "backward", 2 * stages + 1 - part, micro_batch }
-        local time = clock(part, micro_batch, stages, shape.micro_batches)
+        local time = clock(part, micro_batch, stages, shape.micro_batches, devices)
         errors.check(type(time) == "number", "a schedule's clock must return a number")
         timed[#timed + 1] = { action = action, time = time, index = #timed }
       end
@@ -56,6 +68,60 @@ end)
 schedules["1f1b"] = schedules.from_clock(function(part, micro_batch)
   return 2 * micro_batch + part
 end)
+
+---1F1B for a map in which the devices take turns, each with several stages: Megatron's order.
+---Micro-batches go in groups of one for each device, and a device takes a whole group through one
+---of its stages before the next. With v stages each, the devices wait a v-th as long at the start
+---and at the end of a step, and hold more in flight.
+schedules.interleaved = schedules.from_clock(function(part, micro_batch, stages, _, devices)
+  if stages == devices then
+    return 2 * micro_batch + part
+  end
+  local group, place = (micro_batch - 1) // devices, (micro_batch - 1) % devices
+  return 2 * (group * stages + place + part) - (part > stages and 1 or 0)
+end)
+
+---@type table<npp.Schedule, string>
+local names = setmetatable({}, { __mode = "k" })
+for _, name in ipairs(schedules.NAMES) do
+  names[schedules[name]] = name
+end
+
+---@param schedule npp.Schedule?
+---@return boolean whether it is built in, and so serves any shape
+function schedules.is_ours(schedule)
+  return names[schedule] ~= nil
+end
+
+---@param schedule npp.Schedule?
+---@return string
+function schedules.name(schedule)
+  return names[schedule] or "custom"
+end
+
+---A schedule that runs at most `size` micro-batches to their end before it starts others, and so
+---needs no more memory than `schedule` does for that many.
+---@param schedule npp.Schedule
+---@param size integer
+---@return npp.Schedule
+function schedules.in_waves(schedule, size)
+  local function waves(shape)
+    local lists = {}
+    for before = 0, shape.micro_batches - 1, size do
+      local count = math.min(size, shape.micro_batches - before)
+      local wave = { devices = shape.devices, micro_batches = count, backward = shape.backward }
+      for device, actions in pairs(schedule(wave)) do
+        lists[device] = lists[device] or {}
+        for _, action in ipairs(actions) do
+          table.insert(lists[device], { action[1], action[2], before + action[3] })
+        end
+      end
+    end
+    return lists
+  end
+  names[waves] = names[schedule]
+  return waves
+end
 
 ---@param action any
 ---@param device any

@@ -74,6 +74,10 @@ function core.terminal_width(descriptor) end
 ---@return integer
 function core.peak_resident_bytes() end
 
+---@param folder string
+---@return integer bytes that its file system has room for
+function core.free_bytes(folder) end
+
 ---@return integer
 function core.process_id() end
 

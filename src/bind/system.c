@@ -13,6 +13,7 @@
 #include <sys/ioctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 static int clock_seconds(lua_State *L) {
@@ -95,6 +96,14 @@ static int real_path(lua_State *L) {
     return 1;
 }
 
+/* free_bytes(folder) -> the room on its file system; 0 if it cannot be reached. */
+static int free_bytes(lua_State *L) {
+    struct statvfs status;
+    bool known = statvfs(luaL_checkstring(L, 1), &status) == 0;
+    lua_pushinteger(L, known ? (lua_Integer)(status.f_bavail * status.f_frsize) : 0);
+    return 1;
+}
+
 static int hold_interrupts(lua_State *L) {
     lua_pushboolean(L, npp_interrupt_hold(lua_toboolean(L, 1)));
     return 1;
@@ -146,6 +155,7 @@ void npp_bind_system(lua_State *L) {
         {"sync_path", sync_path},
         {"list_directory", list_directory},
         {"real_path", real_path},
+        {"free_bytes", free_bytes},
         {"hold_interrupts", hold_interrupts},
         {"catch_termination", catch_termination},
         {"signals", signals},

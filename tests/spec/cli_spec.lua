@@ -72,10 +72,11 @@ describe("npplua", function()
     local pipeline, batch = npp.pipeline(model, { micro_batch_size = 1 }), {}
     for i = 1, 500 do batch[i] = { input_ids = { 1, 2, 3 } } end
     local before = pipeline:evaluate(batch)
+    local signal = ("(sleep 2; kill -INT %d) &"):format(require("npp.core").process_id())
     local function endless(output)
       local big = npp.full({ 500, 500 }, 1e-3)
       for _ = 1, 5000 do big = big:matmul(big) end
-      os.execute(("(sleep 2; kill -INT %d) &"):format(require("npp.core").process_id()))
+      signal = signal and os.execute(signal) and nil -- a loss may be recorded more than once
       return output:token_logprobs():sum() * big:sum(), "targets"
     end
   ]]

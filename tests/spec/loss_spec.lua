@@ -242,7 +242,7 @@ describe("values that are not finite", function()
       bytes = train(rows)
     end)
     assert.is_nil(problem)
-    assert.matches("^step 2: [^\n]*not finite[^\n]*$", warnings)
+    assert.matches("^too few micro[^\n]*\nstep 2: [^\n]*not finite[^\n]*$", warnings)
     assert(bytes == train { rows[1], rows[3] })
   end)
 

@@ -26,7 +26,7 @@ describe("memory", function()
     local model <close> = tiny.adapted("gpt2", { quantize = "nf4", devices = TWO })
     local pipeline <close> = npp.pipeline(model, { micro_batch_size = 2 })
     local optimizer <close> = npp.optim.adamw(model:trainable())
-    local batch, first = tiny.rows(6), nil
+    local batch, first = tiny.rows(6), {}
     collectgarbage "stop"
     for step = 1, 200 do
       if step % 20 == 1 then -- it gives the step's arena back, and the next step takes it again
@@ -40,8 +40,9 @@ describe("memory", function()
           return output.hidden + output:token_logprobs()
         end))
       end
-      first = first or { on_two "bytes", on_two "peak_bytes" }
-      assert.same(first, { on_two "bytes", on_two "peak_bytes" })
+      local moment = step % 20 == 1 -- generation gives the arenas back
+      first[moment] = first[moment] or { on_two "bytes", on_two "peak_bytes" }
+      assert.same(first[moment], { on_two "bytes", on_two "peak_bytes" })
     end
   end)
 
@@ -120,20 +121,26 @@ describe("memory", function()
     assert.is_true(activations { gradient_checkpointing = true } < activations {} / 2)
   end)
 
-  it("fits a tight budget by smaller micro-batches, then by recomputation", function()
-    local function plan_within(bytes)
+  it("fits a tight budget by smaller micro-batches, or by recomputing some layers", function()
+    local function plan_within(bytes, recompute, rows)
       local model <close> = tiny.adapted("llama-deep", { max_memory = { [0] = bytes } })
-      return model:plan { batch_size = 8, max_length = 64 }
+      return model:plan {
+        batch_size = rows or 8,
+        max_length = 64,
+        gradient_checkpointing = recompute,
+      }
     end
     local roomy = plan_within "1GiB"
-    local halved = plan_within(roomy.devices[1].peak_bytes - 1)
-    assert.same({ true, false }, { halved.fits, halved.gradient_checkpointing })
-    assert.is_true(halved.tokens < roomy.tokens)
+    assert.same(roomy.choices.tokens, plan_within(roomy.devices[1].peak_bytes).choices.tokens)
+    local smaller = plan_within(roomy.devices[1].peak_bytes - 1, false)
+    assert.same({ true, false }, { smaller.fits, smaller.gradient_checkpointing })
+    assert.is_true(smaller.tokens < roomy.tokens)
 
     local model <close> = tiny.adapted "llama-deep"
     local one_row = model:plan { batch_size = 1, max_length = 64 }
-    local tight = plan_within(one_row.devices[1].peak_bytes - 1)
-    assert.same({ true, true, 64 }, { tight.fits, tight.gradient_checkpointing, tight.tokens })
+    local tight = plan_within(one_row.devices[1].peak_bytes - 1, nil, 1)
+    assert.same({ true, 64, {} }, { tight.fits, tight.tokens, tight.offload })
+    assert.is_true(#tight.recomputed > 0 and #tight.recomputed < 4)
   end)
 
   it("plans a batch that fits alone in the same way after a longer one", function()
@@ -149,11 +156,13 @@ describe("memory", function()
 
   it("refuses a job that cannot fit before it reads a weight, with the numbers", function()
     local model <close> = tiny.adapted("llama", { devices = TWO, max_memory = { cpu = "400KB" } })
-    local data, before = npp.data.from(tiny.rows(2, 2000)), on_two "bytes"
+    local data = npp.data.from(tiny.rows(2, 2000))
     expect.failure(function()
       npp.train { model = model, data = data, output_dir = shell.scratch() }
     end, "does not fit in memory", "cpu:4", "too much")
-    assert.same(before, on_two "bytes")
+    for _, parameter in ipairs(model:parameters()) do
+      assert.is_false(parameter.stored ~= nil and parameter.loaded == true)
+    end
     expect.failure(function()
       tiny.load("llama", { max_memory = { [0] = "1KiB" } })
     end, "the weights do not fit", "cpu:0 has 1.0 KiB")

@@ -26,31 +26,9 @@ describe("placement", function()
     )
   end)
 
-  it("auto counts the head's work", function()
-    local auto, units = require "npp.placement.auto", {}
-    for i = 1, 8 do
-      units[i] = { name = "layers." .. i, bytes = 1, cost = 1 }
-    end
-    units[9] = { name = "head", bytes = 1, cost = 4 }
-    local map = auto(units, { { device = "a", budget = 100 }, { device = "b", budget = 100 } })
-    assert.same({ "a", "b" }, { map["layers.6"], map["layers.7"] })
-  end)
-
   it("auto uses every device that it has a unit for", function()
     local model <close> = tiny.load("llama-deep", { devices = { 0, 1, 2, 3, 4, 5, 6 } })
     assert.equal(7, #model:used_devices())
-  end)
-
-  it("auto keeps to max_memory", function()
-    local whole <close> = tiny.load "llama-deep"
-    local bytes = 0
-    for _, parameter in ipairs(whole:parameters()) do
-      bytes = bytes + parameter.tensor:size()
-    end
-    local model <close> =
-      tiny.load("llama-deep", { devices = { 0, 1 }, max_memory = { [0] = bytes // 3 } })
-    local counts = layers_on(model)
-    assert.is_true(counts["cpu:0"] <= 2 and counts["cpu:0"] + counts["cpu:1"] == 8)
   end)
 
   it("takes a table, in which the most specific key wins", function()
@@ -67,7 +45,7 @@ describe("placement", function()
       device_map = function(units, devices)
         local map = {}
         for i, unit in ipairs(units) do
-          assert.is_true(unit.bytes > 0 and unit.cost >= 0 and devices[1].budget > 0)
+          assert.is_true(unit.bytes > 0 and devices[1].budget > 0)
           map[unit.name] = devices[i % 2 + 1].device
         end
         return map
@@ -93,7 +71,7 @@ describe("placement", function()
         shell.scratch()
       )
     )
-    assert.equal("cpu:1 cpu:2 ", output)
+    assert.equal("cpu:1 cpu:2 ", output:match "[^\n]*$")
   end)
 
   it("follows a script's changes to device_map", function()
@@ -148,7 +126,7 @@ describe("placement", function()
     ["all of 'model.layers.1' must be on one device"] = { [""] = 0, ["model.layers.1.mlp"] = 1 },
     ["'tpu:0' is not a device"] = { [""] = "tpu:0" },
     ["cannot use device 'cuda:63'"] = { [""] = 0, lm_head = "cuda:63" },
-    ['offloading to "disk"'] = { [""] = "disk" },
+    ["not 'tape'"] = { [""] = "cpu:0+tape" },
     ["no policy 'autto'; did you mean 'auto'?"] = "autto",
     ["must return a table"] = function() end,
   } do

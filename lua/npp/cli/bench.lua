@@ -1,5 +1,6 @@
 -- `npplua bench`: training speed, memory and start-up, alone or beside the Python stack.
 local argparse = require "argparse"
+local arguments = require "npp.cli.arguments"
 local core = require "npp.core"
 local devices = require "npp.devices"
 local errors = require "npp.errors"
@@ -9,26 +10,6 @@ local shapes = require "npp.bench.shapes"
 
 local bench = {}
 
----@param least integer
----@return fun(text: string): integer?, string?
-local function count_from(least)
-  return function(text)
-    local count = math.tointeger(tonumber(text))
-    return count and count >= least and count or nil,
-      ("'%s' is not a whole number of at least %d"):format(text, least)
-  end
-end
-
----@param text string
----@return string[]
-local function comma_list(text)
-  local items = {}
-  for item in text:gmatch "[^,]+" do
-    items[#items + 1] = item
-  end
-  return items
-end
-
 ---@param words string[]
 ---@return table
 local function parse(words)
@@ -37,16 +18,26 @@ local function parse(words)
   local known = table.concat(errors.names(shapes.CONFIGS), ", ")
   local cache = os.getenv "XDG_CACHE_HOME" or (os.getenv "HOME" or ".") .. "/.cache"
   parser:argument("model", "a folder, a Hub name, or a shape: " .. known, "smollm2-135m")
-  parser:option("--quantize", "a list of int8, nf4, fp4 and float", "int8,nf4", comma_list)
+  parser:option("--quantize", "a list of int8, nf4, fp4 and float", "int8,nf4", arguments.list)
   parser:option("--dtype", "the compute type", "auto"):choices { "auto", "f32", "bf16", "f16" }
-  parser:option("--devices", "a list, as in cpu:0,cpu:1", nil, comma_list)
-  parser:option("--schedule", "a list of naive, gpipe and 1f1b", "1f1b", comma_list)
-  parser:option("--batch", "rows", "4", count_from(1))
-  parser:option("--length", "tokens in a row", "256", count_from(2))
-  parser:option("--accumulate", "batches in a step", "1", count_from(1))
-  parser:option("--micro-batch-size", "rows (default: the plan's choice)", nil, count_from(1))
-  parser:option("--steps", "of which the first is not timed", "4", count_from(2))
-  parser:option("--rounds", "of all the measurements; each keeps its fastest", "1", count_from(1))
+  parser:option("--devices", "a list, as in cpu:0,cpu:1", nil, arguments.list)
+  parser:option(
+    "--schedule",
+    "a list of naive, gpipe, 1f1b and interleaved",
+    "1f1b",
+    arguments.list
+  )
+  parser:option("--batch", "rows", "4", arguments.count(1))
+  parser:option("--length", "tokens in a row", "256", arguments.count(2))
+  parser:option("--accumulate", "batches in a step", "1", arguments.count(1))
+  parser:option("--micro-batch-size", "rows (default: the plan's choice)", nil, arguments.count(1))
+  parser:option("--steps", "of which the first is not timed", "4", arguments.count(2))
+  parser:option(
+    "--rounds",
+    "of all the measurements; each keeps its fastest",
+    "1",
+    arguments.count(1)
+  )
   parser:flag("--all-linear", "adapt every projection, not only queries and values")
   parser:flag("--recompute", "gradient checkpointing")
   parser:option("--peer", "also run this baseline, as in 'python scripts/peer.py'")

@@ -8,7 +8,7 @@ local cli = {}
 
 local USAGE = [=[
 usage: npplua [options] [script [args]]
-       npplua bench|chat|doctor|merge [options]
+       npplua bench|chat|doctor|merge|plan [options]
 
   -e CODE        run CODE
   -i             open the REPL after the script
@@ -23,6 +23,7 @@ With nothing to run, npplua opens the REPL.
   chat           talk with a model
   doctor         check the devices and their kernels
   merge          fold an adapter into its base model
+  plan           show what a job would need on each device
 ]=]
 
 local SUBCOMMANDS = {
@@ -30,6 +31,7 @@ local SUBCOMMANDS = {
   chat = "npp.cli.chat",
   doctor = "npp.cli.doctor",
   merge = "npp.cli.merge",
+  plan = "npp.cli.plan",
 }
 
 ---@class npp.cli.Request

@@ -3,8 +3,8 @@ local Tensor = require "npp.tensor"
 local core = require "npp.core"
 local errors = require "npp.errors"
 local format = require "npp.format"
+local memory = require "npp.placement.memory"
 local ops = require "npp.ops"
-local placement = require "npp.placement"
 
 local PROMPT_CHUNK, LEAST_CHUNK = 256, 16 -- tokens in a micro-batch
 local DEFAULT_ROWS = 64
@@ -101,7 +101,7 @@ end
 local function room_of(model)
   local room, used = {}, model:used_devices()
   for _, device in ipairs(used) do
-    room[device] = placement.budget(model, device, used) - model:resident_bytes(device)
+    room[device] = memory.budget(model, device, used) - model:resident_bytes(device)
   end
   for _, parameter in ipairs(model:parameters()) do
     local tensor = parameter.tensor

@@ -95,8 +95,8 @@ end
 
 ---Records every unit on its device, and then `finish` on the last.
 ---@param pass npp.Pass
----@param recompute boolean|table<string, true> whether blocks keep only their input for the backward
----  pass; or the names of those that do
+---@param recompute boolean|table<string, true> whether blocks keep only their input for the
+---  backward pass; or the names of those that do
 ---@param finish fun(state: npp.State): any ...
 ---@return any ... what `finish` returns
 function Net:record(pass, recompute, finish)

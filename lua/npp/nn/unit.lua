@@ -26,7 +26,9 @@ local ops = require "npp.ops"
 ---@field modules npp.Module[]
 ---@field parameters npp.Parameter[] of the checkpoint, and then of the adapters
 ---@field attention_width integer heads times their size, for the cost of long rows
+---@field head_size? integer
 ---@field device string
+---@field storage? "cpu"|"disk" where its frozen matrices are kept, if they are offloaded
 ---@field forward fun(state: npp.State, pass: npp.Pass) set by the family
 local Unit = {}
 Unit.__index = Unit
@@ -143,6 +145,7 @@ end
 ---@return fun(q: npp.Tensor, k: npp.Tensor, v: npp.Tensor): npp.Tensor
 function Unit:attention(name, settings)
   local path = self:path(name)
+  self.head_size = settings.head_size
   self.attention_width = self.attention_width + settings.heads * settings.head_size
   return function(q, k, v)
     local pass = self.net:current_pass()

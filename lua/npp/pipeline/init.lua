@@ -28,11 +28,9 @@ local scope = require "npp.scope"
 ---@field steps integer training steps so far; with the seed, it decides the dropout masks
 ---@field last? npp.StepReport of the latest batch
 ---@field loss_scale npp.LossScale used in f16
----@field private settings table
----@field private trainer npp.Planner
+---@field settings table
+---@field trainer npp.Planner
 ---@field private evaluator npp.Planner
----@field private order npp.Schedule
----@field private balanced? boolean
 local Pipeline = { __name = "pipeline" }
 Pipeline.__index = Pipeline
 
@@ -47,7 +45,8 @@ end
 
 ---@type table<string, npp.Option>
 Pipeline.OPTIONS = {
-  schedule = { "string|function", default = "1f1b", choices = { "naive", "gpipe", "1f1b" } },
+  schedule = { "string|function", default = "1f1b", choices = schedules.NAMES },
+  chunks = { "integer", min = 1, max = 16 },
   micro_batch_size = { "integer", min = 1 },
   gradient_checkpointing = { "boolean" },
   seed = { "integer", default = 42 },
@@ -60,18 +59,21 @@ Pipeline.OPTIONS = {
 function Pipeline.new(model, settings)
   Model.check(model, "npp.pipeline: the first argument")
   settings = options.check("npp.pipeline", settings, Pipeline.OPTIONS)
-  local order = schedules[settings.schedule] or settings.schedule
+  local is_interleaved = settings.schedule == "interleaved"
+  if settings.chunks and not is_interleaved and type(settings.schedule) == "string" then
+    errors.raise "npp.pipeline: option 'chunks' needs schedule = \"interleaved\""
+  end
   local whole_batch = settings.schedule == "naive" and math.maxinteger or nil
   return setmetatable({
     model = model,
     settings = settings,
-    order = order,
     steps = 0,
     loss_scale = LossScale.new(),
     trainer = Planner.new(model, {
       training = true,
       dropout = settings.dropout,
-      schedule = order,
+      schedule = schedules[settings.schedule] or settings.schedule,
+      chunks = settings.chunks or is_interleaved and 2 or 1,
       micro_batch_size = settings.micro_batch_size or whole_batch,
       gradient_checkpointing = settings.gradient_checkpointing,
     }),
@@ -97,14 +99,6 @@ function Pipeline:prepare(planner, batch, loss)
   for index, part in ipairs(parts) do
     part.index = index
   end
-  if planner == self.trainer and not self.balanced then
-    local tokens = 0
-    for _, part in ipairs(parts) do
-      tokens = tokens + part.last
-    end
-    self.model:rebalance(tokens // #parts)
-    self.balanced = true
-  end
   return planner:plan(parts, loss)
 end
 
@@ -114,31 +108,6 @@ end
 ---@return npp.Plan
 function Pipeline:plan(batch, loss)
   return (self:prepare(self.trainer, batch, loss))
-end
-
----model:plan
----@param model npp.Model
----@param given table?
----@return npp.Plan
-function Pipeline.plan_shape(model, given)
-  local settings = options.check(
-    "model:plan",
-    given,
-    options.join(Pipeline.OPTIONS, {
-      batch_size = { "integer", default = 8, min = 1, max = 1 << 16 },
-      max_length = { "integer", required = true, min = 2, max = 1 << 24 },
-      loss = { "function" },
-    })
-  )
-  local row, batch = { input_ids = {}, place = "model:plan: a row" }, {}
-  for i = 1, settings.max_length do
-    row.input_ids[i] = 0
-  end
-  for i = 1, settings.batch_size do
-    batch[i] = row
-  end
-  local pipeline <close> = Pipeline.new(model, options.select(settings, Pipeline.OPTIONS))
-  return pipeline:plan(batch, settings.loss)
 end
 
 ---@param split npp.MicroBatch[]
@@ -169,11 +138,12 @@ end
 ---@return npp.MicroBatch[]
 ---@return npp.Program
 ---@return number[] counts of the loss's terms
+---@return npp.Schedule
 function Pipeline:ready(planner, batch, loss)
   local plan, split, step = self:prepare(planner, batch, loss)
   plan:check()
   self.model:load_weights()
-  return split, step.program, step:count(split)
+  return split, step.program, step:count(split), plan.schedule
 end
 
 ---Forward and backward. The gradients are added to those that the parameters have; if the run
@@ -182,7 +152,7 @@ end
 ---@param loss? npp.Loss default: the mean cross-entropy of the targets
 ---@return number loss
 function Pipeline:step(batch, loss)
-  local split, program, counts = self:ready(self.trainer, batch, loss)
+  local split, program, counts, schedule = self:ready(self.trainer, batch, loss)
   losses.check_counts(counts, "the batch")
   local gradients <close> = Gradients.new(program.trainable)
   local _ <close> = scope.on_exit(function(problem)
@@ -199,7 +169,7 @@ function Pipeline:step(batch, loss)
     for _, micro_batch in ipairs(split) do
       micro_batch.weights = weights
     end
-    outputs, timeline = program:run(split, { schedule = self.order })
+    outputs, timeline = program:run(split, { schedule = schedule })
     self.model:sum_tied_gradients()
   end
   if self.model.dtype == "f16" then
@@ -245,12 +215,18 @@ end
 
 ---@return table state what a checkpoint keeps, so that later steps are the same after it
 function Pipeline:state()
-  local scale, clean_steps = self.loss_scale.value, self.loss_scale.clean_steps
-  return { seed = self.settings.seed, steps = self.steps, scale = scale, clean_steps = clean_steps }
+  return {
+    seed = self.settings.seed,
+    steps = self.steps,
+    scale = self.loss_scale.value,
+    clean_steps = self.loss_scale.clean_steps,
+    choices = self.trainer.choices,
+  }
 end
 
 ---@param state table from `state`, of a pipeline with the same seed
 function Pipeline:restore(state)
+  self.trainer:restore(state.choices)
   self.steps = state.steps
   self.loss_scale.value, self.loss_scale.clean_steps = state.scale, state.clean_steps
 end

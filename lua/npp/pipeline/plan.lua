@@ -1,106 +1,308 @@
--- What a job needs on each device, from the same code that allocates it.
+-- What a job needs on each device, from the same code that allocates it, and how long a step takes.
+local Timeline = require "npp.placement.timeline"
+local batching = require "npp.pipeline.batching"
+local devices = require "npp.devices"
+local dora = require "npp.lora.dora"
 local errors = require "npp.errors"
-local format = require "npp.format"
-local placement = require "npp.placement"
+local memory = require "npp.placement.memory"
+local rates = require "npp.placement.rates"
+local schedules = require "npp.schedules"
+local text = require "npp.pipeline.plan_text"
 
 ---@class npp.DevicePlan
 ---@field device string
----@field weight_bytes integer frozen
+---@field units string[]
+---@field blocks integer how many of those are repeated layers
+---@field weight_bytes integer frozen, and not offloaded
 ---@field adapter_bytes integer trainable, with their gradients
 ---@field optimizer_bytes integer
----@field activation_bytes integer the arena: micro-batches in flight, transfers and workspace
----@field peak_bytes integer their sum, or what loading the weights takes if that is more
+---@field activation_bytes integer in the arena: micro-batches in flight, and on their way
+---@field workspace_bytes integer in the arena: what the running stage needs, streamed weights too
+---@field cache_bytes integer keys and values, in generation
+---@field phases table<string, integer> the peaks of loading, training, evaluation and generation
+---@field peak_bytes integer the highest of those
 ---@field budget_bytes integer
+---@field headroom_bytes integer negative if it does not fit
+---@field reserve_bytes integer outside the engine's count, and outside the budget
+---@field busy number the predicted share of a step in which it works
+
+---@alias npp.StoragePlan { bytes: integer, budget_bytes: integer }
 
 ---@class npp.Plan
 ---@field devices npp.DevicePlan[]
+---@field offload table<"cpu"|"disk", npp.StoragePlan>
+---@field fits boolean
 ---@field micro_batches integer
 ---@field tokens integer the most in one micro-batch
----@field gradient_checkpointing boolean
----@field fits boolean
-local Plan = { __name = "plan" }
+---@field batch_tokens integer
+---@field replicas integer
+---@field recomputed string[] units
+---@field offloaded table<string, "cpu"|"disk"> by unit
+---@field gradient_checkpointing boolean whether any is recomputed
+---@field seconds number predicted, for a step
+---@field is_measured boolean whether that rests on rates that were measured here, or nominal ones
+---@field warnings string[]
+---@field advice string[] what would fit, if this does not
+---@field choices npp.Choices
+---@field schedule npp.Schedule
+---@field private warned table<string, true>
+---@field private segments npp.core.Segment[]
+---@field private stages string[] the device of each
+---@field private job npp.PlannedJob
+local Plan = { __name = "plan", __tostring = text.of }
 Plan.__index = Plan
 
+---@class npp.PlannedJob
+---@field split npp.MicroBatch[]
+---@field tokens integer
+---@field schedule npp.Schedule
+---@field choices npp.Choices
+---@field training boolean
+---@field has_optimizer? boolean
+---@field is_limited boolean whether it is the user's batch or option that limits the micro-batches
+---@field warned table<string, true> shared by a planner's plans, so that it says each thing once
+
+-- A pipeline whose micro-batches cannot keep it this busy gets a warning.
+local LEAST_BUSY = 0.6
+
+---Adds up the parameters: what stays on each device, and the most while they are read one by one.
+---@param self npp.Plan
 ---@param model npp.Model
----@param device string
----@return integer bytes the most that the device holds while the weights are read, one by one
-local function loading_peak(model, device)
-  local held, peak = model:resident_bytes(device), 0
+---@param entries table<string, npp.DevicePlan>
+---@param has_optimizer boolean
+local function count_parameters(self, model, entries, has_optimizer)
+  local state, held, pending = memory.optimizer_state(model, has_optimizer), {}, {}
   for _, parameter in ipairs(model:parameters()) do
-    if parameter.tensor.device == device and parameter:is_pending() then
-      held = held + parameter.tensor:size()
-      peak = math.max(peak, held + parameter:staging_bytes())
+    local tensor = parameter.tensor
+    local entry, bytes = entries[tensor.device], parameter:is_shared() and 0 or tensor:size()
+    if tensor.offload then
+      local storage = self.offload[tensor.offload.on] or { bytes = 0 }
+      self.offload[tensor.offload.on], storage.bytes, bytes = storage, storage.bytes + bytes, 0
+    elseif parameter.grad then
+      bytes = 2 * bytes
+      entry.adapter_bytes = entry.adapter_bytes + bytes
+      entry.optimizer_bytes = entry.optimizer_bytes + (state[parameter] or 0)
+    else
+      entry.weight_bytes = entry.weight_bytes + bytes
+    end
+    if parameter:is_pending() then -- its gradient, and any copy of it, come after all are read
+      pending[#pending + 1] = { parameter, parameter.grad and bytes // 2 or bytes }
+    elseif parameter.loaded then
+      held[entry] = (held[entry] or 0) + bytes + memory.followers(tensor)
     end
   end
-  return peak
+  for _, item in ipairs(pending) do
+    local entry = entries[item[1].tensor.device]
+    held[entry] = (held[entry] or 0) + item[2]
+    entry.phases.loading =
+      math.max(entry.phases.loading or 0, held[entry] + item[1]:staging_bytes())
+  end
 end
 
 ---@param model npp.Model
----@param arenas table<string, integer>
----@param job { micro_batches: integer, tokens: integer, recompute: boolean, training: boolean }
+---@param device string
+---@param used string[]
+---@return npp.DevicePlan
+local function new_entry(model, device, used)
+  local entry = { device = device, units = {}, blocks = 0, phases = {} }
+  for _, kind in ipairs { "weight", "adapter", "optimizer", "workspace", "cache" } do
+    entry[kind .. "_bytes"] = 0
+  end
+  entry.budget_bytes = memory.budget(model, device, used)
+  entry.reserve_bytes = memory.reserve(model, device)
+  return entry
+end
+
+---@param self npp.Plan
+---@param model npp.Model
+local function add_warnings(self, model)
+  local count, chunks = #self.devices, math.max(#self.stages // #self.devices, 1)
+  local busy = self.micro_batches / (self.micro_batches + (count - 1) / chunks)
+  if self.job.is_limited and self.schedule ~= schedules.naive and busy < LEAST_BUSY then
+    local warning = "too few micro-batches: with %d, %d devices work about %.0f%% of the time; "
+      .. "%d would do. Raise the batch or its accumulation, or lower micro_batch_size"
+    self.warnings[1] =
+      warning:format(self.micro_batches, count, 100 * busy, batching.PER_DEVICE * count)
+  end
+  if model.policy and self.fits and next(self.offload) then
+    table.insert(self.warnings, "the job does not fit otherwise, so " .. text.offload(self))
+  end
+end
+
+---@param model npp.Model
+---@param program npp.Program
+---@param job npp.PlannedJob
 ---@return npp.Plan
-function Plan.new(model, arenas, job)
+function Plan.new(model, program, job)
   local self = setmetatable({
     devices = {},
-    micro_batches = job.micro_batches,
+    offload = {},
+    offloaded = {},
+    warnings = {},
+    advice = {},
+    replicas = 1,
+    micro_batches = #job.split,
     tokens = job.tokens,
-    gradient_checkpointing = job.recompute,
-    fits = true,
+    recomputed = job.choices.recompute,
+    gradient_checkpointing = #job.choices.recompute > 0,
+    choices = job.choices,
+    schedule = job.schedule,
+    warned = job.warned,
+    segments = program:profile(),
+    stages = program.devices,
+    job = job,
   }, Plan)
-  local used, parameters = model:used_devices(), model:parameters()
+  local used, entries = model:used_devices(), {}
   for i, device in ipairs(used) do
-    local frozen, trainable = 0, 0
-    for _, parameter in ipairs(parameters) do
-      if parameter.tensor.device == device and not parameter:is_shared() then
-        frozen = frozen + (parameter.grad and 0 or parameter.tensor:size())
-        trainable = trainable + (parameter.grad and parameter.tensor:size() or 0)
-      end
-    end
-    local optimizer = job.training and 2 * trainable or 0 -- AdamW's two moments
-    local running = frozen + 2 * trainable + optimizer + arenas[device]
-    self.devices[i] = {
-      device = device,
-      weight_bytes = frozen,
-      adapter_bytes = 2 * trainable,
-      optimizer_bytes = optimizer,
-      activation_bytes = arenas[device],
-      peak_bytes = math.max(running, loading_peak(model, device)),
-      budget_bytes = placement.budget(model, device, used),
-    }
-    self.fits = self.fits and self.devices[i].peak_bytes <= self.devices[i].budget_bytes
+    self.devices[i] = new_entry(model, device, used)
+    entries[device] = self.devices[i]
+  end
+  for _, unit in ipairs(model.net.units) do
+    local entry = entries[unit.device]
+    entry.units[#entry.units + 1] = #unit.parameters > 0 and unit.name or nil
+    entry.blocks = entry.blocks + (#unit.modules > 1 and 1 or 0)
+    self.offloaded[unit.name] = unit.storage
+  end
+  count_parameters(self, model, entries, job.has_optimizer or false)
+  for name, storage in pairs(self.offload) do
+    storage.budget_bytes = memory.storage_budget(model, name)
+  end
+
+  for index, segment in ipairs(self.segments) do
+    local entry = entries[self.stages[math.min(index, 2 * #self.stages + 1 - index)]]
+    entry.workspace_bytes = math.max(entry.workspace_bytes, segment.scratch_bytes)
+  end
+  local arenas, norms = program:arenas(#job.split, job.schedule), dora.program(model, model.adapter)
+  local before = norms and norms:arenas(1) or {} -- what runs before each step, in the same arena
+  for _, entry in ipairs(self.devices) do
+    entry.activation_bytes = arenas[entry.device] - entry.workspace_bytes
+    arenas[entry.device] = math.max(arenas[entry.device], before[entry.device] or 0)
+    entry.workspace_bytes = arenas[entry.device] - entry.activation_bytes
+  end
+  self:add_phase(job.training and "training" or "evaluation", arenas)
+  self:predict(model)
+  if job.training then
+    add_warnings(self, model)
   end
   return self
 end
 
----Raises, with the numbers, unless it fits.
-function Plan:check()
-  if not self.fits then
-    errors.raise(
-      "this job does not fit in memory:\n%s\ntry shorter rows, more devices or another map",
-      self
-    )
+---@param name string
+---@param bytes table<string, integer> what it needs on each device, beside the parameters
+function Plan:add_phase(name, bytes)
+  local host = self.offload.cpu and self.offload.cpu.bytes or 0
+  self.fits = true
+  for _, entry in ipairs(self.devices) do
+    local resident = entry.weight_bytes + entry.adapter_bytes + entry.optimizer_bytes
+    entry.phases[name], entry.peak_bytes = resident + (bytes[entry.device] or 0), 0
+    for _, peak in pairs(entry.phases) do
+      entry.peak_bytes = math.max(entry.peak_bytes, peak)
+    end
+    entry.headroom_bytes = entry.budget_bytes - entry.peak_bytes
+    self.fits = self.fits and entry.headroom_bytes >= 0
+    host = host + (devices.kind(entry.device) == "cpu" and entry.peak_bytes or 0)
+  end
+  for place, storage in pairs(self.offload) do
+    self.fits = self.fits and (place == "cpu" and host or storage.bytes) <= storage.budget_bytes
   end
 end
 
-local COLUMNS = { "weight", "adapter", "optimizer", "activation", "peak", "budget" }
-
----@return string
-function Plan:__tostring()
-  local rows = { { "device", "weights", "adapters", "optimizer", "activations", "peak", "budget" } }
-  for i, device in ipairs(self.devices) do
-    rows[i + 1] = { device.device }
-    for _, column in ipairs(COLUMNS) do
-      table.insert(rows[i + 1], format.bytes(device[column .. "_bytes"]))
+---@param self npp.Plan
+---@param model npp.Model
+---@param rate table<string, npp.Rates>
+---@return number[] seconds that each stage's offloaded weights take to arrive
+---@return number[] seconds the same for its backward part
+local function streaming(self, model, rate)
+  local forward, backward, stage = {}, {}, 1
+  for _, unit in ipairs(model.net.units) do
+    stage = unit.device == self.stages[stage] and stage or stage + 1
+    for _, parameter in ipairs(unit.storage and unit.parameters or {}) do
+      local tensor = parameter.tensor
+      local seconds = tensor.offload and rate[unit.device][tensor.offload.on] * tensor:size() or 0
+      forward[stage] = (forward[stage] or 0) + seconds
+      backward[stage] = (backward[stage] or 0) + (#unit.modules > 1 and seconds or 0)
     end
-    local excess = device.peak_bytes - device.budget_bytes
-    rows[i + 1][#COLUMNS + 2] = excess > 0 and format.bytes(excess) .. " too much" or nil
   end
-  return ("%s\nmicro-batches: %d, of at most %d tokens%s"):format(
-    format.columns(rows),
-    self.micro_batches,
-    self.tokens,
-    self.gradient_checkpointing and ", with recomputation" or ""
-  )
+  return forward, backward
+end
+
+---Sets `seconds`, and each device's busy share.
+---@param model npp.Model
+---@param measured? table<string, npp.Rates> by device; default: the nominal ones
+function Plan:predict(model, measured)
+  local job, stages, rate, used = self.job, self.stages, {}, model:used_devices()
+  for _, device in ipairs(used) do
+    rate[device] = measured and measured[device] or rates.nominal(model, device, used)
+  end
+  local parts, scales, mean = {}, {}, batching.of(job.split).mean
+  for i, micro_batch in ipairs(job.split) do
+    table.move(micro_batch.parts, 1, #micro_batch.parts, #parts + 1, parts)
+    scales[i] = micro_batch.tokens / mean
+  end
+  local total, _, length = batching.measure(parts)
+  local forward, backward = streaming(self, model, rate)
+  local durations, working = {}, {}
+  for index, segment in ipairs(self.segments) do
+    local stage = math.min(index, 2 * #stages + 1 - index)
+    local device, work = stages[stage], {}
+    for _, kind in ipairs(rates.KINDS) do -- the segments were counted at their capacity
+      local is_fixed = kind == "weights" or kind == "launches"
+      work[kind] = segment[kind] * (is_fixed and 1 or mean / job.tokens)
+    end
+    local stream = (index == stage and forward or backward)[stage] or 0
+    durations[index] = rates.overlapped(rates.seconds(rate[device], work, length), stream)
+      + rate[device].action
+    working[device] = (working[device] or 0) + durations[index] * #job.split
+  end
+  local shape = { devices = stages, micro_batches = #job.split, backward = job.training }
+  local handed = 4 * mean * model.net.head.in_features
+  local delay = #stages > 1 and handed * rate[stages[1]].link or 0
+  self.seconds = Timeline.new(job.schedule, shape):seconds(durations, delay, scales)
+  self.batch_tokens, self.is_measured = total * self.replicas, measured ~= nil
+  for _, entry in ipairs(self.devices) do
+    entry.busy = (working[entry.like or entry.device] or 0) / self.seconds
+  end
+end
+
+---Raises, with the numbers, unless it fits; and gives its warnings, if they are new.
+function Plan:check()
+  if not self.fits then
+    errors.raise("this job does not fit in memory:\n%s", self)
+  end
+  for _, warning in ipairs(self.warnings) do
+    local subject = warning:match "^[%a -]*"
+    if not self.warned[subject] then
+      self.warned[subject] = true
+      errors.warn("%s", warning)
+    end
+  end
+end
+
+local PUBLIC = {
+  "devices",
+  "fits",
+  "micro_batches",
+  "tokens",
+  "batch_tokens",
+  "replicas",
+  "recomputed",
+  "seconds",
+  "is_measured",
+  "warnings",
+  "advice",
+}
+
+---@return table figures plain data, as `npplua plan --json` prints it
+function Plan:figures()
+  local figures = { device_map = self.choices.device_map, schedule = schedules.name(self.schedule) }
+  for _, field in ipairs(PUBLIC) do
+    figures[field] = self[field]
+  end
+  figures.offloaded_bytes = {}
+  for _, place in ipairs { "cpu", "disk" } do
+    figures.offloaded_bytes[place] = self.offload[place] and self.offload[place].bytes or 0
+  end
+  return figures
 end
 
 return Plan

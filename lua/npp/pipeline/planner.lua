@@ -1,36 +1,56 @@
--- Chooses how a batch runs: its micro-batches, and whether to recompute. It keeps the compiled step
--- for as long as later batches fit its capacity.
+-- Chooses how batches run: the placement, if a policy has a say, their micro-batches, and which
+-- layers to recompute. The cost model proposes, and the exact plan decides. A choice is kept for as
+-- long as later batches are no larger, and so is the compiled step.
+local Costs = require "npp.placement.costs"
 local Plan = require "npp.pipeline.plan"
 local Tensor = require "npp.tensor"
-local core = require "npp.core"
+local batching = require "npp.pipeline.batching"
+local errors = require "npp.errors"
+local json = require "npp.json"
 local losses = require "npp.pipeline.loss"
+local map = require "npp.placement.map"
 local micro_batches = require "npp.pipeline.micro_batches"
+local options = require "npp.options"
+local placement = require "npp.placement"
+local schedules = require "npp.schedules"
 
--- Tokens in a micro-batch. Below `least`, going through the weights takes much of a product's time;
--- above `most`, more tokens cost memory and gain little.
-local GPU_TOKENS = { least = 1024, most = 4096 }
-local CPU_TOKENS = { least = 128, most_for_each_thread = 256, most = 4096 }
-
--- With this many micro-batches for each device, a pipeline is at least 80% busy.
-local MICRO_BATCHES_PER_DEVICE = 4
+-- Exact plans that a choice may take. Each teaches the cost model, and two nearly always do.
+local MOST_ATTEMPTS = 12
 
 ---@class npp.PlannerSettings
 ---@field training boolean
 ---@field dropout? boolean
 ---@field schedule? npp.Schedule
+---@field chunks? integer stages for each device that a policy is to make
 ---@field micro_batch_size? integer rows; nil lets the planner choose
----@field gradient_checkpointing? boolean nil: only if the job does not fit without it
+---@field gradient_checkpointing? boolean nil: in as few layers as the job needs to fit
+---@field has_optimizer? boolean whether to count optimizer state that does not exist yet
+---@field stays? boolean never to move the model
+
+---All that decides the order of a step's sums, and so its bits. It is plain data, for checkpoints.
+---@class npp.Choices
+---@field job string what they were made for
+---@field device_map table<string, string>
+---@field micro_batches integer
+---@field tokens integer the most in one
+---@field least_tokens integer
+---@field batch_tokens integer of the largest batch that they serve
+---@field batch_rows integer
+---@field recompute string[] units
 
 ---@class npp.Planner
+---@field choices? npp.Choices
+---@field settings npp.PlannerSettings
+---@field extend? fun(plan: npp.Plan) adds the job's other phases to a training plan
 ---@field private model npp.Model
----@field private settings npp.PlannerSettings
+---@field private moves? integer the model's, when the choices were made
+---@field private is_restored? boolean whether they are an earlier run's
 ---@field private version? integer of the model and the tensors, for which the fields below hold
----@field private limit integer tokens in a micro-batch
----@field private recompute boolean
----@field private extents table<string, integer>
+---@field private tokens integer that `step` has room for
 ---@field private step? npp.Step
 ---@field private loss? npp.Loss what `step` computes
 ---@field private plans table<integer, npp.Plan> of `step`, by the count of micro-batches
+---@field private warned table<string, true>
 local Planner = {}
 Planner.__index = Planner
 
@@ -38,7 +58,7 @@ Planner.__index = Planner
 ---@param settings npp.PlannerSettings
 ---@return npp.Planner
 function Planner.new(model, settings)
-  return setmetatable({ model = model, settings = settings, plans = {} }, Planner)
+  return setmetatable({ model = model, settings = settings, plans = {}, warned = {} }, Planner)
 end
 
 ---Drops the compiled step.
@@ -48,119 +68,322 @@ function Planner:close()
   end
   self.step, self.plans = nil, {}
 end
-
----@private
----@return { least: integer, most: integer }
-function Planner:token_range()
-  local device = core.device(self.model.net.head.unit.device)
-  if device.kind == "cuda" then
-    return GPU_TOKENS
-  end
-  local threads = math.max(device.threads // #self.model:used_devices(), 1)
-  local most = math.min(threads * CPU_TOKENS.most_for_each_thread, CPU_TOKENS.most)
-  return { least = CPU_TOKENS.least, most = most }
-end
+Planner.__close = Planner.close
 
 ---@private
 ---@param parts npp.Part[]
 ---@return npp.MicroBatch[]
 function Planner:split(parts)
-  if self.settings.micro_batch_size then
-    return micro_batches.by_rows(parts, self.settings.micro_batch_size)
-  end
-  local tokens, device_count = 0, #self.model:used_devices()
-  for _, part in ipairs(parts) do
-    tokens = tokens + part.last
-  end
-  local wanted = device_count > 1 and MICRO_BATCHES_PER_DEVICE * device_count or 1
-  local count = math.max(1, math.min(wanted, tokens // self:token_range().least))
-  return micro_batches.by_tokens(parts, count, self.limit)
+  local rows = self.settings.micro_batch_size
+  return rows and micro_batches.by_rows(parts, rows) or batching.split(parts, self.choices)
 end
 
----@private
----@param split npp.MicroBatch[]
----@param loss npp.Loss
----@return npp.Plan
-function Planner:plan_split(split, loss)
-  local extents, grown = { tokens = self.extents.tokens, rows = self.extents.rows }, false
-  for _, micro_batch in ipairs(split) do
-    for name, capacity in pairs(extents) do
-      grown = grown or micro_batch[name] > capacity
-      extents[name] = math.max(capacity, micro_batch[name])
-    end
-  end
-  extents.targets = extents.tokens
-  -- A user's loss is recorded for every step: it may read variables that have changed.
-  if grown or not self.step or loss ~= losses.causal_lm or self.loss ~= loss then
-    self:close()
-    self.step = losses.compile(self.model, loss, {
-      extents = extents,
-      training = self.settings.training,
-      dropout = self.settings.dropout,
-      recompute = self.recompute,
-    })
-    self.extents, self.loss = extents, loss
-  end
-  if not self.plans[#split] or not self.plans[#split].fits then
-    local arenas = self.step.program:arenas(#split, self.settings.schedule)
-    self.plans[#split] = Plan.new(self.model, arenas, {
-      micro_batches = #split,
-      tokens = self.extents.tokens,
-      recompute = self.recompute,
-      training = self.settings.training,
-    })
-  end
-  return self.plans[#split]
-end
-
----Gives up some speed for memory: first by smaller micro-batches, then by recomputation.
+---The exact plan of a batch under the present choices.
 ---@private
 ---@param parts npp.Part[]
----@return boolean possible
-function Planner:economize(parts)
-  local longest = 0
-  for _, part in ipairs(parts) do
-    longest = math.max(longest, part.last)
+---@param loss npp.Loss
+---@return npp.Plan
+---@return npp.MicroBatch[]
+function Planner:exact(parts, loss)
+  local model, settings, choices = self.model, self.settings, assert(self.choices)
+  local split, version = self:split(parts), model.version + Tensor.changes
+  local tokens = math.max(choices.tokens, batching.of(split).tokens)
+  -- A user's loss is recorded for every step: it may read variables that have changed.
+  local is_stale = version ~= self.version or loss ~= losses.causal_lm or self.loss ~= loss
+  if not self.step or is_stale or tokens > self.tokens then
+    self:close()
+    local recompute = {}
+    for _, name in ipairs(choices.recompute) do
+      recompute[name] = true
+    end
+    self.step = losses.compile(model, loss, {
+      extents = { tokens = tokens, rows = tokens, targets = tokens },
+      training = settings.training,
+      dropout = settings.dropout,
+      recompute = recompute,
+    })
+    self.version, self.tokens, self.loss = version, tokens, loss
   end
-  if not self.settings.micro_batch_size and self.extents.tokens > longest then
-    self.limit = math.max(self.extents.tokens // 2, 1)
-  elseif
-    self.settings.training
-    and self.settings.gradient_checkpointing == nil
-    and not self.recompute
-  then
-    self.recompute = true
-  else
-    return false
+  if not self.plans[#split] or not self.plans[#split].fits then
+    local schedule = settings.schedule or schedules.gpipe
+    if settings.training and #split > choices.micro_batches and schedules.is_ours(schedule) then
+      schedule = schedules.in_waves(schedule, choices.micro_batches) -- rows that pack badly
+    end
+    self.plans[#split] = Plan.new(model, self.step.program, {
+      split = split,
+      tokens = self.tokens,
+      schedule = schedule,
+      choices = choices,
+      training = settings.training,
+      has_optimizer = settings.training or settings.has_optimizer,
+      warned = self.warned,
+      is_limited = settings.micro_batch_size ~= nil or #split == #parts,
+    })
+    if self.extend then
+      self.extend(self.plans[#split])
+    end
   end
-  self.extents = { tokens = 0, rows = 0 }
-  return true
+  return self.plans[#split], split
+end
+
+---What choices depend on, apart from how much memory happened to be free.
+---@private
+---@return string
+function Planner:describe_job()
+  local model, settings = self.model, self.settings
+  return json.encode {
+    devices = model.devices,
+    max_memory = model.max_memory,
+    fixed_map = not model.policy and model.applied_map or nil,
+    dtype = model.dtype,
+    schedule = schedules.name(settings.schedule),
+    chunks = settings.chunks,
+    micro_batch_size = settings.micro_batch_size,
+    gradient_checkpointing = settings.gradient_checkpointing,
+  }
+end
+
+---@private
+---@param choices npp.Choices
+function Planner:adopt(choices)
+  self:close()
+  self.choices, self.moves, self.is_restored = choices, self.model.moves, false
+end
+
+---@private
+---@param parts npp.Part[]
+---@param cut npp.Batching
+---@param recompute string[]
+function Planner:decide(parts, cut, recompute)
+  local total, device_map = batching.measure(parts), {}
+  for name, device in pairs(self.model.applied_map) do
+    device_map[name] = device
+  end
+  local least = batching.token_range(self.model:used_devices()).least
+  self:adopt {
+    job = self:describe_job(),
+    device_map = device_map,
+    micro_batches = cut.micro_batches,
+    tokens = cut.tokens,
+    least_tokens = math.max(math.min(least, total // cut.micro_batches), 1),
+    batch_tokens = total,
+    batch_rows = batching.rows(parts),
+    recompute = recompute,
+  }
+end
+
+---@param model npp.Model
+---@return string[]
+local function block_names(model)
+  local names = {}
+  for _, unit in ipairs(model.net.units) do
+    names[#names + 1] = #unit.modules > 1 and unit.name or nil
+  end
+  return names
+end
+
+---@param model npp.Model
+---@return boolean
+local function is_offloaded(model)
+  for _, unit in ipairs(model.net.units) do
+    if unit.storage then
+      return true
+    end
+  end
+  return false
+end
+
+---@param model npp.Model
+---@param policy npp.Policy?
+---@return boolean whether it is all on one device, and will stay so if the job fits
+local function is_whole(model, policy)
+  local is_settled = not policy or #model.devices == 1 and policy == placement.policies.auto
+  return is_settled and #model:used_devices() == 1 and not is_offloaded(model)
+end
+
+---@private
+---@param parts npp.Part[]
+---@param among string[]
+---@param streams boolean whether weights are offloaded, which larger micro-batches make up for
+---@return npp.Batching[]
+function Planner:batchings(parts, among, streams)
+  if self.settings.micro_batch_size then
+    return { batching.of(self:split(parts)) }
+  end
+  return batching.candidates(parts, batching.token_range(among).most * (streams and 8 or 1))
+end
+
+---The cost model of a job like this batch.
+---@param parts npp.Part[]
+---@param loss npp.Loss
+---@param among string[]
+---@param streams? boolean
+---@return npp.Costs
+function Planner:costs(parts, loss, among, streams)
+  local settings = self.settings
+  local schedule = schedules.is_ours(settings.schedule) and settings.schedule or schedules["1f1b"]
+  return Costs.new(self.model, among, {
+    batchings = self:batchings(parts, among, streams or false),
+    length = select(3, batching.measure(parts)),
+    loss = loss,
+    training = settings.training,
+    dropout = settings.dropout,
+    recompute = settings.training and settings.gradient_checkpointing,
+    schedule = schedule,
+    chunks = settings.chunks or 1,
+  })
+end
+
+---Takes the cost model's best for the present placement, or for the policy's, until one fits.
+---@private
+---@param parts npp.Part[]
+---@param loss npp.Loss
+---@param policy npp.Policy?
+---@return npp.Plan
+---@return npp.MicroBatch[]
+function Planner:search(parts, loss, policy)
+  local model, tried = self.model, {}
+  local plan, split
+  local among = policy and model.devices or model:used_devices()
+  local costs = self:costs(parts, loss, among, not policy and is_offloaded(model))
+  for _ = 1, MOST_ATTEMPTS do
+    if policy then
+      model:apply_map(placement.follow(model, policy, costs))
+    end
+    local estimate, recompute = costs:as_placed(), {}
+    for _, stage in ipairs(estimate.stages) do
+      for _, i in ipairs(estimate.devices[stage.device].recomputed) do
+        recompute[#recompute + 1] = i >= stage.first and i <= stage.last and costs.units[i].name
+          or nil
+      end
+    end
+    self:decide(parts, estimate.batching, recompute)
+    plan, split = self:exact(parts, loss)
+    local key = json.encode(self.choices)
+    if plan.fits or tried[key] and estimate.excess > 0 then
+      break
+    end
+    costs:learn(estimate, plan, tried[key])
+    tried[key] = true
+  end
+  return plan, split
+end
+
+---Forward alone, the largest micro-batches that fit are the best. Their capacity depends only on
+---the count of tokens, so that no batch needs more than one of longer rows.
+---@private
+---@param parts npp.Part[]
+---@param loss npp.Loss
+---@return npp.Plan
+---@return npp.MicroBatch[]
+function Planner:choose_forward(parts, loss)
+  local used, total, longest = self.model:used_devices(), batching.measure(parts)
+  local range = batching.token_range(used)
+  local limit = range.most
+  while true do
+    local cut = {
+      micro_batches = #used > 1 and batching.PER_DEVICE * #used or 1,
+      tokens = math.max(math.min(limit, total), longest),
+    }
+    self:decide(parts, self.settings.micro_batch_size and batching.of(self:split(parts)) or cut, {})
+    self.choices.least_tokens = range.least
+    local plan, split = self:exact(parts, loss)
+    if plan.fits or self.settings.micro_batch_size or cut.tokens == longest then
+      return plan, split
+    end
+    limit = cut.tokens // 2
+  end
+end
+
+---@private
+---@param parts npp.Part[]
+---@param loss npp.Loss
+---@return npp.Plan
+---@return npp.MicroBatch[]
+function Planner:choose(parts, loss)
+  local model, settings = self.model, self.settings
+  local policy, is_first = not settings.stays and model.policy or nil, not self.choices
+  local plan, split
+  if not settings.training then
+    plan, split = self:choose_forward(parts, loss)
+  elseif is_whole(model, policy) then
+    local cut = self:batchings(parts, model:used_devices(), false)[1]
+    self:decide(parts, cut, settings.gradient_checkpointing and block_names(model) or {})
+    plan, split = self:exact(parts, loss)
+    if not plan.fits and not policy then
+      return self:search(parts, loss)
+    end
+  else -- a model that has begun to train moves only if it must
+    plan, split = self:search(parts, loss, is_first and policy or nil)
+    policy = not is_first and policy or nil
+  end
+  if not plan.fits and policy then
+    plan, split = self:search(parts, loss, policy)
+  end
+  if settings.training and plan.fits and model.policy and is_offloaded(model) then
+    local kept = self.choices -- now that weights stream, larger micro-batches may pay
+    plan, split = self:search(parts, loss)
+    if not plan.fits then
+      self:adopt(kept --[[@as npp.Choices]])
+      plan, split = self:exact(parts, loss)
+    end
+  end
+  return plan, split
+end
+
+---Takes over an earlier run's choices if they were made for these devices and options, so that the
+---steps to come have that run's bits, whatever memory happens to be free now.
+---@param choices npp.Choices?
+function Planner:restore(choices)
+  local model = self.model
+  model:follow_map()
+  if choices and choices ~= self.choices and choices.job == self:describe_job() then
+    model:apply_map(map.resolve(choices.device_map, model.net, model.devices))
+    self:adopt(choices)
+    self.is_restored = true
+  end
+end
+
+---With less memory than an earlier run had, recomputing more changes no bit. Anything else would.
+---@private
+---@param parts npp.Part[]
+---@param loss npp.Loss
+---@return npp.Plan
+---@return npp.MicroBatch[]
+function Planner:keep_split(parts, loss)
+  if self.settings.gradient_checkpointing == nil then
+    self:adopt(options.join(self.choices, { recompute = block_names(self.model) }))
+  end
+  local plan, split = self:exact(parts, loss)
+  if not plan.fits then
+    errors.warn "the saved run's split no longer fits in memory; with another, rounding will differ"
+  end
+  return plan, split
 end
 
 ---Reads no weights and allocates nothing on the devices.
 ---@param parts npp.Part[]
 ---@param loss npp.Loss
----@return npp.Plan plan the first that fits, or the last that was tried
+---@return npp.Plan plan one that fits, or the nearest to it
 ---@return npp.MicroBatch[]
 ---@return npp.Step
 function Planner:plan(parts, loss)
-  local version = self.model.version + Tensor.changes
-  if self.version ~= version then
-    self.version, self.extents = version, { tokens = 0, rows = 0 }
-    self.limit = self:token_range().most
-    self.recompute = self.settings.training and self.settings.gradient_checkpointing or false
-  end
-  local is_inherited = self.extents.tokens > 0
-  while true do
-    local split = self:split(parts)
-    local plan = self:plan_split(split, loss)
-    if is_inherited and not plan.fits then -- an earlier batch's capacity may be all that is wrong
-      self.extents, is_inherited = { tokens = 0, rows = 0 }, false
-    elseif plan.fits or not self:economize(parts) then
-      self.version = plan.fits and self.version or nil -- the next batch starts afresh
-      return plan, split, assert(self.step)
+  local choices, total, longest = self.choices, batching.measure(parts)
+  local plan, split
+  if choices and self.moves == self.model.moves then
+    local has_no_more = total <= choices.batch_tokens and batching.rows(parts) <= choices.batch_rows
+    if has_no_more and longest <= choices.tokens then
+      plan, split = self:exact(parts, loss)
     end
   end
+  if plan and not plan.fits and self.is_restored then
+    plan, split = self:keep_split(parts, loss)
+  end
+  if not plan or not plan.fits then
+    plan, split = self:choose(parts, loss)
+    self.moves = plan.fits and self.moves or nil -- the next batch starts afresh
+  end
+  return plan, split, assert(self.step)
 end
 
 return Planner

@@ -1,110 +1,128 @@
--- Chooses the device of each unit: by a policy, which is a function, or from a table.
-local core = require "npp.core"
-local devices = require "npp.devices"
+-- Chooses the device of each unit: by a policy, which is a function, or from a table or a file.
+local Costs = require "npp.placement.costs"
 local errors = require "npp.errors"
+local format = require "npp.format"
+local losses = require "npp.pipeline.loss"
 local map = require "npp.placement.map"
+local schedules = require "npp.schedules"
+local trainable = require "npp.trainable"
 
----@class npp.UnitSummary
----@field name string
----@field bytes integer of its weights, with their gradients and optimizer state
----@field cost number its time in a training step, in multiply-adds for each token
----@field tied_to? string the unit whose weights it shares, if the two are on one device
-
----@class npp.DeviceSummary
----@field device string
----@field budget integer bytes; reading it opens the device
-
----@alias npp.Policy fun(units: npp.UnitSummary[], devices: npp.DeviceSummary[]): table
+---A policy is given the units, the devices and the cost model, and returns a map.
+---@alias npp.Policy fun(u: npp.UnitSummary[], d: npp.DeviceSummary[], costs: npp.Costs): table
 
 local placement = {
   ---@type table<string, npp.Policy>
-  policies = { auto = require "npp.placement.auto" },
+  policies = {
+    auto = require "npp.placement.auto",
+    balanced = require "npp.placement.balanced",
+    balanced_low_0 = require "npp.placement.balanced_low_0",
+    sequential = require "npp.placement.sequential",
+  },
 }
 
--- Beside their products, layers cost what attention does (for each column of it, and for each
--- earlier token) and what passes over their outputs do. Both run below the rate of a product.
-local ATTENTION_COST, OUTPUT_COST = 3, 48
+-- Until a job is known, a model is placed for short rows with no backward pass. Some of each budget
+-- is left over for longer ones, and for a cache of keys and values.
+local FIRST_TOKENS, FIRST_SHARE = 128, 0.9
 
 ---@param model npp.Model
----@param device string
----@return integer bytes that tensors other than the model's hold in the device's memory
-local function foreign_bytes(model, device)
-  local bytes = 0
-  for _, other in ipairs(core.open_devices()) do
-    if other.device == device or other.kind == "cpu" and devices.kind(device) == "cpu" then
-      bytes = bytes + other.bytes - other.arena_bytes - model:resident_bytes(other.device)
-    end
-  end
-  return bytes
+---@param among string[]
+---@param share number
+---@return npp.Costs
+local function first_costs(model, among, share)
+  return Costs.new(model, among, {
+    batchings = { { micro_batches = 4 * #among, tokens = FIRST_TOKENS, mean = FIRST_TOKENS } },
+    length = FIRST_TOKENS,
+    loss = losses.causal_lm,
+    training = false,
+    recompute = false,
+    schedule = schedules["1f1b"],
+    chunks = 1,
+    share = share,
+  })
 end
 
----Bytes that a model may use on a device: its limit, if it has one, and what is free.
+---@param costs npp.Costs
+---@param chosen npp.DeviceMap
+---@return string? problem if a device has no room even for its weights
+local function weights_problem(costs, chosen)
+  local held, total, budgets, fits = {}, 0, {}, true
+  for _, unit in ipairs(costs.units) do
+    local device, storage = map.split(chosen[unit.name])
+    local saved = storage and unit.offloadable_bytes
+      or chosen[unit.tied_to] == device and unit.tied_bytes
+      or 0
+    held[device], total =
+      (held[device] or 0) + unit.bytes - saved, total + unit.bytes - unit.tied_bytes
+  end
+  for i, summary in ipairs(costs.devices) do
+    fits = fits and (held[summary.device] or 0) <= summary.budget
+    budgets[i] = ("%s has %s"):format(summary.device, format.bytes(summary.budget))
+  end
+  local text = "the weights do not fit: they take %s, and %s; quantize them or add devices"
+  return not fits and text:format(format.bytes(total), table.concat(budgets, ", ")) or nil
+end
+
 ---@param model npp.Model
----@param device string
----@param sharing string[] the devices in use; those of the CPU divide its memory
----@return integer
-function placement.budget(model, device, sharing)
-  local room, is_host, count = core.device(device).capacity, devices.kind(device) == "cpu", 0
-  if foreign_bytes(model, device) > room // 8 then
-    collectgarbage() -- it may be a model that was dropped without `close`
-  end
-  for _, other in ipairs(sharing) do
-    count = count + (is_host and devices.kind(other) == "cpu" and 1 or 0)
-  end
-  room = math.min(room - foreign_bytes(model, device), is_host and model.max_memory.cpu or room)
-  return math.min(room // math.max(count, 1), model.max_memory[device] or room)
+---@param policy npp.Policy
+---@param costs npp.Costs
+---@return npp.DeviceMap
+function placement.follow(model, policy, costs)
+  local given = policy(costs.units, costs.devices, costs)
+  errors.check(type(given) == "table", "device_map: the function must return a table")
+  return map.resolve(given, model.net, model.devices)
 end
 
----@param net npp.Net
----@param length integer
----@return npp.UnitSummary[]
-local function summarize(net, length)
-  local summaries, owners = {}, {}
-  for _, unit in ipairs(net.units) do
-    local summary = { name = unit.name, bytes = 0 }
-    summary.cost = ATTENTION_COST * unit.attention_width * length
-    for _, parameter in ipairs(unit.parameters) do
-      local bytes = core.size_of(parameter.dtype, parameter.shape)
-      summary.bytes = summary.bytes + (parameter.grad and 4 or 1) * bytes
-      summary.tied_to = summary.tied_to or owners[parameter.tied or false]
-      owners[parameter] = unit.name
-    end
-    for _, module in ipairs(unit.modules) do
-      if module.kind == "linear" then ---@cast module npp.Linear
-        summary.cost = summary.cost + (module.in_features + OUTPUT_COST) * module.out_features
-      end
-    end
-    summaries[#summaries + 1] = #unit.parameters > 0 and summary or nil
+---@param model npp.Model
+---@param name string
+---@param among string[]
+---@return npp.DeviceMap
+local function first_map(model, name, among)
+  local costs = first_costs(model, among, FIRST_SHARE)
+  local whole = map.resolve({ [""] = among[1] }, model.net, among)
+  if #among == 1 and not weights_problem(costs, whole) then
+    return whole
   end
-  return summaries
+  local chosen = placement.follow(model, placement.policies[name], costs)
+  local problem = not trainable.is_weightless(model)
+    and weights_problem(first_costs(model, among, 1), chosen)
+  errors.check(not problem, problem)
+  return chosen
 end
 
+---The map for a model whose job is not known yet.
 ---@param model npp.Model
 ---@param how string|table|npp.Policy
----@param among string[] the devices that a policy chooses from
----@param length? integer of a typical row
 ---@return npp.DeviceMap
-function placement.choose(model, how, among, length)
-  if type(how) == "string" and not placement.policies[how] then
-    if not how:find "^cpu" and not how:find "^cuda" then
-      local hint = errors.suggest(how, errors.names(placement.policies))
-      errors.raise("device_map: there is no policy '%s'; %s", how, hint)
-    end
-    how = { [""] = how }
-  elseif type(how) ~= "table" then
-    local candidates = {}
-    for i, device in ipairs(among) do
-      candidates[i] = setmetatable({ device = device }, {
-        __index = function(self, key)
-          self.budget = key == "budget" and placement.budget(model, device, among) or nil
-          return rawget(self, key)
-        end,
-      })
-    end
-    how = (placement.policies[how] or how)(summarize(model.net, length or 256), candidates)
-    errors.check(type(how) == "table", "device_map: the function must return a table")
+function placement.choose(model, how)
+  local among = model.devices
+  if type(how) == "function" then
+    return placement.follow(model, how, first_costs(model, among, 1))
+  elseif placement.policies[how] then
+    return first_map(model, how --[[@as string]], among)
+  elseif type(how) == "table" then
+    return map.resolve(how, model.net, among)
+  elseif how:find "%.json$" then
+    return map.read(how, model.net, among)
+  elseif not (how:find "^cpu" or how:find "^cuda" or how:find "^%d" or how == "disk") then
+    local hint = errors.suggest(how, errors.names(placement.policies))
+    errors.raise("device_map: there is no policy '%s'; %s", how, hint)
   end
-  return map.resolve(how --[[@as table]], model.net, among)
+  return map.resolve({ [""] = how }, model.net, among)
+end
+
+---The devices that a model is going to use. Only those may be opened.
+---@param model npp.Model
+---@param how string|table|npp.Policy
+---@return string[]
+function placement.devices(model, how)
+  if placement.policies[how] then
+    return model.devices
+  end
+  local chosen, used = placement.choose(model, how), {}
+  for i, name in ipairs(errors.names(chosen)) do
+    used[i] = map.split(chosen[name])
+  end
+  return used
 end
 
 return placement

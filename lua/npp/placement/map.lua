@@ -1,11 +1,29 @@
--- A device map: the device of each unit, by module path. It prints with runs of layers joined.
+-- A device map: the device of each unit, by module path. A unit whose frozen matrices are offloaded
+-- has their place too, as in "cuda:1+disk". A map prints with runs of layers joined.
 local devices = require "npp.devices"
 local errors = require "npp.errors"
 local format = require "npp.format"
+local json = require "npp.json"
+local options = require "npp.options"
 
 ---@alias npp.DeviceMap table<string, string>
 
 local map = {}
+
+---@param entry string a value of a map
+---@return string device that computes
+---@return ("cpu"|"disk")? storage
+function map.split(entry)
+  local device, storage = entry:match "^(.+)%+(%a+)$"
+  return device or entry, storage
+end
+
+---@param device string
+---@param storage string?
+---@return string entry
+function map.join(device, storage)
+  return storage and device .. "+" .. storage or device
+end
 
 ---@param path string
 ---@param key string
@@ -47,19 +65,53 @@ local function check_keys(given, net)
   end
 end
 
----As in accelerate, "cpu" beside a GPU and "disk" mean storage, not a place to compute.
+---Checks every value of a user's table. As in accelerate, "disk", and "cpu" beside a GPU, are where
+---weights are kept, not where they compute.
 ---@param given table
 ---@param among string[]
-local function refuse_offload(given, among)
-  local has_host, has_gpu = false, false
-  for _, device in pairs(given) do
-    errors.check(device ~= "disk", 'device_map: offloading to "disk" is not supported')
-    has_host = has_host or device == "cpu"
-    has_gpu = has_gpu or devices.kind(devices.name(device, among)) == "cuda"
+---@return table<string, { device?: string, storage?: string }> places by key
+local function read_places(given, among)
+  local places, has_gpu = {}, false
+  for _, key in ipairs(errors.names(given)) do
+    local device, storage = given[key], nil
+    if type(device) == "string" then
+      device, storage = map.split(device)
+    end
+    if storage and storage ~= "cpu" and storage ~= "disk" then
+      errors.raise('device_map: weights are kept on "cpu" or "disk", not %s', errors.show(storage))
+    end
+    places[key] = device == "disk" and { storage = "disk" }
+      or { device = devices.name(device, among), storage = storage }
+    has_gpu = has_gpu or devices.kind(places[key].device or "") == "cuda"
   end
-  if has_host and has_gpu then
-    errors.raise 'device_map: offloading to "cpu" is not supported; "cpu:0" computes there'
+  for key, value in pairs(given) do
+    places[key] = value == "cpu" and has_gpu and { storage = "cpu" } or places[key]
   end
+  return places
+end
+
+---A map as accelerate writes it, where that says the same: GPUs by number, and offloaded units by
+---their storage alone.
+---@param self npp.DeviceMap
+---@param names string[]
+---@return table
+local function portable(self, names)
+  local saved, previous = {}, nil
+  for _, name in ipairs(names) do
+    local device, storage = map.split(tostring(self[name]))
+    local number = tonumber(devices.unqualified(device):match "^cuda:(%d+)$")
+    local is_implied = storage and device == previous and (number or storage == "disk")
+    saved[name] = is_implied and storage
+      or storage and map.join(devices.unqualified(device), storage)
+      or number
+      or self[name]
+    previous = device
+  end
+  local keys = table.move(names, 1, #names, 1, {})
+  for name, value in pairs(self) do -- what a script has added
+    saved[name] = saved[name] or value
+  end
+  return json.ordered(saved, keys)
 end
 
 ---@param names string[] of the units, in order
@@ -67,6 +119,15 @@ end
 local function printable(names)
   return {
     __name = "device map",
+    __index = {
+      save = function(self, path)
+        errors.check(type(self) == "table", "write device_map:save(path), with a colon")
+        json.write(
+          options.value("device_map:save: the path", path, options.PATH),
+          portable(self, names)
+        )
+      end,
+    },
     __tostring = function(self)
       local rows, run = {}, nil
       for _, name in ipairs(names) do
@@ -91,23 +152,39 @@ end
 ---@return npp.DeviceMap
 function map.resolve(given, net, among)
   check_keys(given, net)
-  refuse_offload(given, among)
-  local resolved, names = {}, {}
+  local places, chosen, names, device = read_places(given, among), {}, {}, nil
   for _, unit in ipairs(net.units) do
     for _, module in ipairs(#unit.parameters > 0 and unit.modules or {}) do
-      local device = lookup(given, module.path)
-      if device == nil then
+      local place, earlier = lookup(places, module.path), chosen[unit.name]
+      if not place then
         errors.raise("device_map: no device is given for '%s'", module.path)
-      end
-      device = devices.name(device, among)
-      if device ~= (resolved[unit.name] or device) then
+      elseif earlier and (earlier.device ~= place.device or earlier.storage ~= place.storage) then
         errors.raise("device_map: all of '%s' must be on one device", unit.name)
       end
-      resolved[unit.name] = device
+      chosen[unit.name], device = place, device or place.device
     end
-    names[#names + 1] = resolved[unit.name] and unit.name
+    names[#names + 1] = chosen[unit.name] and unit.name
+  end
+  local resolved = {}
+  for _, name in ipairs(names) do -- a unit that has only storage computes where the last one did
+    device = chosen[name].device or device or among[1]
+    resolved[name] = map.join(device, chosen[name].storage)
   end
   return setmetatable(resolved, printable(names))
+end
+
+---Reads a saved map: ours, or accelerate's as JSON.
+---@param path string
+---@param net npp.Net
+---@param among string[]
+---@return npp.DeviceMap
+function map.read(path, net, among)
+  local given = json.read(path, { keep_nulls = true })
+  if type(given) ~= "table" or given[1] ~= nil then
+    errors.raise("%s: a device map is an object, from module paths to devices", path)
+  end
+  local ok, resolved = pcall(map.resolve, given, net, among)
+  return errors.check(ok and resolved, ("%s: %s"):format(path, resolved))
 end
 
 return map

@@ -1,20 +1,26 @@
 -- The methods of a model that say where it is, and move it.
 local core = require "npp.core"
 local devices = require "npp.devices"
+local files = require "npp.files"
+local map = require "npp.placement.map"
+local memory = require "npp.placement.memory"
 local options = require "npp.options"
 local placement = require "npp.placement"
 local scope = require "npp.scope"
+local trainable = require "npp.trainable"
 
 ---@class npp.Placed
 ---@field devices string[] what a policy chooses from
 ---@field max_memory table<string, integer>
+---@field offload_folder string
 ---@field device_map npp.DeviceMap a change to it is applied before the next run
----@field policy? string the policy that placed it, if that was one of ours
+---@field policy? npp.Policy what placed it, and will again when a job is known
 ---@field applied_map npp.DeviceMap
+---@field moves? integer how often its placement has changed
 local Placed = {}
 
----@return string[] devices those in use, in the order of the first unit on each
 ---@param self npp.Model
+---@return string[] devices those in use, in the order of the first unit on each
 function Placed.used_devices(self)
   local used, seen = {}, {}
   for _, unit in ipairs(self.net.units) do
@@ -24,44 +30,72 @@ function Placed.used_devices(self)
   return used
 end
 
----@param device string
----@return integer bytes that its weights, gradients and optimizer state hold there now
 ---@param self npp.Model
-function Placed.resident_bytes(self, device)
+---@param place string a device; or "cpu" or "disk", for what is offloaded
+---@return integer bytes that its weights, gradients and optimizer state hold there now
+function Placed.resident_bytes(self, place)
   local bytes = 0
   for _, parameter in ipairs(self:parameters()) do
     local tensor = parameter.tensor
-    if parameter.loaded and tensor.device == device then
+    if parameter.loaded and (tensor.offload and tensor.offload.on or tensor.device) == place then
       bytes = bytes + tensor:size() + (tensor.grad and tensor.grad:size() or 0)
-      for follower in pairs(tensor.followers or {}) do
-        bytes = bytes + (follower.handle and follower:size() or 0)
-      end
+      bytes = bytes + memory.followers(tensor)
     end
   end
   return bytes
 end
 
 ---@param model npp.Model
----@param targets string[] the device of each unit
-local function move_units(model, targets)
-  model.version = model.version + 1
-  core.release_arenas()
-  for i, unit in ipairs(model.net.units) do
-    unit.device = targets[i]
-    for _, parameter in ipairs(unit.parameters) do
-      parameter:place(unit.device)
-    end
+---@param unit npp.Unit
+---@param target string as in a map
+local function move_unit(model, unit, target)
+  local device, storage = map.split(target)
+  local folder = storage == "disk" and model.offload_folder or nil
+  if folder and not trainable.is_weightless(model) then
+    files.make_directories(folder)
+  end
+  unit.device, unit.storage = device, storage
+  for _, parameter in ipairs(unit.parameters) do
+    parameter:place(device, storage and { on = storage, folder = folder })
   end
 end
 
----@param device_map npp.DeviceMap
+---A device gives its units away before it takes others, so that none holds more on the way than
+---before or after; only devices that swap units cannot do so.
+---@param model npp.Model
+---@param targets string[] of each unit
+local function move_units(model, targets)
+  model.version, model.moves = model.version + 1, (model.moves or 0) + 1
+  core.release_arenas()
+  local units, pending = model.net.units, {}
+  for i, unit in ipairs(units) do
+    local has_moved = unit.device and map.join(unit.device, unit.storage) ~= targets[i]
+    pending[#pending + 1] = has_moved and i or nil
+  end
+  while pending[1] do
+    local giving, next = {}, 1
+    for _, i in ipairs(pending) do
+      giving[map.join(units[i].device, units[i].storage)] = true
+    end
+    for n = #pending, 1, -1 do
+      next = not giving[targets[pending[n]]] and n or next
+    end
+    local i = table.remove(pending, next)
+    move_unit(model, units[i], targets[i])
+  end
+  for i, unit in ipairs(units) do -- in order, so that tied weights find each other
+    move_unit(model, unit, targets[i])
+  end
+end
+
 ---@param self npp.Model
+---@param device_map npp.DeviceMap
 function Placed.apply_map(self, device_map)
   local before, after = {}, {}
   for i, unit in ipairs(self.net.units) do
-    before[i] = unit.device
-    after[i] = device_map[unit.name] or after[i - 1] -- a unit with no weights stays with the last
-    core.device(after[i]) -- an absent device fails here, before anything has moved
+    before[i] = unit.device and map.join(unit.device, unit.storage)
+    after[i] = device_map[unit.name] or map.split(after[i - 1]) -- if it has no weights
+    core.device((map.split(after[i]))) -- an absent device fails here, before anything has moved
   end
   if table.concat(before) ~= table.concat(after) then
     local _ <close> = scope.on_exit(function(problem)
@@ -82,8 +116,8 @@ end
 function Placed.follow_map(self)
   local given, applied = self.device_map, self.applied_map
   local same = type(given) == "table"
-  for _, map in ipairs(same and { given, applied } or {}) do
-    for name in pairs(map) do
+  for _, entries in ipairs(same and { given, applied } or {}) do
+    for name in pairs(entries) do
       same = same and given[name] == applied[name]
     end
   end
@@ -92,35 +126,37 @@ function Placed.follow_map(self)
   end
 end
 
+local PLACE = { devices = { "string|table" }, max_memory = { "table" } }
+
 ---Places the model, or moves it: weights, adapters, gradients and optimizer state alike.
----@param device_map string|table|npp.Policy as for npp.load
----@param settings? { devices?: string[] } what a policy chooses from; default: as before
 ---@param self npp.Model
+---@param device_map string|table|npp.Policy as for npp.load
+---@param settings? { devices?: string|table, max_memory?: table } default: as before
 function Placed.place(self, device_map, settings)
   self:check_open()
   options.value("model:place: the map", device_map, { "string|table|function", required = true })
-  settings = options.check("model:place", settings, { devices = { "table" } })
-  local among = settings.devices and devices.list(settings.devices) or self.devices
-  self:apply_map(placement.choose(self, device_map, among))
-  self.devices = among
-  self.policy = placement.policies[device_map] and device_map --[[@as string]] or nil
+  settings = options.check("model:place", settings, PLACE)
+  local among, limits = self.devices, self.max_memory
+  local _ <close> = scope.on_exit(function(problem)
+    if problem then
+      self.devices, self.max_memory = among, limits
+    end
+  end)
+  self.devices = settings.devices and devices.list(settings.devices) or among
+  self.max_memory = settings.max_memory and devices.limits(settings.max_memory, self.devices)
+    or limits
+  self:apply_map(placement.choose(self, device_map))
+  self.policy = placement.policies[device_map]
+    or type(device_map) == "function" and device_map
+    or nil
 end
 
----Lets "auto" choose again, now that it can know the adapter and the length of a typical row.
----@param length integer
+---Predicts each device's peak memory in a job, without reading a weight.
 ---@param self npp.Model
-function Placed.rebalance(self, length)
-  if self.policy then
-    self:apply_map(placement.choose(self, self.policy, self.devices, length))
-  end
-end
-
----Predicts each device's peak memory in training, without reading a weight.
----@param settings table `batch_size`, `max_length`, and the options of npp.pipeline
+---@param settings table `batch_size`, `max_length`, the options of npp.pipeline, and more
 ---@return npp.Plan
----@param self npp.Model
 function Placed.plan(self, settings)
-  return require("npp.pipeline").plan_shape(self, settings) -- it needs this module in turn
+  return require("npp.pipeline.job").plan_shape(self, settings) -- it needs the model in turn
 end
 
 return Placed

@@ -261,6 +261,9 @@ function checkpoint.load(folder, given)
   local record = plain.unpack(json.decode(files.read(path .. STATE), path .. STATE))
   local problem = mismatch(path, record, parts)
   errors.check(not problem, ("cannot resume from %s: %s"):format(path, problem))
+  if parts.pipeline then -- the weights are then read where the saved run had them
+    parts.pipeline.trainer:restore(record.pipeline.choices)
+  end
   parts.model:load_weights()
 
   local _ <close> = Signals.hold()

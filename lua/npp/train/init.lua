@@ -7,6 +7,7 @@ local Signals = require "npp.signals"
 local core = require "npp.core"
 local errors = require "npp.errors"
 local evaluation = require "npp.evaluation"
+local job = require "npp.pipeline.job"
 local losses = require "npp.pipeline.loss"
 local optim = require "npp.optim"
 local options = require "npp.options"
@@ -228,6 +229,25 @@ local function run_to_end(run, signals)
   return summary
 end
 
+---The work that needs the most memory. If it fits, so does the whole run.
+---@param settings table
+---@return npp.WholeJob
+local function whole_job(settings)
+  local whole = { batch = settings.data:longest(settings.rows_per_step), loss = settings.loss }
+  local wanted = settings.evaluation
+  if wanted then
+    local batch, loss, longest = wanted.data:longest(wanted.batch_size), wanted.loss, 1
+    loss = wanted.predicts and losses.predicting(loss or losses.causal_lm) or loss
+    whole.evaluation = { batch = batch, loss = loss, micro_batch_size = wanted.micro_batch_size }
+    for _, row in ipairs(batch) do
+      longest = math.max(longest, #row.input_ids)
+    end
+    whole.generation = wanted.generation
+      and { prompt_length = longest, max_new_tokens = wanted.generation.max_new_tokens }
+  end
+  return whole
+end
+
 ---Trains the model, and writes the result, checkpoints and logs into `output_dir`.
 ---@param given { model: npp.Model, data: npp.Dataset, [string]: any }
 ---@return npp.TrainingSummary
@@ -237,13 +257,15 @@ return function(given)
   model:set_dtype(settings.dtype)
   local pipeline <close> = Pipeline.new(model, options.select(settings, Pipeline.OPTIONS))
   local optimizer <close> = optim.adamw(model:trainable(), options.select(settings, optim.OPTIONS))
-  -- If the batch that needs the most memory fits, so does every step.
-  local plan = pipeline:plan(settings.data:longest(settings.rows_per_step), settings.loss)
-  plan:check()
+  local whole = whole_job(settings)
+  job.plan(pipeline, whole):check()
 
   local folder <close> = RunFolder.open(settings.output_dir)
   local parts = { settings = settings, folder = folder, pipeline = pipeline, optimizer = optimizer }
-  local run <close> = Run.open(parts, plan)
+  local run <close> = Run.open(parts)
+  if run.saved_path then -- the checkpoint has brought its own split
+    job.plan(pipeline, whole):check()
+  end
   optimizer:zero_grad()
   local signals <close> = Signals.hold()
   return run_to_end(run, signals)

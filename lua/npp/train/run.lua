@@ -19,7 +19,6 @@ local store = require "npp.train.store"
 ---@field totals { loss: number, tokens: integer, seconds: number }
 ---@field control table what callbacks may set; `should_evaluate` and `should_save` mean "is due"
 ---@field options table those that a resumed run may change, as they were
----@field plan table how the steps were cut, for the reader
 ---@field evaluated? { step: integer, metrics: table } the latest evaluation
 ---@field best? { step: integer, value: number, metrics: table }
 ---@field misses integer evaluations in a row that did not improve on the best
@@ -126,9 +125,8 @@ end
 
 ---Starts the run, or resumes it. The folder is changed only once nothing can refuse the run.
 ---@param parts table its `settings`, `folder`, `pipeline` and `optimizer`
----@param plan npp.Plan
 ---@return npp.Run
-function Run.open(parts, plan)
+function Run.open(parts)
   local self = setmetatable(parts, Run) --[[@as npp.Run]]
   local settings, folder = self.settings, self.folder
   self.fixed = {
@@ -157,14 +155,11 @@ function Run.open(parts, plan)
         state = {},
       },
       options = changeable_options(settings),
-      plan = {},
       misses = 0,
       plateau = {},
     }
   end
   local state = self.state
-  state.plan =
-    { micro_batch_tokens = plan.tokens, device_map = tostring(settings.model.device_map) }
   if from and folder:holds(from) then
     folder:rewind(state.step)
   else

@@ -1,0 +1,24 @@
+-- Converters for the options of subcommands, as argparse takes them.
+local arguments = {}
+
+---@param least integer
+---@return fun(text: string): integer?, string?
+function arguments.count(least)
+  return function(text)
+    local count = math.tointeger(tonumber(text))
+    return count and count >= least and count or nil,
+      ("'%s' is not a whole number of at least %d"):format(text, least)
+  end
+end
+
+---@param text string with commas between its items
+---@return string[]
+function arguments.list(text)
+  local items = {}
+  for item in text:gmatch "[^,]+" do
+    items[#items + 1] = item
+  end
+  return items
+end
+
+return arguments

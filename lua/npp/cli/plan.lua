@@ -1,0 +1,175 @@
+-- `npplua plan`: what a job would need on each device, from config.json alone.
+local argparse = require "argparse"
+local arguments = require "npp.cli.arguments"
+local devices = require "npp.devices"
+local errors = require "npp.errors"
+local json = require "npp.json"
+local npp = require "npp"
+local schedules = require "npp.schedules"
+
+local command = {}
+
+---@param text string as in "0=10GiB,cpu=30GB"
+---@return table?
+---@return string? problem
+local function limits(text)
+  local sizes = {}
+  for _, item in ipairs(arguments.list(text)) do
+    local device, size = item:match "^%s*(.-)%s*=(.*)$"
+    if not device then
+      return nil, ("'%s' is not a limit like 0=10GiB"):format(item)
+    end
+    sizes[device] = size
+  end
+  return sizes
+end
+
+---@param words string[]
+---@return table
+local function parse(words)
+  local parser = argparse("npplua plan", "Plans a LoRA job, reading nothing but config.json.")
+  local count = arguments.count
+  parser:argument("model", "a folder, or a model on the Hub")
+  parser:option("--revision", "on the Hub")
+  parser:option("--devices", "real ones, as in cuda:0,cuda:1; or described, as in 8x11GiB/sm75")
+  parser:option("--max-memory", "limits, as in 0=10GiB,cpu=30GB,disk=0", nil, limits)
+  parser:option("--device-map", "a policy, a .json map or a .lua policy", "auto")
+  parser:option("--quantize", "default: as stored"):choices { "int8", "nf4", "fp4" }
+  parser:flag("--double-quant", "quantize the 4-bit scales too")
+  parser:option("--dtype", "the compute type", "auto"):choices { "auto", "f32", "bf16", "f16" }
+  parser:option("--rank", "of the adapter", "16", count(1))
+  parser:option("--targets", "a list of modules, or all-linear (default: the family's)")
+  parser:option("--dropout", "of the adapter", "0.05", tonumber)
+  parser:option("--batch --batch-size", "rows for each replica", "8", count(1))
+  parser:option("--length --max-length", "tokens in a row", "512", count(2))
+  parser:option("--accumulate", "batches in a step", "1", count(1))
+  parser:option("--micro-batch-size", "rows (default: the plan's choice)", nil, count(1))
+  parser:option("--schedule", nil, "1f1b"):choices(schedules.NAMES)
+  parser:option("--chunks", "stages for each device, if interleaved (default: 2)", nil, count(1))
+  parser:option("--data-parallel", "replicas", nil, count(1))
+  parser:mutex(
+    parser:flag("--recompute", "every layer (default: as few as need it)"),
+    parser:flag("--no-recompute", "no layer")
+  )
+  parser:option("--eval-batch", "also evaluate, so many rows at once", nil, count(1))
+  parser:option("--max-new-tokens", "also generate so many, after a row", nil, count(1))
+  parser:flag("--measure", "time the devices, to predict a step's seconds on this machine")
+  parser:option("--save-map", "write the device map to this JSON file")
+  parser:flag("--json", "print the plan as JSON")
+  return parser:parse(words)
+end
+
+---@param args table
+---@return npp.Plan
+---@return npp.Model
+local function make_plan(args)
+  local device_map, recompute = args.device_map, args.recompute
+  if device_map:find "%.lua$" then
+    device_map = errors.check(loadfile(device_map))()
+  end
+  if args.no_recompute then
+    recompute = false
+  end
+  local model = npp.load(args.model, {
+    weights = false,
+    tokenizer = false,
+    revision = args.revision,
+    devices = args.devices,
+    max_memory = args.max_memory,
+    device_map = device_map,
+    quantize = args.quantize,
+    double_quant = args.double_quant,
+    dtype = args.dtype,
+  })
+  local targets = args.targets == "all-linear" and args.targets
+    or args.targets and arguments.list(args.targets)
+  model:add_lora { r = args.rank, lora_dropout = args.dropout, target_modules = targets }
+  local plan = model:plan {
+    batch_size = args.batch,
+    gradient_accumulation_steps = args.accumulate,
+    max_length = args.length,
+    micro_batch_size = args.micro_batch_size,
+    schedule = args.schedule,
+    chunks = args.chunks,
+    data_parallel = args.data_parallel,
+    gradient_checkpointing = recompute,
+    eval_batch_size = args.eval_batch,
+    max_new_tokens = args.max_new_tokens,
+    measure = args.measure,
+  }
+  return plan, model
+end
+
+---Whether the job fits, with nothing offloaded, after some changes to the command line.
+---@param args table
+---@param changes table
+---@return boolean
+local function fits_with(args, changes)
+  local changed = { measure = false, max_memory = { disk = 0 } }
+  for name, value in pairs(args.max_memory or {}) do
+    changed.max_memory[name] = name ~= "disk" and value or 0
+  end
+  setmetatable(changed, { __index = setmetatable(changes, { __index = args }) })
+  local plan, model = make_plan(changed)
+  model:close()
+  return plan.fits and not next(plan.offload)
+end
+
+---Adds the advice that needs another model than the one that was planned.
+---@param args table
+---@param plan npp.Plan
+---@param model npp.Model
+local function advise(args, plan, model)
+  if args.device_map ~= "auto" and fits_with(args, { device_map = "auto" }) then
+    table.insert(plan.advice, "with --device-map auto")
+  end
+  local smaller = not model.quantize and { "int8", "nf4" } or args.quantize == "int8" and { "nf4" }
+  for _, quantize in ipairs(smaller or {}) do
+    if fits_with(args, { quantize = quantize }) then
+      table.insert(plan.advice, "with --quantize " .. quantize)
+      break
+    end
+  end
+  local count, each = (args.devices or ""):match "^(%d+)x([^,]+)$"
+  local needed = 0
+  for _, entry in ipairs(plan.devices) do
+    needed = needed + entry.weight_bytes / entry.budget_bytes
+  end
+  for _, storage in pairs(plan.offload) do
+    needed = needed + storage.bytes / plan.devices[1].budget_bytes
+  end
+  for _, factor in ipairs(count and args.device_map == "auto" and { 1.15, 1.5, 2 } or {}) do
+    local more = math.ceil(math.max(needed, count) * factor / plan.replicas) * plan.replicas
+    local described = ("%dx%s"):format(math.min(more, 1e6), each)
+    if more <= devices.MOST_DESCRIBED and fits_with(args, { devices = described }) then
+      table.insert(plan.advice, "with --devices " .. described)
+      break
+    end
+  end
+end
+
+---@param words string[]
+---@return integer status 1 if the job does not fit
+function command.main(words)
+  local args = parse(words)
+  local plan, model = make_plan(args)
+  if not plan.fits or next(plan.offload) and model.policy then
+    advise(args, plan, model)
+  end
+  if args.save_map then
+    model.device_map:save(args.save_map)
+  end
+  if args.json then
+    print(json.encode(plan:figures()))
+  else
+    local title = "%s: %s weights, %s compute, LoRA of rank %d, %d rows of %d tokens"
+    local rows = args.batch * args.accumulate * plan.replicas
+    print(
+      title:format(args.model, model.quantize or "float", model.dtype, args.rank, rows, args.length)
+    )
+    print(plan)
+  end
+  return plan.fits and 0 or 1
+end
+
+return command

@@ -1,0 +1,87 @@
+-- The ways in which a batch may be cut into micro-batches, and the cut that a choice stands for.
+local core = require "npp.core"
+local devices = require "npp.devices"
+local micro_batches = require "npp.pipeline.micro_batches"
+
+local batching = {}
+
+-- Tokens in a micro-batch. Below `least`, going through the weights takes much of a product's time;
+-- above `most`, more tokens cost memory and gain little, unless weights are streamed for each one.
+local GPU_TOKENS = { least = 1024, most = 4096 }
+local CPU_TOKENS = { least = 128, most_for_each_thread = 256, most = 4096 }
+
+-- With this many micro-batches for each device, a pipeline is at least 80% busy.
+batching.PER_DEVICE = 4
+
+---@param used string[] devices
+---@return { least: integer, most: integer }
+function batching.token_range(used)
+  if devices.kind(used[#used]) == "cuda" then
+    return GPU_TOKENS
+  end
+  local threads =
+    math.max(core.device(used[#used]).threads // devices.sharers(used[#used], used), 1)
+  local most = math.min(threads * CPU_TOKENS.most_for_each_thread, CPU_TOKENS.most)
+  return { least = CPU_TOKENS.least, most = most }
+end
+
+---@param parts npp.Part[]
+---@return integer tokens in all
+---@return integer longest
+---@return number typical the length of the row that a token is in, on average
+function batching.measure(parts)
+  local tokens, longest, squares = 0, 0, 0
+  for _, part in ipairs(parts) do
+    tokens, longest, squares =
+      tokens + part.last, math.max(longest, part.last), squares + part.last ^ 2
+  end
+  return tokens, longest, squares / tokens
+end
+
+---@param parts npp.Part[]
+---@return integer rows a packed one counts once
+function batching.rows(parts)
+  local rows = 0
+  for i, part in ipairs(parts) do
+    rows = rows + (i > 1 and parts[i - 1].batch_row == part.batch_row and 0 or 1)
+  end
+  return rows
+end
+
+---@param split npp.MicroBatch[]
+---@return npp.Batching
+function batching.of(split)
+  local tokens, total = 0, 0
+  for _, micro_batch in ipairs(split) do
+    tokens, total = math.max(tokens, micro_batch.tokens), total + micro_batch.tokens
+  end
+  return { micro_batches = #split, tokens = tokens, mean = total / #split }
+end
+
+---@param parts npp.Part[]
+---@param most integer tokens in a micro-batch
+---@return npp.Batching[] batchings from the fewest micro-batches, half as many again each time, to
+---  the fewest in which none is larger than the longest row
+function batching.candidates(parts, most)
+  local _, longest = batching.measure(parts)
+  local list = { batching.of(micro_batches.by_tokens(parts, 1, most)) }
+  local rows = (#parts - 1) // list[1].micro_batches + 1
+  while list[#list].tokens > longest do
+    rows = math.max(rows * 3 // 4, 1)
+    local candidate = batching.of(micro_batches.by_tokens(parts, (#parts - 1) // rows + 1, most))
+    list[#list + 1] = candidate.tokens < list[#list].tokens and candidate or nil
+  end
+  return list
+end
+
+---Cuts a batch as was chosen for the largest. A smaller one gets fewer micro-batches, where they
+---would be too small.
+---@param parts npp.Part[]
+---@param choices npp.Choices
+---@return npp.MicroBatch[]
+function batching.split(parts, choices)
+  local count = math.min(choices.micro_batches, batching.measure(parts) // choices.least_tokens)
+  return micro_batches.by_tokens(parts, math.max(count, 1), choices.tokens)
+end
+
+return batching

@@ -1,0 +1,114 @@
+-- What memory a model may use, and what its parameters take of it.
+local core = require "npp.core"
+local devices = require "npp.devices"
+
+local memory = {}
+
+local MIB = 1 << 20
+
+---What a process needs beside the engine's tensors and arenas. On the host: code, Lua's heap, a
+---tokenizer, threads and their buffers. On a GPU: what CUDA's libraries load on first use, which
+---the back end keeps out of its capacity; a described GPU must also pay for its context.
+local RESERVES = { host = 120 * MIB, gpu = 512 * MIB, described = 1024 * MIB }
+
+---@param model npp.Model
+---@param device string
+---@return integer bytes kept out of the device's budget; the CPU's devices have one between them
+function memory.reserve(model, device)
+  local size = devices.traits(model.devices, device).memory
+  if devices.kind(device) == "cpu" then
+    return RESERVES.host
+  end
+  return size and math.min(RESERVES.described, size // 8) or RESERVES.gpu
+end
+
+---@param model npp.Model
+---@param device string
+---@return integer bytes that tensors other than the model's hold in the device's memory
+local function foreign_bytes(model, device)
+  local is_host = devices.kind(device) == "cpu"
+  local bytes = is_host and core.offloaded_bytes(false) - model:resident_bytes "cpu" or 0
+  for _, other in ipairs(core.open_devices()) do
+    if other.bytes > 0 and (other.device == device or is_host and other.kind == "cpu") then
+      bytes = bytes
+        + math.max(other.bytes - other.arena_bytes - model:resident_bytes(other.device), 0)
+    end
+  end
+  return bytes
+end
+
+---@param model npp.Model
+---@param device string
+---@return integer bytes free for the model in its memory: for a CPU device, in all the host's
+local function room_on(model, device)
+  local room = core.device(device).capacity
+  if foreign_bytes(model, device) > room // 8 then
+    collectgarbage() -- it may be a model that was dropped without `close`
+  end
+  room = room - foreign_bytes(model, device)
+  if devices.kind(device) == "cpu" then
+    return math.min(room - RESERVES.host, model.max_memory.cpu or room)
+  end
+  return room
+end
+
+---Bytes that a model may use on a device: its limit, if it has one, and what is free.
+---@param model npp.Model
+---@param device string
+---@param sharing string[] the devices in use; those of the CPU divide its memory
+---@return integer
+function memory.budget(model, device, sharing)
+  local size = devices.traits(model.devices, device).memory
+  local room = size and size - memory.reserve(model, device)
+    or room_on(model, device) // devices.sharers(device, sharing)
+  return math.max(math.min(room, model.max_memory[device] or room), 0)
+end
+
+---Bytes of weights that may be offloaded. Of a described machine, only `max_memory` is known.
+---@param model npp.Model
+---@param storage "cpu"|"disk"
+---@return integer
+function memory.storage_budget(model, storage)
+  local limit = model.max_memory[storage] or math.maxinteger
+  if devices.traits(model.devices, model.devices[1]).memory then
+    return limit
+  elseif storage == "cpu" then
+    return math.max(room_on(model, "cpu:0"), 0)
+  end
+  local folder = model.offload_folder
+  while folder ~= "" and not core.file_kind(folder) do -- it is made when it is needed
+    folder = folder:match "^(.*)/" or ""
+  end
+  local free = core.free_bytes(folder ~= "" and folder or model.offload_folder:match "^/" or ".")
+  return math.min(limit, free + model:resident_bytes "disk")
+end
+
+---@param parameter npp.Parameter
+---@return boolean whether Parameter:place would offload it
+function memory.can_offload(parameter)
+  return parameter.stored ~= nil and #parameter.shape == 2 and not parameter.grad
+end
+
+---@param tensor npp.Tensor
+---@return integer bytes of the optimizer state that it has now
+function memory.followers(tensor)
+  local bytes = 0
+  for follower in pairs(tensor.followers or {}) do
+    bytes = bytes + (follower.handle and follower:size() or 0)
+  end
+  return bytes
+end
+
+---@param model npp.Model
+---@param training boolean whether an optimizer is to come, if there is none yet
+---@return table<npp.Parameter, integer> bytes of optimizer state, for what learns
+function memory.optimizer_state(model, training)
+  local state = {}
+  for _, parameter in ipairs(model.applied_map and model:trainable() or {}) do -- once placed
+    local moments = training and 2 * parameter.tensor:size() or 0 -- AdamW's
+    state[parameter] = math.max(moments, memory.followers(parameter.tensor))
+  end
+  return state
+end
+
+return memory

@@ -127,7 +127,6 @@ return function(name, settings)
   local generation_config = source:json "generation_config.json" or {}
   local model = Model.new {
     name = name,
-    source = source,
     revision = settings.revision,
     config = config,
     generation_config = generation_config,
@@ -138,7 +137,7 @@ return function(name, settings)
     family = family,
     net = net,
     tokenizer = tokenizer,
-    skips_tokenizer = not settings.tokenizer,
+    unread_tokenizer = not settings.tokenizer and source or nil,
     quantize = quantize,
     devices = among,
     max_memory = max_memory,

@@ -21,7 +21,6 @@ local vocabulary = require "npp.vocabulary"
 ---@field revision? string
 ---@field config table config.json, with the defaults filled in
 ---@field generation_config table
----@field source npp.Source
 ---@field originals table<"config"|"generation_config", npp.Original>
 ---@field family npp.Family
 ---@field net npp.Net
@@ -29,7 +28,7 @@ local vocabulary = require "npp.vocabulary"
 ---@field tokenizer? npp.Tokenizer
 ---@field quantize? string
 ---@field dtype string the compute type
----@field skips_tokenizer? boolean whether npp.load was told to
+---@field unread_tokenizer? npp.Source where its files are, if npp.load was told to skip it
 ---@field adapters table<string, npp.Adapter>
 ---@field active_adapter? string
 ---@field adapters_disabled boolean

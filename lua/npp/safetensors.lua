@@ -100,8 +100,6 @@ function safetensors.index(path)
   return index
 end
 
-safetensors.read = stored_tensors.read
-
 ---Reads every tensor of a file.
 ---@param path string
 ---@param device? string

@@ -139,6 +139,26 @@ describe("a merged model", function()
     assert.same(expected, tensors_of((save(model))))
   end)
 
+  it("is f32 under any compute type, unless the checkpoint's type loses nothing", function()
+    local model <close> = adapted("llama-nf4", { dtype = "bf16" })
+    local expected = fixtures.reference(fixtures.cases["llama-nf4"]).logits
+    expect.near(expected, logits_of(save(model), fixtures.batch_rows))
+    local converted = save(fixtures.model(ROOT .. "bin/llama-deep"))
+    assert.same(tensors_of(tiny.path "llama-deep"), tensors_of(converted))
+  end)
+
+  it("leaves the model as it was, also if its weights are offloaded", function()
+    local model <close> = fixtures.model(ROOT .. "quantized/gpt2-int8", nil, "gpt2")
+    for _, parameter in ipairs(model:parameters()) do
+      parameter:place("cpu:0", { on = "disk", folder = shell.scratch() })
+    end
+    local expected = fixtures.reference(fixtures.cases["gpt2-int8"]).logits
+    for _ = 1, 2 do -- before its weights have been read, and after
+      expect.near(expected, logits_of(save(model), fixtures.batch_rows))
+      expect.near(expected, fixtures.logits(model, fixtures.batch_rows))
+    end
+  end)
+
   it("is made, and measured, in far less memory than the model takes", function()
     local source = shell.scratch()
     require("npp.bench.shapes").write(source, {
@@ -232,7 +252,7 @@ describe("an export's folder", function()
     local model <close> = fixtures.model(source)
     model.config.eos_token_id, model.generation_config.temperature = 5, 0.5
     local folder, keep = save(model), { keep_nulls = true }
-    local changes = { eos_token_id = 5, dtype = "float32", torch_dtype = "float32" }
+    local changes = { eos_token_id = 5, dtype = "bfloat16" }
     assert.same(
       fixtures.merge(json.read(source .. "/config.json", keep), changes),
       json.read(folder .. "/config.json", keep)
@@ -257,6 +277,10 @@ describe("an export's folder", function()
 
     folder = save(npp.load(source, { tokenizer = false }))
     assert.equal(files.read(source .. "/tokenizer.json"), files.read(folder .. "/tokenizer.json"))
+    local adapter = shell.scratch()
+    model:add_lora():save_adapter(adapter)
+    folder = save(npp.load(source, { tokenizer = false }):load_adapter(adapter))
+    assert.equal(files.read(adapter .. "/tokenizer.json"), files.read(folder .. "/tokenizer.json"))
   end)
 
   it("keeps no stale shard, and all that is not the model's", function()

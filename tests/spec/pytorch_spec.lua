@@ -1,5 +1,6 @@
 -- The files of torch.save. tests/reference/checkpoints.py wrote them.
 local Checkpoint = require "npp.checkpoint"
+local Hub = require "support.mock_hub"
 local expect = require "support.expect"
 local files = require "npp.files"
 local fixtures = require "support.fixtures"
@@ -113,6 +114,22 @@ describe("pytorch_model.bin", function()
     assert.same(before, tiny.memory())
     local weight = model.modules["model.decoder.layers.1.fc1"].weight:load()
     assert.near((before["cpu:0"] or 0) + weight:size(), tiny.memory()["cpu:0"], 256)
+  end)
+
+  it("comes from the Hub, where `weights = false` leaves it", function()
+    local commit, served = ("a"):rep(40), {}
+    for _, name in ipairs(files.list(ROOT .. "bin/opt-postnorm")) do
+      served[name] = files.read(ROOT .. "bin/opt-postnorm/" .. name)
+    end
+    local hub = Hub.new({ [commit] = served }, { main = commit })
+    finally(function()
+      hub:close()
+    end)
+    local snapshot = hub.model .. "/snapshots/" .. commit
+    assert.same({ "", 0 }, { hub:run 'require("npp").load("acme/tiny", { weights = false })' })
+    assert.same({ "config.json" }, files.list(snapshot))
+    assert.same({ "", 0 }, { hub:run 'require("npp").load("acme/tiny"):logits { 3 }' })
+    assert.same({ "config.json", "pytorch_model.bin" }, files.list(snapshot))
   end)
 
   it("is passed over where there are safetensors", function()

@@ -54,10 +54,8 @@ local function view(arguments, element, flags)
   element = element or storage.element
   local shape, strides = sizes(arguments[3]), sizes(arguments[4])
   expect(getmetatable(element) == ElementType and #shape == #strides)
-  for name, is_set in pairs(type(flags) == "table" and flags or {}) do
-    if is_set then
-      errors.raise("a tensor has torch's flag %s set", errors.show(name))
-    end
+  if type(flags) == "table" and next(flags) ~= nil then
+    errors.raise("a tensor has torch's flag %s", errors.show((next(flags))))
   end
   local fields = { storage = storage, first = first, shape = shape, strides = strides }
   fields.dtype = element.dtype

@@ -1,5 +1,6 @@
 -- The files of an export that are not weights: the two configs and the tokenizer.
 local bitsandbytes = require "npp.checkpoint.bitsandbytes"
+local core = require "npp.core"
 local files = require "npp.files"
 local json = require "npp.json"
 local stored_tensors = require "npp.checkpoint.stored"
@@ -84,10 +85,10 @@ function configs.write_tokenizer(model, folder)
     model.tokenizer:save(folder)
     return true
   end
-  local copied = false -- npp.load was told to skip it, so it is as the checkpoint has it
-  for _, name in ipairs(configs.TOKENIZER_FILES) do
-    local path = model.source:find(name)
-    if path then
+  local source, copied = model.unread_tokenizer, false
+  for _, name in ipairs(source and configs.TOKENIZER_FILES or {}) do
+    local path = source:find(name) or source.name .. "/" .. name -- one of them is a folder
+    if core.file_kind(path) then
       files.copy(path, folder .. "/" .. name)
       copied = true
     end

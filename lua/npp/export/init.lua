@@ -26,7 +26,7 @@ local OPTIONS = options.join(bitsandbytes.OPTIONS, {
 ---Raises if an export to the folder would destroy the model's own checkpoint, or would be misread.
 ---@param model npp.Model
 ---@param folder string
-function export.check_folder(model, folder)
+local function check_folder(model, folder)
   if core.file_kind(folder .. "/adapter_config.json") then
     errors.raise(
       "%s holds an adapter, which transformers would apply to the merged model again; "
@@ -47,15 +47,18 @@ function export.check_folder(model, folder)
   end
 end
 
----Floats are written so that they give the logits that the model gives now. Beside quantized
----weights, or under 16-bit products, the checkpoint's own type is enough for that.
+---What dtype = "auto" means. Sixteen bits would round away much of what an adapter has learnt.
 ---@param model npp.Model
----@param settings table
+---@param is_quantized boolean whether the export is, beside which that rounding is small
 ---@return string
-local function float_type(model, settings)
-  local stored = model.net.head.weight.stored
-  stored = stored and not stored.quantized and stored.dtype
-  return (settings.quantize or model.dtype ~= "f32") and stored or "f32"
+local function float_type(model, is_quantized)
+  local own = assert(model.net.embedding.weight.stored).dtype
+  local is_unchanged = not model.adapter and not model.quantize
+  for _, parameter in ipairs(model:parameters()) do
+    local stored = parameter.stored
+    is_unchanged = is_unchanged and (not stored or stored.dtype == own and not parameter.edited)
+  end
+  return (is_quantized or is_unchanged) and own or "f32"
 end
 
 ---@param model npp.Model
@@ -67,7 +70,7 @@ local function read_settings(model, given)
   settings.max_shard_size =
     options.bytes(CALLER .. ": option 'max_shard_size'", settings.max_shard_size)
   if settings.dtype == "auto" then
-    settings.dtype = float_type(model, settings)
+    settings.dtype = float_type(model, settings.quantize ~= nil)
   end
   for _, parameter in ipairs(settings.original_weights and model:parameters() or {}) do
     if parameter.stored and Tensor.KINDS[parameter.stored.dtype] == "quantized" then
@@ -113,7 +116,7 @@ function export.save_merged(model, folder, settings)
   settings = read_settings(model, settings)
   local row = drift.row(model, CALLER, settings.prompt)
   lora.check_mergeable(model)
-  export.check_folder(model, folder)
+  check_folder(model, folder)
 
   local staging <close> = Staging.open(folder)
   local list, tied, skipped = weights.list(model, settings)

@@ -176,7 +176,7 @@ function lora_files.load(model, name, settings)
   end
   local will_be_active = (model.active_adapter or settings.adapter_name) == settings.adapter_name
   local tokenizer = (will_be_active or is_resizing)
-    and not model.skips_tokenizer
+    and not model.unread_tokenizer
     and tokenizers.load(source)
 
   for _, parameter in ipairs(adapter.parameters) do
@@ -195,6 +195,9 @@ function lora_files.load(model, name, settings)
     become(model.tokenizer, tokenizer)
   end
   model.tokenizer = model.tokenizer or tokenizer or nil
+  if model.unread_tokenizer and will_be_active and source:find "tokenizer_config.json" then
+    model.unread_tokenizer = source
+  end
   return model
 end
 

@@ -259,7 +259,7 @@ function Run:finish()
   end
   self.folder:finish(function(path)
     if settings.writes_model then
-      model:save_merged(path)
+      model:save_merged(path, { verbose = false })
     else
       model:save_adapter(path)
     end

@@ -139,8 +139,9 @@ describe("a model on GPUs", function()
     for _, name in ipairs { "llama", "gpt2" } do
       local expected = cuda.model(name, { quantize = "nf4" })
       local actual = cuda.model(name, { quantize = "nf4", devices = cuda.names(2) })
-      local prompt, options = { 5, 9, 31, 4 }, { max_new_tokens = 6, eos_token_id = {} }
-      assert.same(expected:generate(prompt, options), actual:generate(prompt, options))
+      local prompts = { { 5, 9, 31, 4 }, { 7 }, { 8, 2 } }
+      local options = { max_new_tokens = 4, eos_token_id = {}, batch_size = 2 }
+      assert.same(expected:generate(prompts, options), actual:generate(prompts, options))
       local function logits(model)
         return fixtures.logits(model, { ROWS[1] })
       end

@@ -5,6 +5,7 @@
 #include "tokenizer/tokenizer.h"
 
 #include <limits.h>
+#include <malloc.h>
 #include <openssl/evp.h>
 
 static void release_tokenizer(void *tokenizer) {
@@ -38,6 +39,7 @@ static int new_tokenizer(lua_State *L) {
     NppError error;
     *tokenizer = npp_tokenizer_new(description, &error);
     json_decref(description);
+    malloc_trim(0); /* the parsed file was several times the tokenizer's size, in small blocks */
     return *tokenizer ? 1 : push_failure(L, error.message);
 }
 

@@ -86,8 +86,9 @@ static bool run(const Chain *chain, NppPiece piece, NppError *error) {
                flush(&gatherer, error);
     }
     NppText content = npp_growable_text(&step->content);
-    if (step->kind == PREFIX && (npp_text_starts_with(piece.text, content) ||
-                                 (step->only_first && piece.origins[0].start > 0))) {
+    if (step->kind == PREFIX &&
+        (npp_text_starts_with(piece.text, content) ||
+         (step->only_first && piece.origins && piece.origins[0].start > 0))) {
         return run(&rest, piece, error);
     }
     NppRewrite *output = &step->output;

@@ -119,6 +119,24 @@ static void release(NppTokenModel *base) {
     free(model);
 }
 
+/* The score as the reference reads it from its shortest decimal: it rounds the digits to a double
+ * and then divides by a power of ten, which from 16 digits on can miss by a bit. That bit decides
+ * between cuts of equal score, such as "00" "000" and "000" "00". */
+static double as_the_reference_reads(double score) {
+    long double size = fabs(score);
+    if (size < 1e-5 || size >= 1e14) {
+        return score;
+    }
+    long double scale = 1;
+    while (size * scale < 1e14) {
+        scale *= 10;
+    }
+    for (int digits = 15; digits < 17 && (double)(rintl(size * scale) / scale) != size; digits++) {
+        scale *= 10;
+    }
+    return copysign((double)rintl(size * scale) / (double)scale, score);
+}
+
 static bool read_vocabulary(Unigram *model, const json_t *description, NppError *error) {
     const json_t *entries = json_object_get(description, "vocab");
     size_t count = json_array_size(entries);
@@ -140,7 +158,7 @@ static bool read_vocabulary(Unigram *model, const json_t *description, NppError 
                                 error)) {
             return false;
         }
-        model->scores[id] = json_number_value(score);
+        model->scores[id] = as_the_reference_reads(json_number_value(score));
         lowest = fmin(lowest, model->scores[id]);
     }
     model->unknown_score = lowest - UNKNOWN_PENALTY;

@@ -10,6 +10,7 @@ tokenizers/NAME/             a checkpoint's tokenizer files, and expected.json:
     decoded                               [ids, text, text without special tokens]
 tokenizers/splits.json       pre-tokenizers to put into uncut/tokenizer.json, and their ids
 tokenizers/stages.json       other steps to put there, and what they make of a pair of texts
+tokenizers/ties.json         Unigram models, and their ids for 10, 100, 1000, ...
 
 Ids come from `tokenizers` where there is a tokenizer.json, and otherwise from transformers.
 """
@@ -17,6 +18,7 @@ Ids come from `tokenizers` where there is a tokenizer.json, and otherwise from t
 import json
 import random
 import shutil
+import struct
 
 import tokenizer_families
 from common import FIXTURES, write_json, write_json_list
@@ -323,6 +325,19 @@ def write_stages():
     write_json_list(ROOT / "stages.json", cases)
 
 
+def write_ties(rng):
+    """Runs of zeros can be cut in several ways of one score, so rounding alone decides."""
+    cases = []
+    for _ in range(12):
+        scores = struct.unpack("4f", struct.pack("4f", *(rng.uniform(-14, -8) for _ in range(4))))
+        vocabulary = list(zip(["1", "0", "00", "000"], scores))
+        text = Tokenizer(models.Unigram(vocabulary, 0)).to_str()
+        tokenizer = Tokenizer.from_str(text)
+        ids = ["".join(map(str, tokenizer.encode("1" + "0" * n).ids)) for n in range(1, 31)]
+        cases.append({"file": text, "ids": ids})
+    write_json_list(ROOT / "ties.json", cases)
+
+
 def main():
     shutil.rmtree(ROOT, ignore_errors=True)
     write_checkpoints()
@@ -333,6 +348,7 @@ def main():
     write_json_list(ROOT / "texts.json", texts)
     write_splits()
     write_stages()
+    write_ties(rng)
 
 
 main()

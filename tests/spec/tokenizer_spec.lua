@@ -102,6 +102,15 @@ describe("a tokenizer", function()
     end
   end)
 
+  it("breaks Unigram's ties as the reference does", function()
+    for _, case in ipairs(json.read(ROOT .. "ties.json")) do
+      local tokenizer = load(changed("uncut", { ["tokenizer.json"] = case.file }))
+      for zeros, ids in ipairs(case.ids) do
+        assert.equal(ids, table.concat(tokenizer:encode("1" .. ("0"):rep(zeros))), case.file)
+      end
+    end
+  end)
+
   it("neither gains nor loses a space where a special token touches text", function()
     for _, name in ipairs { "roberta-vocab", "llama-pieces" } do
       local tokenizer = load(ROOT .. name)

@@ -99,7 +99,7 @@ return function(count, seed)
   end
   local function number()
     local digits = tostring(random(1 << 30) * random(1 << 30)):sub(1, random(18))
-    return digits .. pick { "", "", ".5", "%", ",000", ("0"):rep(random(9)) }
+    return digits .. pick { "", "", ".5", "%", ",000", ("0"):rep(random(30)) }
   end
   local function decomposed()
     return pick(ENGLISH) .. pick(MARKS) .. pick { "", "s", "か" .. pick(MARKS) }

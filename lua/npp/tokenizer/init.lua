@@ -276,8 +276,11 @@ function Tokenizer:__index(key)
     return #self
   elseif key == "special_tokens_map" then
     local additional = self.settings.additional
-    local copy = additional[1] and table.move(additional, 1, #additional, 1, {})
-    return options.join(roles, { additional_special_tokens = copy })
+    local map = { additional_special_tokens = additional[1] and { table.unpack(additional) } }
+    for role, text in pairs(roles) do
+      map[role] = text
+    end
+    return map
   end
   local text = key:sub(-3) == "_id" and roles[key:sub(1, -4)]
   return roles[key] or text and self.engine:find(text) or nil
@@ -286,7 +289,7 @@ end
 ---@param key any
 ---@param value any
 function Tokenizer:__newindex(key, value)
-  local role = type(key) == "string" and key:gsub("_id$", "")
+  local role = tostring(key):gsub("_id$", "")
   if key == "vocab_size" or key == "special_tokens_map" then
     errors.raise("tokenizer.%s cannot be set; use tokenizer:add_special_tokens", key)
   elseif not IS_ROLE[role] then

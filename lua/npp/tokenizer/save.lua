@@ -26,9 +26,9 @@ function save.members(text)
   while position do
     local sign, stop = text:sub(position, position), position
     if sign == '"' then
-      stop = text:find('["\\]', position + 1)
+      stop = text:match('["\\]()', position + 1) - 1
       while text:sub(stop, stop) == "\\" do
-        stop = text:find('["\\]', stop + 2)
+        stop = text:match('["\\]()', stop + 2) - 1
       end
       if not key then
         key = json.decode(text:sub(position, stop), "a key")

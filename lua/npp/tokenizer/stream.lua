@@ -1,7 +1,9 @@
 -- Decoding a token at a time. A token's text depends on the one before it, and a character may
 -- span several tokens, so each step decodes a short window and hands out what is new in it.
 local methods = require "npp.methods"
+local options = require "npp.options"
 
+local ID = { "integer", required = true }
 local REPLACEMENT = "\u{FFFD}"
 
 ---@class npp.TextStream
@@ -40,7 +42,7 @@ end
 ---@param id integer
 ---@return string text what the token adds; empty while a character is incomplete
 function Stream:push(id)
-  self.decode { id == nil and "nil" or id } -- so that a wrong id never enters the window
+  self.decode { options.value("stream:push: the id", id, ID) } -- keeps a wrong id out
   self.window[#self.window + 1] = id
   return self:advance(false)
 end

@@ -46,6 +46,10 @@ function core.link(from, to) end
 ---@return table[]? results with `outputs` and `times`; nil if another rank has failed
 function core.run(jobs, interruptible, meet) end
 
+---@param device string
+---@param bytes integer
+function core.reserve_arena(device, bytes) end
+
 function core.release_arenas() end
 
 function core.reset_peaks() end

@@ -89,6 +89,14 @@ static int link_devices(lua_State *L) {
     return 1;
 }
 
+/* reserve_arena(device, bytes): takes now what runs to come may need. */
+static int reserve_arena(lua_State *L) {
+    NppError error;
+    return npp_device_reserve(npp_check_device(L, 1), (size_t)luaL_checkinteger(L, 2), 0, &error)
+               ? 0
+               : npp_bind_raise(L, &error);
+}
+
 static int release_arenas(lua_State *L) {
     (void)L;
     for (int i = 0; npp_device_at(i); i++) {
@@ -130,6 +138,7 @@ void npp_bind_device(lua_State *L) {
         {"device", describe_device},
         {"open_devices", open_devices},
         {"link", link_devices},
+        {"reserve_arena", reserve_arena},
         {"release_arenas", release_arenas},
         {"reset_peaks", reset_peaks},
         {"gemm_rate", gemm_rate},

@@ -2,6 +2,7 @@
 local core = require "npp.core"
 local devices = require "npp.devices"
 local npp = require "npp"
+local probes = require "npp.placement.probes"
 local random = require "npp.random"
 
 ---@class npp.Job
@@ -17,6 +18,7 @@ local random = require "npp.random"
 ---@field steps integer the first is not timed
 ---@field targets? string
 ---@field recompute? boolean
+---@field predict? boolean
 ---@field started number the clock when the process was launched
 
 ---The arithmetic that a step cannot avoid: two products for each frozen weight, three for each
@@ -77,7 +79,8 @@ return function(job)
     gradient_checkpointing = job.recompute,
   })
   local vocabulary = model.net.head.out_features
-  pipeline:plan(random_batch(job, vocabulary, 0)):check()
+  local plan = pipeline:plan(random_batch(job, vocabulary, 0))
+  plan:check()
   model:load_weights()
 
   local ready, durations, loss = core.clock(), {}, nil
@@ -107,6 +110,10 @@ return function(job)
     peak_mib = (on_gpu and device_peak or core.peak_resident_bytes()) / 2 ^ 20,
     startup_s = ready - job.started,
   }
+  if job.predict then -- last, since the probes take memory
+    plan:predict(model, probes.rates(model, plan.tokens, job.length))
+    figures.step_s, figures.predicted_s = median(durations), plan.seconds
+  end
   figures.onednn_gflops = not on_gpu and core.gemm_rate(model.dtype, 1) / 1e9 or nil
   return figures
 end

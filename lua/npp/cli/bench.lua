@@ -40,6 +40,7 @@ local function parse(words)
   )
   parser:flag("--all-linear", "adapt every projection, not only queries and values")
   parser:flag("--recompute", "gradient checkpointing")
+  parser:flag("--predict", "compare a step's seconds with what `npplua plan --measure` predicts")
   parser:option("--peer", "also run this baseline, as in 'python scripts/peer.py'")
   parser:option("--shapes", "where shapes' checkpoints are kept", cache .. "/npplua/shapes")
   parser:flag("--json", "print a line of JSON for each measurement")
@@ -80,6 +81,7 @@ local function measure_ours(args, base, schedule)
     steps = args.steps,
     targets = args.all_linear and "all-linear" or nil,
     recompute = args.recompute,
+    predict = args.predict,
     started = core.clock(),
   }
   local code = [[local json = require "npp.json"
@@ -129,6 +131,11 @@ local function row(figures, baseline)
     cell("peak_mib", "%.0f"),
     cell("startup_s", "%.2f"),
     rate,
+    figures.predicted_s and ("a step: %.3f s, predicted %.3f s (%+.0f%%)"):format(
+      figures.step_s,
+      figures.predicted_s,
+      100 * (figures.predicted_s / figures.step_s - 1)
+    ),
   }
 end
 

@@ -1,6 +1,7 @@
 -- A forward-only step with a KV cache, and the memory that the two take.
 local Tensor = require "npp.tensor"
 local core = require "npp.core"
+local devices = require "npp.devices"
 local errors = require "npp.errors"
 local format = require "npp.format"
 local memory = require "npp.placement.memory"
@@ -157,6 +158,11 @@ function Decoder:allocate()
   core.release_arenas() -- a training step's may be larger than ours, and in the cache's way
   for _, tensor in ipairs(self.cache.tensors) do
     ops.apply("fill", {}, { shape = tensor.shape, into = { tensor:allocate() } })
+  end
+  for device, bytes in pairs(self.program:arenas(self.micro_batches)) do -- as planned, at once
+    if not devices.is_remote(device) then
+      core.reserve_arena(device, bytes)
+    end
   end
 end
 

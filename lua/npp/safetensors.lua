@@ -100,6 +100,13 @@ function safetensors.index(path)
   return index
 end
 
+---@param path string
+---@return table<string, string> notes that the writer left in the header
+function safetensors.metadata(path)
+  local metadata = read_header(path).__metadata__
+  return type(metadata) == "table" and metadata or {}
+end
+
 ---Reads every tensor of a file.
 ---@param path string
 ---@param device? string
@@ -127,8 +134,10 @@ end
 ---@param path string
 ---@param tensors table<string, npp.Described>
 ---@param produce fun(append: fun(name: string, bytes: string))
-function safetensors.stream(path, tensors, produce)
-  local names, header, offset = errors.names(tensors), { __metadata__ = { format = "pt" } }, 0
+---@param metadata? table<string, string>
+function safetensors.stream(path, tensors, produce, metadata)
+  local names, offset = errors.names(tensors), 0
+  local header = { __metadata__ = options.join({ format = "pt" }, metadata) }
   table.sort(names, function(a, b) -- the widest first, so that every element is aligned
     local difference = WIDTHS[tensors[a].dtype] - WIDTHS[tensors[b].dtype]
     return difference > 0 or difference == 0 and a < b
@@ -163,12 +172,13 @@ end
 ---Writes a file, holding one tensor's bytes at a time.
 ---@param path string
 ---@param tensors table<string, npp.Storable|npp.Tensor>
-function safetensors.write(path, tensors)
+---@param metadata? table<string, string>
+function safetensors.write(path, tensors, metadata)
   safetensors.stream(path, tensors, function(append)
     for _, name in ipairs(errors.names(tensors)) do
       append(name, tensors[name]:bytes())
     end
-  end)
+  end, metadata)
 end
 
 ---@param path string

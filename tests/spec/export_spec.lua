@@ -366,10 +366,20 @@ describe("npplua merge", function()
     local fields = { base_model_name_or_path = tiny.path "gpt2" }
     local adapter, folder =
       fixtures.edited("adapters/gpt2", "adapter_config.json", fields), shell.scratch()
-    local output, status = merge(("%s %s --base-quantize int8"):format(adapter, folder))
+    local output, status = merge(("%s %s --trained-on int8"):format(adapter, folder))
     assert.equal(0, status, output)
     assert.matches("logit drift over 32 tokens: at most [%d.]+e%-0[567]", output)
     local expected = fixtures.reference(fixtures.cases["gpt2-int8"]).logits
+    expect.near(expected, logits_of(folder, fixtures.batch_rows))
+  end)
+
+  it("knows how the base of an adapter saved here was quantized", function()
+    local adapter, folder = shell.scratch(), shell.scratch()
+    adapted("llama-nf4-double"):save_adapter(adapter)
+    local output, status = merge(adapter .. " " .. folder)
+    assert.equal(0, status, output)
+    assert.not_matches("warning", output)
+    local expected = fixtures.reference(fixtures.cases["llama-nf4-double"]).logits
     expect.near(expected, logits_of(folder, fixtures.batch_rows))
   end)
 
@@ -378,6 +388,7 @@ describe("npplua merge", function()
     local words = "%s %s --base %s --quantize nf4 --double-quant"
     local output, status = merge(words:format(ROOT .. "bin/adapter", folder, tiny.path "opt"))
     assert.equal(0, status, output)
+    assert.matches("does not say what base it was trained on", output)
     local expected = save(adapted "opt", { quantize = "nf4", double_quant = true })
     assert.same(contents(expected), contents(folder))
   end)

@@ -2,11 +2,13 @@
 local argparse = require "argparse"
 local errors = require "npp.errors"
 local npp = require "npp"
+local options = require "npp.options"
+local safetensors = require "npp.safetensors"
 local sources = require "npp.source"
 
 local merge = {}
 
-local QUANTIZED = { "int8", "nf4", "fp4" }
+local BASE_TYPES = { "float", "int8", "nf4", "fp4", "nf4_double", "fp4_double" }
 
 ---@param words string[]
 ---@return table
@@ -16,10 +18,11 @@ local function parse(words)
   parser:argument("output", "the folder to write")
   parser:option("--base", "the adapter's base model (default: the one that it names)")
   parser:option("--revision", "of the base model")
-  parser:option("--base-quantize", "how the base was quantized in training"):choices(QUANTIZED)
-  parser:flag("--base-double-quant", "and whether its scales were, too")
+  parser
+    :option("--trained-on", "the base's type in training (default: as recorded)")
+    :choices(BASE_TYPES)
   parser:flag("--original-weights", "merge into the float weights, though the base was quantized")
-  parser:option("--quantize", "write a bitsandbytes checkpoint"):choices(QUANTIZED)
+  parser:option("--quantize", "write a bitsandbytes checkpoint"):choices { "int8", "nf4", "fp4" }
   parser:flag("--double-quant", "and quantize its scales too")
   parser:option("--dtype", "of the float weights", "auto"):choices { "auto", "f32", "bf16", "f16" }
   parser:option("--max-shard-size", "as in 500MB or 2GiB", "5GB")
@@ -32,11 +35,24 @@ local function parse(words)
   return parser:parse(words)
 end
 
+---@param adapter npp.Source
+---@return string? type of the base's weights in training, if the adapter was saved here
+local function recorded_type(adapter)
+  local path = adapter:find "adapter_model.safetensors"
+  local recorded = path and safetensors.metadata(path).base_weights
+  return options.value(
+    ("%s: 'base_weights'"):format(path),
+    recorded,
+    { "string", choices = BASE_TYPES }
+  )
+end
+
 ---@param words string[]
 ---@return integer status
 function merge.main(words)
   local args = parse(words)
-  local adapter = sources.open(args.source):json "adapter_config.json"
+  local source = sources.open(args.source)
+  local adapter = source:json "adapter_config.json"
   if args.base and not adapter then
     errors.raise("%s has no adapter_config.json, so it takes no --base", args.source)
   end
@@ -44,16 +60,24 @@ function merge.main(words)
   if type(base) ~= "string" or base == "" then
     errors.raise("%s does not name its base model: give --base", args.source)
   end
+  local trained_on = args.trained_on or adapter and recorded_type(source)
+  local quantize, nesting = (trained_on or "float"):match "^([^_]*)(.*)$"
   local model <close> = npp.load(base, {
     revision = args.revision or not args.base and adapter and adapter.revision or nil,
-    quantize = args.base_quantize,
-    double_quant = args.base_double_quant,
+    quantize = quantize ~= "float" and quantize or nil,
+    double_quant = nesting ~= "",
     tokenizer = not args.copy_tokenizer,
     dtype = "f32",
     devices = { "cpu:0" },
   })
   if adapter then
     model:load_adapter(args.source)
+  end
+  if adapter and not trained_on and not model.quantize then
+    errors.warn(
+      "%s does not say what base it was trained on; if a quantized one, give --trained-on",
+      args.source
+    )
   end
   model:save_merged(args.output, {
     quantize = args.quantize,

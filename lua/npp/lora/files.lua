@@ -64,7 +64,12 @@ function lora_files.save(model, directory, settings)
     end
   end
   files.make_directories(directory)
-  safetensors.write(directory .. "/" .. WEIGHTS, tensors)
+  -- Merging must know the base's type, and PEFT would warn of a field for it in the config.
+  safetensors.write(
+    directory .. "/" .. WEIGHTS,
+    tensors,
+    { base_weights = model.quantize or "float" }
+  )
   if model.tokenizer then
     model.tokenizer:save(directory)
   end

@@ -76,7 +76,7 @@ CASES = [
     case("full-tied", "opt", trainable="all"),
     case("full-untied", "gptj", trainable="all"),
     case("full-transposed", "gpt2", trainable="all"),
-    case("full-rotary", "llama", tokens=70, trainable="all"),
+    case("full-rotary", "llama", trainable="all"),
     case("floats", "llama", EVERY[1:], trainable=r".*(norm|embed_tokens)\.weight"),
 ]
 
@@ -128,9 +128,6 @@ def prepare(fields, quantize):
     for name, parameter in model.named_parameters():
         pattern = ".*" if fields["trainable"] == "all" else fields["trainable"]
         parameter.requires_grad = bool(re.fullmatch(pattern, name))
-    if "tokens" in fields:  # the mean, without the noise
-        weight = model.get_input_embeddings().weight.data
-        weight[67:] = weight[:67].mean(0)
     return model
 
 

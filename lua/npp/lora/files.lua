@@ -109,14 +109,21 @@ local function take_own(adapter, index, path)
   return found
 end
 
----Beside a module of modules_to_save, PEFT may write its wrapper's two halves. One repeats the
----module, and the other is the base's.
+---PEFT also writes the rows of a tied head's trainable tokens, and sometimes both halves of a
+---module of modules_to_save: one repeats the module, and the other is the base's.
 ---@param adapter npp.Adapter
 ---@param name string
 ---@return boolean
 local function is_redundant(adapter, name)
-  local plain, count = name:gsub("%.original_module%.", "."):gsub("%.modules_to_save%.", ".")
-  return (count > 0 or plain ~= name) and contents(adapter)[plain] ~= nil
+  for _, half in ipairs { "original_module", "modules_to_save%.[^.]+", "modules_to_save" } do
+    local plain = name:gsub("%." .. half .. "%.", ".")
+    for _, parameter in ipairs(adapter.parameters) do
+      if parameter.name == plain then
+        return true
+      end
+    end
+  end
+  return false
 end
 
 ---@param parameter npp.Parameter

@@ -26,9 +26,14 @@ end
 ---@param list integer[]
 ---@return npp.Tensor i32
 function compute.indices(list)
-  return assert(Graph.current):input("indices " .. tostring(list), "i32", { #list }, function()
-    return list
-  end)
+  return assert(Graph.current):input(
+    "list " .. table.concat(list, " "),
+    "i32",
+    { #list },
+    function()
+      return list
+    end
+  )
 end
 
 ---@param first integer

@@ -115,7 +115,8 @@ end
 function vocabulary.set_size(model, size, new_rows)
   trainable.settle(model)
   local head, made = model.net.head, {}
-  for _, parameter in ipairs { model.net.embedding.weight, head.weight, head.bias } do
+  local parameters = { model.net.embedding.weight, head.weight, head.bias }
+  for _, parameter in ipairs(parameters) do
     if trainable.is_weightless(model) and not parameter.tied then
       local shape = { size, parameter.shape[2] }
       made[parameter] = Tensor.declare(parameter.tensor.device, parameter.dtype, shape)
@@ -124,12 +125,14 @@ function vocabulary.set_size(model, size, new_rows)
       made[parameter]:move(parameter.tensor.device, parameter.tensor.offload)
     end
   end
-  for parameter, tensor in pairs(made) do
-    local learns = parameter.grad ~= nil
-    trainable.replace(model, parameter, tensor, not trainable.is_weightless(model))
-    parameter.resized = true
-    if learns then
-      trainable.thaw(model, parameter)
+  for _, parameter in ipairs(parameters) do
+    if made[parameter] then
+      local learns = parameter.grad ~= nil
+      trainable.replace(model, parameter, made[parameter], not trainable.is_weightless(model))
+      parameter.resized = true
+      if learns then
+        trainable.thaw(model, parameter)
+      end
     end
   end
   head.out_features, model.config.vocab_size = size, size

@@ -27,11 +27,15 @@ it("peft loads every kind of adapter", function()
       fixtures.train(model, rows, { max_steps = 3, learning_rate = 0.01 })
       model:save_adapter(root .. "/" .. case.name)
       ours[case.name] = fixtures.logits(model, { rows[1] })
-      table.insert(requests, { name = case.name, model = case.model, tokens = case.tokens, ids = rows[1].input_ids })
+      table.insert(
+        requests,
+        { name = case.name, model = case.model, tokens = case.tokens, ids = rows[1].input_ids }
+      )
     end
   end
   json.write(root .. "/cases.json", requests)
-  local output, status = shell.run(("%s tests/reference/adapters.py --judge %s"):format(python, shell.quote(root)))
+  local output, status =
+    shell.run(("%s tests/reference/adapters.py --judge %s"):format(python, shell.quote(root)))
   assert.equal(0, status, output)
   for name, logits in pairs(ours) do
     local theirs = fixtures.lists(("%s/%s/logits.safetensors"):format(root, name)).logits

@@ -36,8 +36,14 @@ end
 describe("named adapters", function()
   local function with_two(folder)
     local model = fixtures.model(folder or "opt", TWO)
-    model:load_adapter(fixtures.root .. "adapters/opt-bias-all", { adapter_name = "biased", trainable = true })
-    return model:load_adapter(fixtures.root .. "adapters/opt", { adapter_name = "plain", trainable = true })
+    model:load_adapter(
+      fixtures.root .. "adapters/opt-bias-all",
+      { adapter_name = "biased", trainable = true }
+    )
+    return model:load_adapter(
+      fixtures.root .. "adapters/opt",
+      { adapter_name = "plain", trainable = true }
+    )
   end
 
   it("switch and are disabled with the checkpoint gone", function()
@@ -48,7 +54,8 @@ describe("named adapters", function()
     files.remove(folder)
     assert.equal("biased", model.active_adapter)
     for _, name in ipairs { "plain", "biased", "plain" } do
-      local expected = fixtures.reference(fixtures.cases[name == "plain" and "opt" or "opt-bias-all"])
+      local expected =
+        fixtures.reference(fixtures.cases[name == "plain" and "opt" or "opt-bias-all"])
       model:set_adapter(name)
       numbers.assert_near(expected.logits, fixtures.logits(model, ROWS), 1e-4, name)
       model:disable_adapters()
@@ -80,7 +87,10 @@ describe("named adapters", function()
     require("npp.core").release_arenas()
     local before, folder = tiny.memory(), shell.scratch()
     model:add_lora { use_dora = true }
-    model:add_adapter("whole", { r = 3, modules_to_save = { "lm_head" }, ensure_weight_tying = true })
+    model:add_adapter(
+      "whole",
+      { r = 3, modules_to_save = { "lm_head" }, ensure_weight_tying = true }
+    )
     model:save_adapter(folder, { adapter_name = "whole" })
     assert.equal(3, json.read(folder .. "/adapter_config.json").r)
     model:delete_adapter "default"
@@ -120,7 +130,7 @@ describe("add_lora refuses", function()
     ["has 3 twice"] = { trainable_token_indices = { 3, 3 } },
     ["a list of token ids"] = { trainable_token_indices = { "a" } },
     ["'wte' is neither"] = { trainable_token_indices = { wte = { 1 } } },
-    ["be in modules_to_save"] = { trainable_token_indices = { 1 }, modules_to_save = { "lm_head" } },
+    ["in modules_to_save"] = { trainable_token_indices = { 1 }, modules_to_save = { "lm_head" } },
   } do
     it(text, function()
       local model <close> = fixtures.model "llama"
@@ -225,7 +235,12 @@ describe("resize_token_embeddings", function()
     local _, variance = moments(rows_of(model.net.head.weight), 68, 2048, 1)
     numbers.assert_near(model.config.initializer_range ^ 2, variance, 0.15, "the variance")
     assert.same({ 0 }, rows_of(model.net.head.bias)[2048])
-    numbers.assert_near(before, model:resize_token_embeddings(50):logits({ 5, 6 }):tolist(), 1e-6, "logits")
+    numbers.assert_near(
+      before,
+      model:resize_token_embeddings(50):logits({ 5, 6 }):tolist(),
+      1e-6,
+      "logits"
+    )
   end)
 
   it("is refused after an adapter has taken the old size", function()
@@ -248,18 +263,33 @@ describe("resize_token_embeddings", function()
       assert(os.execute("cp tests/fixtures/tokenizers/gpt2/* " .. shell.quote(base)))
       local sizes = { hidden_size = 32, intermediate_size = 64, num_hidden_layers = 1 }
       local vocabulary = #require("npp.tokenizer").load(base)
-      shapes.write(base, fixtures.merge(sizes, { model_type = "llama", vocab_size = vocabulary, num_attention_heads = 2 }))
+      shapes.write(
+        base,
+        fixtures.merge(
+          sizes,
+          { model_type = "llama", vocab_size = vocabulary, num_attention_heads = 2 }
+        )
+      )
       local model <close>, tokenizer = npp.load(base, { dtype = "bf16" })
       tokenizer:add_tokens { "<new>" }
       model:resize_token_embeddings(#tokenizer)
-      model:add_lora(config.trainable_token_indices and { trainable_token_indices = { vocabulary } } or config)
+      model:add_lora(
+        config.trainable_token_indices and { trainable_token_indices = { vocabulary } } or config
+      )
       local ids = tokenizer:encode "a<new>b"
       assert.equal(vocabulary, ids[2])
-      local _, folder = fixtures.train(model, { { input_ids = ids } }, { max_steps = 2, learning_rate = 0.01 })
-      local script = tiny.file("load.lua", [[
+      local _, folder = fixtures.train(
+        model,
+        { { input_ids = ids } },
+        { max_steps = 2, learning_rate = 0.01 }
+      )
+      local script = tiny.file(
+        "load.lua",
+        [[
         local model, tokenizer = require("npp").load(arg[1], { dtype = "bf16" })
         model:load_adapter(arg[2])
-        print(table.concat(model:logits(tokenizer:encode "a<new>b"):tolist(), " "))]])
+        print(table.concat(model:logits(tokenizer:encode "a<new>b"):tolist(), " "))]]
+      )
       local output = shell.run(table.concat({ shell.npplua, script, base, folder }, " "))
       assert.equal(table.concat(model:logits(ids):tolist(), " ") .. "\n", output)
     end)
@@ -277,7 +307,9 @@ describe("an adapter's file", function()
     npp.safetensors.save(folder .. WEIGHTS, tensors)
     local model <close> = fixtures.model "llama-untied"
     local base = logits(model)
-    local doubled = npp.tensor(logits(model:load_adapter(fixtures.root .. "adapters/llama-untied-head"))) * 2
+    local doubled = npp.tensor(
+      logits(model:load_adapter(fixtures.root .. "adapters/llama-untied-head"))
+    ) * 2
     numbers.assert_near(doubled:tolist(), logits(model:load_adapter(folder)), 1e-5, "logits")
     model:save_adapter(folder)
     numbers.assert_near(doubled:tolist(), logits(model:load_adapter(folder)), 1e-5, "saved again")
@@ -371,7 +403,8 @@ describe("set_trainable", function()
   end)
 
   it("makes npp.train write the whole model, with its added tokens", function()
-    local model <close> = fixtures.model("gpt2", TWO):resize_token_embeddings(70):set_trainable "all"
+    local model <close> =
+      fixtures.model("gpt2", TWO):resize_token_embeddings(70):set_trainable "all"
     local _, folder = fixtures.train(model, ROWS, { max_steps = 2, learning_rate = 0.01 })
     local saved <close> = fixtures.model(folder)
     assert.is_true(saved.config.tie_word_embeddings)

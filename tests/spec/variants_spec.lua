@@ -20,11 +20,14 @@ end
 local function train(model, rows, steps)
   local pipeline <close> = npp.pipeline(model, { micro_batch_size = 2 })
   -- A large epsilon keeps gradients that are only rounding from becoming whole steps.
-  local optimizer <close> = npp.optim.adamw(model:trainable(), { learning_rate = 0.02, adam_epsilon = 1e-3 })
-  for _ = 1, steps do
-    pipeline:step(rows)
-    optimizer:step()
-  end
+  local optimizer <close> =
+    npp.optim.adamw(model:trainable(), { learning_rate = 0.02, adam_epsilon = 1e-3 })
+  variants.quietly(function()
+    for _ = 1, steps do
+      pipeline:step(rows)
+      optimizer:step()
+    end
+  end)
   return model
 end
 
@@ -37,10 +40,13 @@ for _, case in ipairs(variants.cases) do
     end
 
     for _, run in ipairs(case.runs) do
-      it("logits, loss and gradients are the reference's in " .. (run.quantize or "float"), function()
-        local model <close> = variants.model(case, { quantize = run.quantize })
-        variants.assert_run(case, run, model)
-      end)
+      it(
+        "logits, loss and gradients are the reference's in " .. (run.quantize or "float"),
+        function()
+          local model <close> = variants.model(case, { quantize = run.quantize })
+          variants.assert_run(case, run, model)
+        end
+      )
     end
 
     it("and so on three devices, with recomputation and a head in chunks", function()
@@ -48,6 +54,12 @@ for _, case in ipairs(variants.cases) do
       model.net.head.chunk_words = 24
       local options = { micro_batch_size = 1, gradient_checkpointing = true }
       variants.assert_run(case, case.runs[#case.runs], model, options)
+    end)
+
+    it("and so with the frozen matrices on disk", function()
+      local map = { [""] = { device = "cpu:6", storage = "disk" } }
+      local model <close> = variants.model(case, { quantize = quantize, device_map = map })
+      variants.assert_run(case, case.runs[#case.runs], model)
     end)
 
     it("starts as the base, and learns the same on one device as on three", function()

@@ -28,7 +28,8 @@ end
 
 -- The case's base, with no dropout of its own.
 function variants.base(case, options)
-  local quiet = { dropout = 0, attention_dropout = 0, attn_pdrop = 0, embd_pdrop = 0, resid_pdrop = 0 }
+  local quiet =
+    { dropout = 0, attention_dropout = 0, attn_pdrop = 0, embd_pdrop = 0, resid_pdrop = 0 }
   case.folder = case.folder or fixtures.edited("models/" .. case.model, "config.json", quiet)
   return fixtures.model(case.folder, options)
 end
@@ -48,6 +49,12 @@ function variants.fresh(case, options)
   return case.lora and model:add_lora(case.lora) or model:set_trainable(case.trainable)
 end
 
+-- Runs `body` without the warning that so small a batch leaves devices idle.
+function variants.quietly(body)
+  local _, problem = fixtures.warnings(body)
+  assert(not problem, problem)
+end
+
 -- One step, in which the dropout op has the reference's fixed mask.
 local function step(model, rows, options)
   local apply = ops.apply
@@ -64,12 +71,17 @@ local function step(model, rows, options)
     end
     return inputs[1] * npp.tensor(mask, { device = inputs[1].device })
   end
-  return fixtures.step(model, rows, options)
+  local result
+  variants.quietly(function()
+    result = fixtures.step(model, rows, options)
+  end)
+  return result
 end
 
 -- Raises unless the logits, the loss and every gradient are the reference's.
 function variants.assert_run(case, run, model, pipeline_options, tolerance)
-  local rows, gradients = variants.rows(case), fixtures.lists(variants.root .. run.name .. ".safetensors")
+  local rows, gradients =
+    variants.rows(case), fixtures.lists(variants.root .. run.name .. ".safetensors")
   tolerance = tolerance or TOLERANCE
   numbers.assert_near(gradients.logits, fixtures.logits(model, { rows[1] }), tolerance, "logits")
   gradients.logits = nil

@@ -167,20 +167,16 @@ end
 
 ---PEFT's first values, with which the model starts as it was. They depend on the seed and the names
 ---alone. DoRA's magnitudes come later, from the norms.
-function Adapter:initialize()
+---@param model npp.Model
+function Adapter:initialize(model)
   local how = self.config.init_lora_weights
-  for module, added in pairs(self.layers) do
+  for _, module in ipairs(self.modules) do
+    local added = self.layers[module]
     core.check_interrupt()
-    if added.rows and not added.rows.tied then
-      local weight <close> = trainable.exact_values(module.weight)
-      local rows <close> = compute.run(weight.device, function()
-        return weight:gather(compute.indices(added.ids))
-      end)
-      added.rows:assign(rows)
-    elseif module.kind == "embedding" then
+    if module.kind == "embedding" then
       draw(added.A, how ~= false, true, 1)
       draw(added.B, false, true, 1)
-    elseif not added.rows and not added.flipped then
+    elseif not added.flipped then
       local r, inputs = table.unpack(added.A.shape)
       draw(added.A, false, how == "gaussian", how == "gaussian" and 1 / r or inputs ^ -0.5)
       for _, parameter in ipairs { added.B, added.bias } do
@@ -188,8 +184,19 @@ function Adapter:initialize()
       end
     end
   end
-  for base, copy in pairs(self.copies) do
-    if not copy.tied then
+  for _, module in ipairs { model.net.embedding, model.net.head } do
+    local added = self.layers[module]
+    if added and added.rows and not added.rows.tied then
+      local weight <close> = trainable.exact_values(assert(module.weight))
+      local rows <close> = compute.run(weight.device, function()
+        return weight:gather(compute.indices(added.ids))
+      end)
+      added.rows:assign(rows)
+    end
+  end
+  for _, base in ipairs(model:parameters()) do
+    local copy = self.copies[base]
+    if copy and not copy.tied then
       core.check_interrupt()
       local values <close> = trainable.exact_values(base)
       copy:assign(values)

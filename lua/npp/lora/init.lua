@@ -78,7 +78,7 @@ local function add(model, label, name, settings)
       .. "model:add_adapter(name, config) adds another"
     errors.raise(text, label, name)
   elseif not trainable.is_weightless(model) then
-    adapter:initialize()
+    adapter:initialize(model)
     adapter:start_norms(model, true)
   end
   lora.attach(model, name, adapter, not config.inference_mode)

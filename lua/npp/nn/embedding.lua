@@ -10,13 +10,14 @@ Embedding.__index = Embedding
 
 ---An input of the step with other numbers in it.
 ---@param ids npp.Tensor one of the step's inputs
+---@param purpose string tells it from the others that are made from `ids`
 ---@param change fun(id: integer): integer
 ---@return npp.Tensor
-local function mapped(ids, change)
+local function mapped(ids, purpose, change)
   local graph, list = assert(ids.graph), {}
-  for _, input in pairs(graph.inputs) do
+  for name, input in pairs(graph.inputs) do
     if input.value == ids then
-      return graph:input("mapped " .. tostring(list), "i32", ids.shape, function(micro_batch)
+      return graph:input(name .. " " .. purpose, "i32", ids.shape, function(micro_batch)
         local values, count = input.feeder(micro_batch)
         for i = 1, count or #values do
           list[i] = change(values[i])
@@ -32,12 +33,14 @@ end
 ---@param rows npp.Tensor
 ---@param ids npp.Tensor
 ---@param addend npp.Tensor?
+---@param name? string of `row_of`
 ---@param row_of? fun(id: integer): integer -1 for zeros; default: the id
 ---@return npp.Tensor f32
-function Embedding:look_up(rows, ids, addend, row_of)
-  local operands = { rows, row_of and mapped(ids, row_of) or ids, addend }
+function Embedding:look_up(rows, ids, addend, name, row_of)
+  local purpose = ("as %s of %s"):format(name or "rows", self.path)
+  local operands = { rows, row_of and mapped(ids, purpose, row_of) or ids, addend }
   if self.padding_idx and (rows.grad or rows.needs_gradient) then
-    operands[4] = mapped(ids, function(id)
+    operands[4] = mapped(ids, purpose .. " that learn", function(id)
       return id == self.padding_idx and -1 or row_of and row_of(id) or id
     end)
   end
@@ -56,10 +59,10 @@ function Embedding:__call(ids, residual)
     for slot, id in ipairs(added.ids) do
       slots[id] = slot - 1
     end
-    local others = self:look_up(weight, ids, residual, function(id)
+    local others = self:look_up(weight, ids, residual, "kept rows", function(id)
       return slots[id] and -1 or id
     end)
-    return self:look_up(added.rows.tensor, ids, others, function(id)
+    return self:look_up(added.rows.tensor, ids, others, "slots", function(id)
       return slots[id] or -1
     end)
   end

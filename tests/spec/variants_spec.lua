@@ -57,7 +57,7 @@ for _, case in ipairs(variants.cases) do
     end)
 
     it("and so with the frozen matrices on disk", function()
-      local map = { [""] = { device = "cpu:6", storage = "disk" } }
+      local map = { [""] = "cpu:6+disk" }
       local model <close> = variants.model(case, { quantize = quantize, device_map = map })
       variants.assert_run(case, case.runs[#case.runs], model)
     end)

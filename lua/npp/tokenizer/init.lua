@@ -110,7 +110,7 @@ end
 
 ---Decodes ids as they come. With `prompt`, the text continues that of those ids.
 ---@param settings? { skip_special_tokens?: boolean, prompt?: integer[] }
----@return npp.TextStream
+---@return npp.TokenStream
 function Tokenizer:stream(settings)
   settings = options.check("tokenizer:stream", settings, STREAM_OPTIONS)
   local decoding = options.select(settings, DECODE_OPTIONS)

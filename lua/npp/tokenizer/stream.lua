@@ -6,17 +6,17 @@ local options = require "npp.options"
 local ID = { "integer", required = true }
 local REPLACEMENT = "\u{FFFD}"
 
----@class npp.TextStream
+---@class npp.TokenStream
 ---@field private decode fun(ids: integer[]): string
 ---@field private window integer[] ids whose text is out already, and then those that wait
 ---@field private shown integer how many are of the first kind
 ---@field private prefix string the text of those, decoded alone
-local Stream = { __name = "npp.TextStream" }
+local Stream = { __name = "npp.TokenStream" }
 Stream.__index = Stream
 
 ---@param decode fun(ids: integer[]): string
 ---@param prompt integer[]
----@return npp.TextStream
+---@return npp.TokenStream
 function Stream.new(decode, prompt)
   local window = table.move(prompt, 1, #prompt, 1, {})
   local stream = { decode = decode, window = window, shown = #window, prefix = decode(window) }

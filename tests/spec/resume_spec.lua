@@ -101,6 +101,46 @@ describe("a resumed run", function()
     end
   end)
 
+  for kind, prepare in pairs {
+    ["all of a model whose tied weight is on two devices"] = function(model)
+      model:set_trainable "all"
+    end,
+    ["DoRA, biases, tied saved modules and added tokens"] = function(model)
+      model:resize_token_embeddings(70)
+      model:add_lora {
+        use_dora = true,
+        bias = "all",
+        alpha_pattern = { c_attn = 4 },
+        modules_to_save = { "wte" },
+        ensure_weight_tying = true,
+      }
+    end,
+    ["an adapter and the base's norms"] = function(model)
+      model:add_lora():set_trainable { "ln_f" }
+    end,
+  } do
+    it("is exact, and gives its best weights, when it trains " .. kind, function()
+      local function run(folder, options)
+        local model <close> = tiny.load("gpt2", { devices = { 0, 1 } })
+        prepare(model)
+        local best = { model = model, load_best_model_at_end = true, greater_is_better = true }
+        local warnings, problem, result = resume(folder, merge(EVERYTHING, best, options))
+        assert.same({ "" }, { warnings, problem })
+        local data, is_model = EVERYTHING.eval_data, model:trains_base()
+        local written <close> = is_model and fixtures.model(folder)
+          or fixtures.model("gpt2", nil, folder)
+        expect.near(result.best_metric, npp.evaluate({ model = model, data = data }).loss)
+        expect.near(result.best_metric, npp.evaluate({ model = written, data = data }).loss)
+        assert.equal(folder .. "/checkpoint-2", result.best_checkpoint)
+        return files.read(folder .. (is_model and "/model" or "/adapter_model") .. ".safetensors")
+      end
+      local unbroken, folder = shell.scratch(), shell.scratch()
+      run(folder, { callbacks = { runs.stop_at(3) } })
+      assert(run(unbroken) == run(folder))
+      assert.same(runs.log(unbroken), runs.log(folder))
+    end)
+  end
+
   it("keeps f16's loss scale, and the count of skipped steps", function()
     local function steep(output)
       return -64 * output:token_logprobs():sum(), "targets"
@@ -351,6 +391,24 @@ describe("an output folder", function()
       "metrics.jsonl",
     }, files.list(folder))
   end)
+
+  it(
+    "keeps an earlier adapter or model when a whole model is trained, and is never the base",
+    function()
+      local _, folder = runs.train {}
+      local function train_all(base)
+        local model <close> = fixtures.model(base):set_trainable "all"
+        return select(2, resume(folder, { model = model, resume = false, max_steps = 1 }))
+      end
+      local adapter = runs.adapter(folder)
+      assert.is_nil(train_all "gpt2")
+      assert(adapter == runs.adapter(folder .. "/previous-1") and not pcall(runs.adapter, folder))
+      local first = files.read(folder .. "/model.safetensors")
+      assert.matches("holds the checkpoint that this model reads", train_all(folder))
+      assert.is_nil(train_all "llama")
+      assert(first == files.read(folder .. "/previous-2/model.safetensors"))
+    end
+  )
 
   it("serves one run at a time", function()
     local output, status

@@ -23,17 +23,10 @@ local OPTIONS = options.join(bitsandbytes.OPTIONS, {
   verbose = { "boolean", default = true },
 })
 
----Raises if an export to the folder would destroy the model's own checkpoint, or would be misread.
+---Raises if an export to the folder would destroy the model's own checkpoint.
 ---@param model npp.Model
 ---@param folder string
-local function check_folder(model, folder)
-  if core.file_kind(folder .. "/adapter_config.json") then
-    errors.raise(
-      "%s holds an adapter, which transformers would apply to the merged model again; "
-        .. "choose another folder",
-      folder
-    )
-  end
+function export.check_source(model, folder)
   local real, seen = core.real_path(folder), {}
   for _, parameter in ipairs(real and model:parameters() or {}) do
     local path = parameter.stored and parameter.stored.path
@@ -45,6 +38,20 @@ local function check_folder(model, folder)
       end
     end
   end
+end
+
+---Raises if an export to the folder would destroy the model's own checkpoint, or would be misread.
+---@param model npp.Model
+---@param folder string
+local function check_folder(model, folder)
+  if core.file_kind(folder .. "/adapter_config.json") then
+    errors.raise(
+      "%s holds an adapter, which transformers would apply to the merged model again; "
+        .. "choose another folder",
+      folder
+    )
+  end
+  export.check_source(model, folder)
 end
 
 ---What dtype = "auto" means. Sixteen bits would round away much of what an adapter has learnt.

@@ -19,8 +19,18 @@ local STATE, WEIGHTS, MOMENTS = "/state.json", "/weights.safetensors", "/optimiz
 local MOMENT_NAMES = { ".exp_avg", ".exp_avg_sq" }
 local COUNTERS = { "updates", "skipped", "skips_in_a_row" }
 
--- The fields of an adapter that change its maths without showing in its tensors' shapes.
-local ADAPTER_FIELDS = { "r", "lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout" }
+-- The fields of an adapter that change its maths. The rest show in its tensors' names.
+local ADAPTER_FIELDS = {
+  "r",
+  "lora_alpha",
+  "rank_pattern",
+  "alpha_pattern",
+  "use_rslora",
+  "use_dora",
+  "lora_dropout",
+  "trainable_token_indices",
+  "ensure_weight_tying",
+}
 local PROBED_VALUES = 4
 
 -- One table serves both calls, so loading takes `state` and `write`, and has no use for them.

@@ -141,6 +141,9 @@ function Run.open(parts)
     self.state = checkpoint.load(from, self:contents()).trainer
     errors.check(self.state, ("%s was not saved by npp.train"):format(from))
     self:take_new_options()
+    if not settings.disable_tqdm then
+      io.stderr:write(("resuming from %s\n"):format(from))
+    end
   else
     settings.model:load_weights()
     self.state = {

@@ -3,9 +3,10 @@ local Dataset = require "npp.data.dataset"
 local Model = require "npp.model"
 local Pipeline = require "npp.pipeline"
 local callbacks = require "npp.train.callbacks"
-local core = require "npp.core"
 local errors = require "npp.errors"
 local evaluation = require "npp.evaluation"
+local export = require "npp.export"
+local lora = require "npp.lora"
 local optim = require "npp.optim"
 local options = require "npp.options"
 local pasted = require "npp.train.pasted"
@@ -101,9 +102,9 @@ local function read_model(settings)
     errors.raise "npp.train: 'average_tokens_across_devices' cannot be false: all targets count"
   end
   settings.writes_model = model:trains_base()
-  local folder = core.real_path(settings.output_dir)
-  if settings.writes_model and folder and folder == core.real_path(model.name) then
-    errors.raise "npp.train: 'output_dir' is the base model's folder, and would lose it"
+  if settings.writes_model then
+    export.check_source(model, settings.output_dir)
+    lora.check_mergeable(model)
   end
   settings.dtype = settings.fp16 and "f16" or settings.bf16 and "bf16" or model.dtype
   if settings[settings.dtype == "f16" and "fp16" or settings.dtype] == false then

@@ -108,9 +108,11 @@ const char *npp_input_read(NppInput *input, size_t *size, NppError *error) {
     for (*size = 0; *size == 0; *size = unify_line_ends(input, *size)) {
         if (!fill(input, error)) {
             return NULL;
-        } else if (input->waiting == 0) {
+        }
+        if (input->waiting == 0) {
             break;
-        } else if (!convert(input, size, error)) {
+        }
+        if (!convert(input, size, error)) {
             return NULL;
         }
     }

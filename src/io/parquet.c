@@ -4,8 +4,12 @@
 #include "base/list.h"
 
 #include <dlfcn.h>
+#include <gnu/lib-names.h>
+#include <pthread.h>
 #include <stdint.h>
 #include <string.h>
+
+enum { KEYS_SET_ASIDE = 16 };
 
 typedef struct {
     void *opaque[6];
@@ -25,11 +29,13 @@ typedef union {
 
 /* Each is "duckdb_" and its name. An int is a status, and 0 is success. */
 #define DUCKDB_FUNCTIONS(F)                                                                        \
-    F(int, open, (const char *path, void **database))                                              \
+    F(int, create_config, (void **config))                                                         \
+    F(int, set_config, (void *config, const char *name, const char *value))                        \
+    F(void, destroy_config, (void **config))                                                       \
+    F(int, open_ext, (const char *path, void **database, void *config, char **problem))            \
     F(void, close, (void **database))                                                              \
     F(int, connect, (void *database, void **connection))                                           \
     F(void, disconnect, (void **connection))                                                       \
-    F(int, query, (void *connection, const char *sql, Result *result))                             \
     F(int, prepare, (void *connection, const char *sql, void **statement))                         \
     F(const char *, prepare_error, (void *statement))                                              \
     F(void, destroy_prepare, (void **statement))                                                   \
@@ -50,9 +56,6 @@ static struct {
     DUCKDB_FUNCTIONS(DECLARE)
 } duckdb;
 
-/* One thread keeps the rows in order with the least memory. Nothing is downloaded or written. */
-static const char SETTINGS[] = "SET threads = 1; SET temp_directory = '';"
-                               "SET autoinstall_known_extensions = false;";
 static const char QUERY[] =
     "SELECT to_json(npp_record) FROM read_parquet(?, hive_partitioning = false) npp_record";
 
@@ -63,9 +66,29 @@ struct NppParquet {
 };
 
 /* The library gets a namespace of its own, because conda-forge's needs a newer libstdc++ than the
- * one that this process has loaded. */
+ * one that this process has loaded. That namespace has its own C library, whose thread-specific
+ * keys would count from 0 again and overwrite ours; so it is left only keys that we set aside. */
+static bool open_namespace(Lmid_t *namespace) {
+    void *libc = dlmopen(LM_ID_NEWLM, LIBPTHREAD_SO, RTLD_NOW);
+    int (*create_key)(pthread_key_t *, void (*)(void *)) = NULL;
+    int (*delete_key)(pthread_key_t) = NULL;
+    if (!libc || !(*(void **)&create_key = dlsym(libc, "pthread_key_create")) ||
+        !(*(void **)&delete_key = dlsym(libc, "pthread_key_delete"))) {
+        return false;
+    }
+    pthread_key_t key = 0;
+    while (create_key(&key, NULL) == 0) {
+    }
+    for (int i = 0; i < KEYS_SET_ASIDE && pthread_key_create(&key, NULL) == 0; i++) {
+        delete_key(key);
+    }
+    return dlinfo(libc, RTLD_DI_LMID, namespace) == 0;
+}
+
 static bool load(const char *path, NppError *error) {
-    void *library = dlmopen(LM_ID_NEWLM, path, RTLD_NOW);
+    static Lmid_t namespace = LM_ID_BASE;
+    bool has_namespace = namespace != LM_ID_BASE || open_namespace(&namespace);
+    void *library = has_namespace ? dlmopen(namespace, path, RTLD_NOW) : NULL;
     bool ok = library;
 #define FIND(Returned, name, parameters)                                                           \
     ok = ok && (*(void **)&duckdb.name = dlsym(library, "duckdb_" #name));
@@ -91,9 +114,14 @@ static bool fail(NppError *error, const char *message) {
 }
 
 static bool start(NppParquet *parquet, const char *pattern, NppError *error) {
-    if (duckdb.open(NULL, &parquet->database) ||
-        duckdb.connect(parquet->database, &parquet->connection) ||
-        duckdb.query(parquet->connection, SETTINGS, NULL)) {
+    /* It starts no thread, downloads nothing and writes nothing. */
+    void *config = NULL;
+    bool failed = duckdb.create_config(&config) || duckdb.set_config(config, "threads", "1") ||
+                  duckdb.set_config(config, "autoinstall_known_extensions", "false") ||
+                  duckdb.set_config(config, "temp_directory", "") ||
+                  duckdb.open_ext(NULL, &parquet->database, config, NULL);
+    duckdb.destroy_config(&config);
+    if (failed || duckdb.connect(parquet->database, &parquet->connection)) {
         return fail(error, NULL);
     } else if (duckdb.prepare(parquet->connection, QUERY, &parquet->statement) ||
                duckdb.bind_varchar(parquet->statement, 1, pattern)) {

@@ -226,7 +226,8 @@ function Dataset:filter(keeps)
     local row = self.store:row(index)
     return records.at(row.place, keeps, row, index) and index or nil
   end)
-  return errors.check(#kept > 0 and kept, "data:filter: no row is left of " .. self.name)
+  errors.check(#kept > 0, "data:filter: no row is left of " .. self.name)
+  return kept
 end
 
 ---@param a any

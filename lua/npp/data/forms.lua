@@ -204,11 +204,12 @@ forms.ALPACA = {
       errors.raise "an Alpaca row has one turn; turn one with a 'history' into 'messages' with map"
     end
     local input, system = text_of(record, "input"), text_of(record, "system")
-    input = input:find "%S" and "\n\n### Input:\n" .. input
+    input = input:find "%S" and "\n\n### Input:\n" .. input or ""
     local prompt = ("%s\n\n### Instruction:\n"):format(
-      system:find "%S" and system or (input and ALPACA.with_input or ALPACA.plain) .. ALPACA.request
+      system:find "%S" and system
+        or (input ~= "" and ALPACA.with_input or ALPACA.plain) .. ALPACA.request
     )
-    prompt = prompt .. text_of(record, "instruction") .. (input or "") .. "\n\n### Response:\n"
+    prompt = prompt .. text_of(record, "instruction") .. input .. "\n\n### Response:\n"
     return encode_pair(prompt, text_of(record, "output"), settings)
   end,
 }

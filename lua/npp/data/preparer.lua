@@ -135,12 +135,14 @@ end
 function Preparer:form_of(record, place, written)
   local form, first = find_form(self.forms, record, written), self.first
   if form == TOKENS then
-    return form
+    return TOKENS
   elseif
     not first or first.form ~= form and first.place:match "^.*, line" ~= place:match "^.*, line"
   then
-    form = form or #self.forms == 1 and self.forms[1] or fail_without_form(record)
-    first = { form = form, place = place }
+    if not form and #self.forms > 1 then
+      fail_without_form(record)
+    end
+    first = { form = form or self.forms[1], place = place }
     self.first = first
   end
   for _, name in ipairs(first.form.needs) do
@@ -151,7 +153,7 @@ function Preparer:form_of(record, place, written)
       errors.raise(text, name, problem, columns.list(record), hint)
     end
   end
-  if form ~= first.form then
+  if form and form ~= first.form then
     local text = "this row has %s, but %s was read by its %s; name the columns with an option"
     errors.raise(text, quoted(form.needs), first.place, quoted(first.form.needs))
   end

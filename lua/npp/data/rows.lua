@@ -140,11 +140,14 @@ end
 ---@return string? digits
 local function read_mask(row, name, label)
   local mask, digits = per_token(row, name, label), {}
-  for i = 1, mask and #mask or 0 do
+  if not mask then
+    return nil
+  end
+  for i = 1, #mask do
     digits[i] = MASK_DIGITS[mask[i]]
       or errors.raise("%s: item %d of '%s' is %s, not 0 or 1", label, i, name, errors.show(mask[i]))
   end
-  return mask and table.concat(digits)
+  return table.concat(digits)
 end
 
 ---@param positions any[]

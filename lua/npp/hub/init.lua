@@ -320,9 +320,9 @@ function Repository:fetch_listing()
   end
   local nameless <close> = errors.check(io.tmpfile())
   local partial = "/proc/self/fd/" .. core.file_descriptor(nameless)
-  response.problem = self.client:download(url, partial)
-  if response.problem then
-    return nil, self:explain(response)
+  local problem = self.client:download(url, partial)
+  if problem then
+    return nil, ("%s: cannot download the list of files: %s"):format(self.name, problem)
   end
   local text = files.read(partial)
   local listing = json.decode(text, "the Hub's list of the files of " .. self.name)
@@ -342,11 +342,12 @@ end
 ---@return string[] filenames sorted
 ---@return table card the metadata at the top of its README
 function Repository:list()
-  local listing, problem = nil, ("'%s' is not a folder, and offline mode is on"):format(self.name)
+  local listing, problem
   if not self.settings.offline then
     listing, problem = self:fetch_listing()
   end
   if not listing then
+    problem = problem or ("'%s' is not a folder, and offline mode is on"):format(self.name)
     local path = ("%s/.listing/%s.json"):format(self.folder, self:cached_commit() or "")
     errors.check(core.file_kind(path) and self:use_cache_only "the Hub cannot be used", problem)
     if not self.settings.offline then

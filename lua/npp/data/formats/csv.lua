@@ -116,7 +116,7 @@ local function try_delimiter(sample, delimiter, settings, titles)
   }
 end
 
----@param stream npp.TextStream
+---@param stream npp.DataStream
 ---@param settings npp.ReadSettings
 ---@return npp.CsvLayout
 local function find_layout(stream, settings)
@@ -164,7 +164,7 @@ local function to_record(cells, names)
   return not is_header and setmetatable(record, columns.CELLS) or nil
 end
 
----@param stream npp.TextStream
+---@param stream npp.DataStream
 ---@param settings npp.ReadSettings
 ---@param emit npp.EmitRecord
 function csv.read(stream, settings, emit)

@@ -44,7 +44,7 @@ function formats.by_name(path)
   return BY_EXTENSION[path:lower():gsub("%.gz$", ""):match "%.(%w+)$"]
 end
 
----@param stream npp.TextStream
+---@param stream npp.DataStream
 ---@param settings npp.ReadSettings
 ---@return string
 local function detect(stream, settings)
@@ -75,7 +75,7 @@ end
 function formats.read(path, settings, emit)
   local size = select(2, core.file_kind(path)) or 0
   local is_shown = size > QUIET_BYTES and not settings.disable_tqdm
-  local bar <close> = is_shown and Progress.new("reading " .. path:match "[^/]*$", size)
+  local bar <close> = is_shown and Progress.new("reading " .. path:match "[^/]*$", size) or nil
   local stream <close> = Stream.open(path, settings.encoding, function(position)
     if bar then
       bar:update(position)

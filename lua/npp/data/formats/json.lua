@@ -6,7 +6,7 @@ local json = require "npp.json"
 
 local reader = {}
 
----@param stream npp.TextStream
+---@param stream npp.DataStream
 ---@return string? character the next that is not a space, which is not taken
 local function peek(stream)
   repeat
@@ -20,14 +20,14 @@ local function peek(stream)
   until not at and not stream:extend()
 end
 
----@param stream npp.TextStream
+---@param stream npp.DataStream
 ---@param what string
 local function fail_expecting(stream, what)
   local found = peek(stream) and errors.show(stream:peek(30):match "[^\n]*")
   stream:fail(stream.line, "expected %s, not %s", what, found or "the end of the file")
 end
 
----@param stream npp.TextStream
+---@param stream npp.DataStream
 ---@param character string
 ---@return boolean taken
 local function take(stream, character)
@@ -49,7 +49,7 @@ local function decode(text)
   return nil, value
 end
 
----@param stream npp.TextStream
+---@param stream npp.DataStream
 ---@return any
 local function take_value(stream)
   local text, after
@@ -78,7 +78,7 @@ local function take_value(stream)
   return value
 end
 
----@param stream npp.TextStream
+---@param stream npp.DataStream
 ---@param emit npp.EmitRecord
 local function read_list(stream, emit)
   if not take(stream, "[") then
@@ -95,7 +95,7 @@ local function read_list(stream, emit)
   end
 end
 
----@param stream npp.TextStream
+---@param stream npp.DataStream
 ---@param field string the key of the object at which the list of rows is
 ---@param emit npp.EmitRecord
 local function read_field(stream, field, emit)
@@ -151,7 +151,7 @@ local function read_frame(object, path, emit)
   return true
 end
 
----@param stream npp.TextStream
+---@param stream npp.DataStream
 ---@param settings npp.ReadSettings
 ---@param emit npp.EmitRecord
 function reader.read(stream, settings, emit)

@@ -3,7 +3,7 @@ local core = require "npp.core"
 local errors = require "npp.errors"
 local files = require "npp.files"
 
----@class npp.TextStream
+---@class npp.DataStream
 ---@field path string
 ---@field text string what is buffered
 ---@field at integer the first byte of it that has not been taken
@@ -17,7 +17,7 @@ Stream.__index = Stream
 ---@param path string
 ---@param encoding string?
 ---@param on_read fun(position: integer) is told how many of the file's bytes have been read
----@return npp.TextStream
+---@return npp.DataStream
 function Stream.open(path, encoding, on_read)
   local input, problem = core.open_input(path, encoding)
   errors.check(input, ("%s: %s"):format(path, problem))

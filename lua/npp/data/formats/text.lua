@@ -3,7 +3,7 @@ local Stream = require "npp.data.formats.stream"
 
 local text = {}
 
----@param stream npp.TextStream
+---@param stream npp.DataStream
 ---@param settings npp.ReadSettings
 ---@param emit npp.EmitRecord
 function text.read(stream, settings, emit)

@@ -104,7 +104,7 @@ static int write_bytes(lua_State *L) {
     luaL_argcheck(L, offset <= total, 3, "out of range");
     if (lua_isnoneornil(L, 3) ? length != total : length > total - offset) {
         return luaL_error(L, "the tensor has %I bytes, not %I", (lua_Integer)total,
-                          (lua_Integer)(offset + length));
+                          (lua_Integer)offset + (lua_Integer)length);
     }
     NppError error;
     return npp_tensor_write(tensor, offset, bytes, length, &error) ? 0 : npp_bind_raise(L, &error);

@@ -276,6 +276,7 @@ function Tokenizer:__index(key)
     return #self
   elseif key == "special_tokens_map" then
     local additional = self.settings.additional
+    ---@type table<string, string|string[]|nil>
     local map = { additional_special_tokens = additional[1] and { table.unpack(additional) } }
     for role, text in pairs(roles) do
       map[role] = text

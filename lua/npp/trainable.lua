@@ -72,7 +72,7 @@ local agreed = setmetatable({}, { __mode = "k" })
 function trainable.settle(model)
   for _, parameter in ipairs(model:parameters()) do
     if parameter.tied and not parameter:is_shared() then
-      local original, own = parameter.tied, parameter.grad ~= nil
+      local original, own = assert(parameter.tied), parameter.grad ~= nil
       local was_set = own ~= (agreed[parameter.tensor] or false)
       if was_set and own or not was_set and original.grad then
         trainable.thaw(model, original)
@@ -140,6 +140,7 @@ local function choose(parameters, selector)
     if math.type(key) ~= "integer" or type(entry) ~= "string" then
       errors.raise("%s takes a list of names, and this has %s", label, errors.show(entry))
     end
+    ---@cast entry string
     local before, parts = #chosen, {}
     for _, parameter in ipairs(parameters) do
       local name = parameter.name

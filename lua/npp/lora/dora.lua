@@ -49,7 +49,8 @@ local function compile(model, adapter, modules)
   graph:record(function()
     for _, module in ipairs(modules) do
       graph:use_device(module.unit.device)
-      local added, weight = adapter.layers[module], adapter.copies[module.weight] or module.weight
+      local added, weight =
+        adapter.layers[module], adapter.copies[module.weight] or assert(module.weight)
       local A, B = added.A.tensor, added.B.tensor
       if added.flipped then
         A, B = B:transpose(), A:transpose()

@@ -89,7 +89,8 @@ local function with_lora(module, added, weight, own)
   if not own.magnitude then
     return sum
   end
-  local gain = own.magnitude / dora.squares(module, weight, A, B, added.scale, "f32"):sqrt()
+  local squares = dora.squares(module, weight, A, B, added.scale, "f32")
+  local gain = own.magnitude / ops.apply("unary", { squares }, { fn = "sqrt" })
   return sum * (is_linear and gain:reshape { gain.shape[1], 1 } or gain)
 end
 

@@ -272,7 +272,7 @@ local function select_tokens(net, config, tokens)
         net.embedding.path,
         net.head.path
       )
-    ids[module] = check_ids(list, tokens)
+    ids[assert(module)] = check_ids(list, tokens)
   end
   local inputs = net.head.weight.tied and ids[net.embedding]
   if inputs and table.concat(ids[net.head] or inputs, " ") == table.concat(inputs, " ") then

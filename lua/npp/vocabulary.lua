@@ -46,9 +46,8 @@ end
 ---@param seed integer
 ---@return npp.Tensor rows f32 [count, width]
 local function around_mean(old, count, seed)
-  local tokens, sample =
-    old.shape[1], --[[@as integer]]
-    {}
+  local tokens = old.shape[1] --[[@as integer]]
+  local sample = {}
   local size = math.min(tokens, SAMPLE)
   for i = 1, size do
     sample[i] = (i - 1) * tokens // size
@@ -157,7 +156,7 @@ local function first_rows(model, settings)
     local deviation = tonumber(model.config.initializer_range or model.config.init_std) or 0.02
     return normal(
       old.device,
-      { count, old.shape[2] },
+      { count, parameter.shape[2] or 1 },
       seed,
       #parameter.shape == 2 and deviation or 0
     )

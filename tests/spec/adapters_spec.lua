@@ -243,6 +243,13 @@ describe("resize_token_embeddings", function()
     )
   end)
 
+  it("is asked for when a new token's id reaches a model that lacks its row", function()
+    local model <close> = fixtures.model("llama"):add_lora {}
+    refused(function()
+      fixtures.train(model, { { input_ids = { 5, 67 } } })
+    end, "67", "resize_token_embeddings")
+  end)
+
   it("is refused after an adapter has taken the old size", function()
     local model <close> = fixtures.model("llama"):add_lora { modules_to_save = { "lm_head" } }
     refuses(model, "resize_token_embeddings", 70, "resize before adding it")
@@ -400,6 +407,18 @@ describe("set_trainable", function()
       return tiny.flat(model, "grad")
     end
     expect.near(gradient { dtype = "f16" }, gradient(fixtures.merge(TWO, { dtype = "f16" })), 1e-5)
+  end)
+
+  it("resumes to the values of an unbroken run, on another map", function()
+    local function run(options, resume)
+      local model <close> = fixtures.model("llama", options):resize_token_embeddings(70)
+      model:set_trainable { "embed_tokens", "norm" }
+      local settings = { max_steps = 4, save_steps = 2, learning_rate = 0.01, resume = resume }
+      local _, folder = fixtures.train(model, ROWS, settings)
+      return logits(model), folder
+    end
+    local expected, folder = run()
+    numbers.assert_near(expected, run(TWO, folder .. "/checkpoint-2"), 1e-5, "logits")
   end)
 
   it("makes npp.train write the whole model, with its added tokens", function()

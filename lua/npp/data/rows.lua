@@ -74,6 +74,9 @@ local function check_ids(list, name, limit, label)
   local largest, i = core.survey_ids(list, limit, name == "labels")
   if not largest then
     local wanted = limit < math.maxinteger and "an id from 0 to " .. limit - 1 or "a token id"
+    if math.type(list[i]) == "integer" and list[i] >= limit then
+      wanted = wanted .. "; added tokens need model:resize_token_embeddings"
+    end
     errors.raise("%s: item %d of '%s' is %s, not %s", label, i, name, errors.show(list[i]), wanted)
   end
 end

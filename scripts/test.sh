@@ -3,6 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-scripts/packages.sh bsdutils fortunes fortunes-min lua-busted lua-socket
+scripts/packages.sh bsdutils fortunes fortunes-min lua-busted lua-socket \
+  hostname iproute2 openmpi-bin
 scripts/build.sh
 NPP_CUDA_PLUGIN='' exec build/npplua tests/run.lua --output tests/support/summary.lua "$@"

@@ -68,13 +68,22 @@ function devices.unqualified(name)
 end
 
 ---@param name string
----@param used string[]
+---@param group npp.Group
+---@return string[] names it, and its like in every other replica
+function devices.with_twins(name, group)
+  return { name, table.unpack(group.twins and group.twins[name] or {}) }
+end
+
+---@param name string
+---@param used npp.Group
 ---@return integer count of the devices that divide its cores and memory, with itself
 function devices.sharers(name, used)
   local count = 0
-  for _, other in ipairs(used) do
-    local is_beside = devices.kind(other) == "cpu" and devices.owner(other) == devices.owner(name)
-    count = count + (devices.kind(name) == "cpu" and is_beside and 1 or 0)
+  for _, first in ipairs(used) do
+    for _, other in ipairs(devices.with_twins(first, used)) do
+      local is_beside = devices.kind(other) == "cpu" and devices.owner(other) == devices.owner(name)
+      count = count + (devices.kind(name) == "cpu" and is_beside and 1 or 0)
+    end
   end
   return math.max(count, 1)
 end

@@ -1,7 +1,11 @@
 -- Raising errors that are meant for the user, and the wording that they share.
 local core = require "npp.core"
 
-local errors = {}
+local errors = {
+  ---What a warning starts with, such as "rank 2: ". While it is false, another rank gives them.
+  ---@type string|false
+  speaker = "",
+}
 
 ---Raises a formatted message. It has no position: the launcher adds the script's own line.
 ---@param format string
@@ -92,7 +96,9 @@ end
 ---@param format string
 ---@param ... any
 function errors.warn(format, ...)
-  io.stderr:write("npplua: warning: ", format:format(...), "\n")
+  if errors.speaker then
+    io.stderr:write(("npplua: %swarning: %s\n"):format(errors.speaker, format:format(...)))
+  end
 end
 
 return errors

@@ -33,6 +33,7 @@ local OPTIONS = options.join(evaluation.METRICS, {
   data = { "table", required = true },
   batch_size = { "integer", default = 64, min = 1 },
   micro_batch_size = Pipeline.OPTIONS.micro_batch_size,
+  data_parallel = Pipeline.OPTIONS.data_parallel,
   loss = { "function" },
   disable_tqdm = FLAG,
 })
@@ -110,11 +111,12 @@ end
 
 ---@param settings table
 ---@param label string
+---@param size integer
 ---@param visit fun(batch: npp.Row[], is_last: boolean)
-local function each_batch(settings, label, visit)
+local function each_batch(settings, label, size, visit)
   local progress <close> = Progress.new(label, #settings.data)
   local rows = 0
-  for batch in settings.data:batches(settings.batch_size) do
+  for batch in settings.data:batches(size) do
     rows = rows + #batch
     visit(batch, rows == #settings.data)
     if not settings.disable_tqdm then
@@ -127,24 +129,28 @@ end
 ---@param settings table
 ---@param results table
 local function measure(settings, results)
-  local pipeline <close> =
-    Pipeline.new(settings.model, { micro_batch_size = settings.micro_batch_size })
+  local pipeline <close> = Pipeline.new(settings.model, options.select(settings, Pipeline.OPTIONS))
   settings.model:load_weights()
   local run = settings.predicts and pipeline.predict or pipeline.measure
   local sums, counts, targets, hits, score = {}, {}, 0, 0, scorer(settings, results)
-  each_batch(settings, "evaluating", function(batch, is_last)
-    local batch_sums, batch_counts, predictions, labels = run(pipeline, batch, settings.loss)
-    for i, count in ipairs(batch_counts) do
-      sums[i], counts[i] = (sums[i] or 0) + batch_sums[i], (counts[i] or 0) + count
+  each_batch(
+    settings,
+    "evaluating",
+    settings.batch_size * pipeline.replicas.count,
+    function(batch, is_last)
+      local batch_sums, batch_counts, predictions, labels = run(pipeline, batch, settings.loss)
+      for i, count in ipairs(batch_counts) do
+        sums[i], counts[i] = (sums[i] or 0) + batch_sums[i], (counts[i] or 0) + count
+      end
+      targets = targets + pipeline.last.targets
+      if settings.metrics.accuracy and pipeline.last.targets > 0 then
+        hits = hits + select(2, metrics.accuracy(predictions, labels))
+      end
+      if settings.scores_ids then
+        score({ predictions = predictions, label_ids = labels }, is_last)
+      end
     end
-    targets = targets + pipeline.last.targets
-    if settings.metrics.accuracy and pipeline.last.targets > 0 then
-      hits = hits + select(2, metrics.accuracy(predictions, labels))
-    end
-    if settings.scores_ids then
-      score({ predictions = predictions, label_ids = labels }, is_last)
-    end
-  end)
+  )
   losses.check_counts(counts, settings.data.name)
   results.loss, results.targets = losses.value(sums, counts), targets
   results.perplexity = not settings.loss and math.exp(results.loss) or results.perplexity
@@ -160,7 +166,7 @@ end
 ---@param results table
 local function generate(settings, results)
   local sums, count, score = {}, 0, scorer(settings, results)
-  each_batch(settings, "generating", function(batch, is_last)
+  each_batch(settings, "generating", settings.batch_size, function(batch, is_last)
     local texts = answers.generate(settings.model, batch, settings.generation)
     for i, prediction in ipairs(settings.metrics.rouge and texts.predictions or {}) do
       local scores = rouge.scores(prediction, texts.references[i], settings.use_stemmer)

@@ -34,9 +34,25 @@ function files.without_mark(text)
   return text:sub(1, 3) == "\239\187\191" and text:sub(4) or text
 end
 
+---While it is set, the functions below change nothing on the disk: another rank is doing that.
+files.muted = false
+
+---@param muted boolean
+---@return table guard for a `<close>` variable
+function files.mute(muted)
+  local before = files.muted
+  files.muted = muted
+  return scope.on_exit(function()
+    files.muted = before
+  end)
+end
+
 ---Makes a folder and the folders above it.
 ---@param path string
 function files.make_directories(path)
+  if files.muted then
+    return
+  end
   for stop in (path .. "/"):gmatch "[^/]()/" do
     errors.check(core.make_directory(path:sub(1, stop - 1)))
   end
@@ -49,6 +65,9 @@ end
 ---@param path string
 ---@param content string|fun(write: fun(text: string, offset?: integer)) the text, or what writes it
 function files.write(path, content)
+  if files.muted then
+    return type(content) == "function" and content(function() end) or nil
+  end
   local partial = ("%s.%d.partial"):format(path, core.process_id())
   local function check(ok, problem)
     return errors.check(ok, ("cannot write %s: %s"):format(path, problem))
@@ -83,6 +102,9 @@ end
 ---@param from string
 ---@param to string
 function files.rename(from, to)
+  if files.muted then
+    return
+  end
   local ok, problem = os.rename(from, to)
   errors.check(ok, ("cannot rename %s to %s: %s"):format(from, to, problem))
 end
@@ -90,6 +112,9 @@ end
 ---Removes a file, or a folder with all that it holds. Links are not followed.
 ---@param path string
 function files.remove(path)
+  if files.muted then
+    return
+  end
   local removed, problem, code = os.remove(path)
   if not removed and core.file_kind(path) == "directory" then
     for _, name in ipairs(files.list(path)) do
@@ -105,7 +130,9 @@ end
 ---@param from string
 ---@param to string
 function files.copy(from, to)
-  if core.file_kind(from) == "directory" then
+  if files.muted then
+    return
+  elseif core.file_kind(from) == "directory" then
     files.make_directories(to)
     for _, name in ipairs(files.list(from)) do
       files.copy(from .. "/" .. name, to .. "/" .. name)

@@ -48,6 +48,9 @@ end
 ---@param feed? table for the feeders of its inputs
 ---@return number[] results of each device
 function Gradients:run(name, record, feed)
+  if #self.tensors == 0 then
+    return {}
+  end
   for _, tensor in ipairs(self.tensors) do
     errors.check(tensor:storage() and tensor.grad, "a tensor was frozen; make a new optimizer")
     tensor:allocate_gradient()

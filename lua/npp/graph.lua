@@ -17,6 +17,9 @@ local scope = require "npp.scope"
 ---@field training? boolean
 ---@field private sketch? string the one device of a graph that is recorded only for its costs. Each
 ---  `use_device` starts a stage there, and tensors are stood in for, wherever they are.
+---@field tensors npp.Tensor[] all that it reads from outside the step, in the order of first use
+---@field written table<npp.Tensor, true> those that its ops write into
+---@field private places table<string, string> in a replica's step, the twin of each device
 ---@field observer? npp.Additivity is told each op
 ---@field private handle npp.core.Graph
 ---@field private leaves table<npp.Tensor, integer>
@@ -30,11 +33,13 @@ end
 
 ---Hold it in a `<close>` variable: programs compiled from it stay usable.
 ---@param device string where the first stage runs
----@param settings? { training?: boolean, extents?: table<string, integer>, sketch?: string }
+---@param settings? { training?: boolean, extents?: table<string, integer>, sketch?: string,
+---  places?: table<string, string> }
 ---@return npp.Graph
 function Graph.new(device, settings)
   settings = settings or {}
-  device = settings.sketch or device
+  local places = settings.places or {}
+  device = settings.sketch or places[device] or device
   local self = setmetatable({
     handle = core.graph(device, settings.training),
     devices = { device },
@@ -44,6 +49,9 @@ function Graph.new(device, settings)
     differentiated = false,
     inputs = {},
     leaves = {},
+    tensors = {},
+    written = {},
+    places = places,
     trainable = {},
   }, Graph)
   for name, capacity in pairs(self.extents) do
@@ -71,6 +79,7 @@ end
 ---What follows runs on this device. A change of device starts a stage.
 ---@param device string
 function Graph:use_device(device)
+  device = self.places[device] or device
   if self.sketch or device ~= self.devices[#self.devices] then
     device = self.sketch or device
     self.handle:stage(device)
@@ -124,7 +133,9 @@ function Graph:id_of(tensor)
   elseif self.training and tensor.origin then
     errors.raise "no gradient passes through a tensor computed outside the step; compute it inside"
   elseif not self.leaves[tensor] then
-    local handle = tensor:storage()
+    local twin = tensor.twins and tensor.twins[self.places[tensor.device]]
+    local handle = (twin or tensor):storage()
+    table.insert(self.tensors, tensor)
     self.leaves[tensor] =
       self.handle:tensor(self.sketch and stand_in(tensor, self.sketch) or handle)
     self.trainable[#self.trainable + 1] = tensor.grad and tensor or nil
@@ -170,7 +181,7 @@ function Graph:apply(name, inputs, attrs)
     ids[i] = input and self:id_of(input)
   end
   for i, tensor in ipairs(attrs.into or {}) do
-    into[i] = tensor:storage()
+    into[i], self.written[tensor] = tensor:storage(), true
   end
   local number = errors.check(OP_NUMBERS[name], "there is no op " .. name)
   local results = { self.handle:op(number, ids, attrs, into, where()) }

@@ -13,6 +13,7 @@ local lora_files = require "npp.lora.files"
 local methods = require "npp.methods"
 local options = require "npp.options"
 local placed = require "npp.placement.model"
+local saving = require "npp.ranks.saving"
 local trainable = require "npp.trainable"
 local vocabulary = require "npp.vocabulary"
 
@@ -34,6 +35,7 @@ local vocabulary = require "npp.vocabulary"
 ---@field adapters_disabled boolean
 ---@field adapter? npp.Adapter the active one, unless adapters are disabled
 ---@field version integer grows with every change that makes a recorded step stale
+---@field works_alone? boolean whether it last trained with no other rank; see ranks/saving.lua
 ---@field private closed? boolean
 local Model = {
   __name = "model",
@@ -45,8 +47,8 @@ local Model = {
   disable_adapters = lora.disable,
   enable_adapters = lora.enable,
   load_adapter = lora_files.load,
-  save_adapter = lora_files.save,
-  save_merged = export.save_merged,
+  save_adapter = saving.method("model:save_adapter", lora_files.save),
+  save_merged = saving.method("model:save_merged", export.save_merged),
   resize_token_embeddings = vocabulary.resize,
   trainable = trainable.list,
   set_trainable = trainable.set,

@@ -63,9 +63,6 @@ function ops.run_now(name, inputs, attrs)
   for _, tensor in ipairs(made) do
     tensor:allocate()
   end
-  for _, tensor in ipairs(attrs.into or {}) do
-    tensor.edits = (tensor.edits or 0) + 1
-  end
   local program <close> = graph:compile()
   program:run(nil, { atomic = true })
   return results

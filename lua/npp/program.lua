@@ -8,6 +8,8 @@ local schedules = require "npp.schedules"
 ---@class npp.Program
 ---@field devices string[] of each stage
 ---@field trainable npp.Tensor[]
+---@field tensors npp.Tensor[] all that it reads from outside the step
+---@field package written table<npp.Tensor, true>
 ---@field handle npp.core.Program
 ---@field private differentiated boolean
 ---@field package extents table<string, integer>
@@ -27,6 +29,8 @@ function Program.new(handle, graph)
     handle = handle,
     devices = graph.devices,
     trainable = graph.trainable,
+    tensors = graph.tensors,
+    written = graph.written,
     differentiated = graph.differentiated,
     extents = graph.extents,
     inputs = inputs,
@@ -94,6 +98,9 @@ local function for_engine(job)
     for name, input in pairs(program.inputs) do
       feeds[m][name] = core.pack(input.value.dtype, input.feeder(micro_batch))
     end
+  end
+  for tensor in pairs(program.written) do
+    tensor.edits = (tensor.edits or 0) + 1
   end
   return { program.handle, program:actions(job.schedule, #feeds), feeds }
 end

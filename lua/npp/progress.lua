@@ -1,6 +1,7 @@
 -- A progress bar on stderr. In a pipe or a log it is a plain line now and then.
 local core = require "npp.core"
 local format = require "npp.format"
+local ranks = require "npp.ranks"
 
 local BAR_WIDTH = 20
 local TERMINAL_PERIOD, LOG_PERIOD = 0.1, 10 -- seconds between drawings
@@ -52,7 +53,8 @@ function Progress:update(done, detail)
     local left = (now - self.started) * (self.total - done) / (done - self.first)
     self.line = self.line .. ", " .. format.duration(left) .. " left"
   end
-  if now - self.drawn_at >= (core.terminal_width(2) and TERMINAL_PERIOD or LOG_PERIOD) then
+  local period = core.terminal_width(2) and TERMINAL_PERIOD or LOG_PERIOD
+  if ranks.rank == 0 and now - self.drawn_at >= period then
     self:draw()
   end
 end

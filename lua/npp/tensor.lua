@@ -29,6 +29,9 @@ local runs = require "npp.ranks.runs"
 ---@field origin? npp.Origin how it was computed outside a step, kept for `backward`
 ---@field edits? integer grows when its values are overwritten outside a step
 ---@field stands_in? boolean for one that another rank keeps to itself: only copies can reach it
+---@field twins? table<string, npp.Tensor> its copies in other replicas, by device
+---@field twin_users? integer pipelines that need those
+---@field copied? integer of a twin: its original's `edits` when it was last copied
 ---@field followers? table<npp.Tensor, true> optimizer state, which moves with it
 ---@operator add(npp.Tensor|number): npp.Tensor
 ---@operator sub(npp.Tensor|number): npp.Tensor
@@ -93,6 +96,17 @@ function Tensor.declare(device, dtype, shape, offload)
   local handle = core.tensor(device, dtype, shape, offload ~= nil, offload and offload.folder)
   local tensor = Tensor.wrap(handle, device, dtype, { table.unpack(shape) })
   tensor.offload = offload
+  return tensor
+end
+
+---A tensor that another rank keeps on a device of its own, for copies to and from it.
+---@param device string as this rank names it
+---@param like npp.Tensor
+---@return npp.Tensor
+function Tensor.stand_in(device, like)
+  local tensor = Tensor.declare(device, like.dtype, like.shape)
+  tensor:storage():allocate()
+  tensor.stands_in, tensor.grad = true, like.grad and Tensor.stand_in(device, like.grad)
   return tensor
 end
 
@@ -284,12 +298,20 @@ function Tensor:to(device)
   return copy
 end
 
+function Tensor:drop_twins()
+  for _, twin in pairs(self.twins or {}) do
+    twin:close()
+  end
+  self.twins = nil
+end
+
 ---Moves it in place, with its gradient and its optimizer state.
 ---@param device string|integer
 ---@param offload? npp.Offload for a frozen tensor
 function Tensor:move(device, offload)
   device = devices.name(device)
   local handle, old = self:storage(), self.offload or {}
+  self:drop_twins()
   local is_kept = old.on == (offload or {}).on and old.folder == (offload or {}).folder
   if is_kept and devices.owner(device) == devices.owner(self.device) then
     handle:move(device)
@@ -315,6 +337,7 @@ end
 
 ---Frees its memory now, and its gradient's. Closing twice is harmless.
 function Tensor:close()
+  self:drop_twins()
   if self.grad then
     self.grad:close()
   end

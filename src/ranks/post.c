@@ -10,6 +10,7 @@
 #include <math.h>
 #include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <string.h>
 #include <unistd.h>
@@ -294,6 +295,17 @@ static bool trade_host_names(NppError *error) {
     return ok;
 }
 
+/* MPI's threads inherit the mask: Ctrl-C must reach the thread that runs Lua. */
+static bool start_mpi(const NppMpi *mpi, int *rank, int *count, NppError *error) {
+    sigset_t interrupt, before;
+    sigemptyset(&interrupt);
+    sigaddset(&interrupt, SIGINT);
+    pthread_sigmask(SIG_BLOCK, &interrupt, &before);
+    bool ok = mpi->start(rank, count, error);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return ok;
+}
+
 bool npp_post_open(NppError *error) {
     long expected = launched();
     if (expected <= 1 || post.mpi) {
@@ -301,7 +313,7 @@ bool npp_post_open(NppError *error) {
     }
     const NppMpi *mpi = read_timeout(error) ? load_mpi(error) : NULL;
     int rank = 0, count = 0;
-    if (!mpi || !mpi->start(&rank, &count, error)) {
+    if (!mpi || !start_mpi(mpi, &rank, &count, error)) {
         return npp_fail(error, "cannot run as one of %ld ranks: %s", expected, error->message);
     }
     if (count != expected) {

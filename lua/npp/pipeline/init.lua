@@ -4,6 +4,7 @@ local LossScale = require "npp.pipeline.loss_scale"
 local Model = require "npp.model"
 local Planner = require "npp.pipeline.planner"
 local Program = require "npp.program"
+local Replicas = require "npp.pipeline.replicas"
 local core = require "npp.core"
 local errors = require "npp.errors"
 local format = require "npp.format"
@@ -28,6 +29,8 @@ local scope = require "npp.scope"
 ---@field steps integer training steps so far; with the seed, it decides the dropout masks
 ---@field last? npp.StepReport of the latest batch
 ---@field loss_scale npp.LossScale used in f16
+---@field data_parallel integer how many replicas share each batch
+---@field replicas npp.Replicas
 ---@field settings table
 ---@field trainer npp.Planner
 ---@field private evaluator npp.Planner
@@ -49,6 +52,7 @@ Pipeline.OPTIONS = {
   chunks = { "integer", min = 1, max = 16 },
   micro_batch_size = { "integer", min = 1 },
   gradient_checkpointing = { "boolean" },
+  data_parallel = { "integer", min = 1, max = 256 },
   seed = { "integer", default = 42 },
   dropout = { "boolean", default = true },
 }
@@ -64,13 +68,17 @@ function Pipeline.new(model, settings)
     errors.raise "npp.pipeline: option 'chunks' needs schedule = \"interleaved\""
   end
   local whole_batch = settings.schedule == "naive" and math.maxinteger or nil
+  local replicas = Replicas.new(model, settings.data_parallel)
   return setmetatable({
     model = model,
+    replicas = replicas,
+    data_parallel = replicas.count,
     settings = settings,
     steps = 0,
     loss_scale = LossScale.new(),
     trainer = Planner.new(model, {
       training = true,
+      replicas = replicas,
       dropout = settings.dropout,
       schedule = schedules[settings.schedule] or settings.schedule,
       chunks = settings.chunks or is_interleaved and 2 or 1,
@@ -79,7 +87,7 @@ function Pipeline.new(model, settings)
     }),
     evaluator = Planner.new(
       model,
-      { training = false, micro_batch_size = settings.micro_batch_size }
+      { training = false, replicas = replicas, micro_batch_size = settings.micro_batch_size }
     ),
   }, Pipeline)
 end
@@ -89,7 +97,7 @@ end
 ---@param batch npp.Row[]
 ---@param loss npp.Loss?
 ---@return npp.Plan
----@return npp.MicroBatch[]
+---@return npp.MicroBatch[][] splits of each replica
 ---@return npp.Step
 function Pipeline:prepare(planner, batch, loss)
   self.model:check_open()
@@ -99,6 +107,7 @@ function Pipeline:prepare(planner, batch, loss)
   for index, part in ipairs(parts) do
     part.index = index
   end
+  self.replicas:agree(planner == self.trainer and "a step" or "an evaluation", parts)
   return planner:plan(parts, loss)
 end
 
@@ -107,17 +116,16 @@ end
 ---@param loss? npp.Loss
 ---@return npp.Plan
 function Pipeline:plan(batch, loss)
-  return (self:prepare(self.trainer, batch, loss))
+  return (self.replicas:call("pipeline:plan", self.prepare, self, self.trainer, batch, loss))
 end
 
----@param split npp.MicroBatch[]
+---@param round npp.Round
+---@param outputs string[][]
 ---@param timeline npp.TimedAction[]
 ---@return npp.StepReport
-local function report(split, timeline)
-  local last = { tokens = 0, targets = 0, micro_batches = #split, busy = {}, timeline = timeline }
-  for _, micro_batch in ipairs(split) do
-    last.tokens, last.targets = last.tokens + micro_batch.tokens, last.targets + micro_batch.targets
-  end
+local function report(round, outputs, timeline)
+  local last = { micro_batches = #outputs, busy = {}, timeline = timeline }
+  last.tokens, last.targets = round:total "tokens", round:total "targets"
   local start, stop = math.huge, 0
   for _, action in ipairs(timeline) do
     start, stop = math.min(start, action.start), math.max(stop, action.stop)
@@ -135,27 +143,26 @@ end
 ---@param planner npp.Planner
 ---@param batch npp.Row[]
 ---@param loss npp.Loss?
----@return npp.MicroBatch[]
----@return npp.Program
+---@return npp.Round
 ---@return number[] counts of the loss's terms
----@return npp.Schedule
 function Pipeline:ready(planner, batch, loss)
-  local plan, split, step = self:prepare(planner, batch, loss)
+  local plan, splits, step = self:prepare(planner, batch, loss)
   plan:check()
   self.model:load_weights()
-  return split, step.program, step:count(split), plan.schedule
+  local round = self.replicas:prepare(step, splits, plan.schedule)
+  return round, step:count(round)
 end
 
----Forward and backward. The gradients are added to those that the parameters have; if the run
----fails or is interrupted, they are all cleared, and the weights are as they were.
+---@private
 ---@param batch npp.Row[]
----@param loss? npp.Loss default: the mean cross-entropy of the targets
+---@param loss? npp.Loss
 ---@return number loss
-function Pipeline:step(batch, loss)
-  local split, program, counts, schedule = self:ready(self.trainer, batch, loss)
+function Pipeline:find_gradients(batch, loss)
+  local round, counts = self:ready(self.trainer, batch, loss)
   losses.check_counts(counts, "the batch")
-  local gradients <close> = Gradients.new(program.trainable)
+  local gradients <close> = Gradients.new(round.step.program.trainable)
   local _ <close> = scope.on_exit(function(problem)
+    round:close(problem)
     if problem then
       pcall(gradients.clear, gradients) -- a device that has failed may fail again
     end
@@ -166,10 +173,7 @@ function Pipeline:step(batch, loss)
     for i, count in ipairs(counts) do
       weights[i] = count ~= 0 and scale / count or 0
     end
-    for _, micro_batch in ipairs(split) do
-      micro_batch.weights = weights
-    end
-    outputs, timeline = program:run(split, { schedule = schedule })
+    outputs, timeline = round:train(weights, gradients)
     self.model:sum_tied_gradients()
   end
   if self.model.dtype == "f16" then
@@ -177,12 +181,41 @@ function Pipeline:step(batch, loss)
   else
     run(1)
   end
-  self.steps, self.last = self.steps + 1, report(split, timeline)
   local value = losses.value(Program.totals(outputs), counts)
   if not losses.is_finite(value) then
     gradients:scale(0 / 0) -- they may be finite and still mean nothing: no optimizer must use them
   end
+  self.replicas:meet "the end of a step"
+  self.steps, self.last = self.steps + 1, report(round, outputs, timeline)
   return value
+end
+
+---Forward and backward. The gradients are added to those that the parameters have; if the run
+---fails or is interrupted, they are all cleared, and the weights are as they were.
+---@param batch npp.Row[] of all the replicas together
+---@param loss? npp.Loss default: the mean cross-entropy of the targets
+---@return number loss
+function Pipeline:step(batch, loss)
+  return self.replicas:call("pipeline:step", self.find_gradients, self, batch, loss)
+end
+
+---@private
+---@param batch npp.Row[]
+---@param loss? npp.Loss
+---@param predicts? boolean whether the loss gives out predictions
+---@return number[] sums
+---@return number[] counts
+---@return integer[][]? predictions
+---@return integer[][]? labels
+function Pipeline:forward(batch, loss, predicts)
+  local round, counts = self:ready(self.evaluator, batch, loss)
+  local outputs, timeline = round:run "program"
+  self.last = report(round, outputs, timeline)
+  local predictions, labels
+  if predicts then
+    predictions, labels = losses.predictions(outputs, round:micro_batches())
+  end
+  return Program.totals(outputs), counts, predictions, labels
 end
 
 ---Forward alone, without dropout.
@@ -191,10 +224,8 @@ end
 ---@return number[] sums of the loss's terms
 ---@return number[] counts
 function Pipeline:measure(batch, loss)
-  local split, program, counts = self:ready(self.evaluator, batch, loss)
-  local outputs, timeline = program:run(split)
-  self.last = report(split, timeline)
-  return Program.totals(outputs), counts
+  local sums, counts = self.replicas:call("an evaluation", self.forward, self, batch, loss)
+  return sums, counts
 end
 
 ---As `measure`, with the likeliest id for each target. The logits stay in the arena.
@@ -206,11 +237,7 @@ end
 ---@return integer[][] labels the targets themselves
 function Pipeline:predict(batch, loss)
   loss = losses.predicting(loss or losses.causal_lm)
-  local split, program, counts = self:ready(self.evaluator, batch, loss)
-  local outputs, timeline = program:run(split)
-  self.last = report(split, timeline)
-  local predictions, labels = losses.predictions(outputs, split)
-  return Program.totals(outputs), counts, predictions, labels
+  return self.replicas:call("an evaluation", self.forward, self, batch, loss, true)
 end
 
 ---@return table state what a checkpoint keeps, so that later steps are the same after it
@@ -241,10 +268,11 @@ function Pipeline:evaluate(batch, loss)
   return losses.value(sums, counts)
 end
 
----Frees its compiled steps and the devices' arenas. They come back if it is used again.
+---Frees its compiled steps, its replicas and the devices' arenas. They come back when needed.
 function Pipeline:close()
   self.trainer:close()
   self.evaluator:close()
+  self.replicas:close()
   core.release_arenas()
 end
 Pipeline.__close = Pipeline.close
@@ -254,6 +282,7 @@ function Pipeline:__tostring()
   local name = type(self.settings.schedule) == "string" and self.settings.schedule
     or "a custom schedule"
   local text = ("pipeline (%s) over %s"):format(name, table.concat(self.model:used_devices(), ", "))
+  text = self.data_parallel > 1 and ("%s, in %d replicas"):format(text, self.data_parallel) or text
   if not self.last then
     return text
   end

@@ -19,15 +19,19 @@ local job = {}
 ---@field generation? table `rows`, `prompt_length`, `max_new_tokens` and `do_sample`
 
 ---@param plan npp.Plan of training
----@param model npp.Model
+---@param pipeline npp.Pipeline
 ---@param whole npp.WholeJob
-local function add_phases(plan, model, whole)
+local function add_phases(plan, pipeline, whole)
+  local model, replicas = pipeline.model, pipeline.replicas
   if whole.evaluation then
     local rows, loss = whole.evaluation.micro_batch_size, whole.evaluation.loss or losses.causal_lm
-    local planner <close> = Planner.new(
-      model,
-      { training = false, micro_batch_size = rows, has_optimizer = true, stays = true }
-    )
+    local planner <close> = Planner.new(model, {
+      training = false,
+      replicas = replicas,
+      micro_batch_size = rows,
+      has_optimizer = true,
+      stays = true,
+    })
     local arenas = {}
     for _, entry in
       ipairs(planner:plan(micro_batches.parts(whole.evaluation.batch, model, 0), loss).devices)
@@ -56,7 +60,7 @@ local function plan_whole(pipeline, whole)
   end)
   planner:close()
   function planner.extend(plan)
-    add_phases(plan, pipeline.model, whole)
+    add_phases(plan, pipeline, whole)
   end
   return pipeline:plan(whole.batch, whole.loss)
 end
@@ -185,12 +189,14 @@ function job.plan_shape(model, given)
     end
     return batch
   end
-  local rows = settings.batch_size * settings.gradient_accumulation_steps
+  local rows = settings.batch_size * settings.gradient_accumulation_steps * pipeline.data_parallel
   local plan = job.plan(pipeline, {
     batch = batch_of(rows),
     loss = settings.loss,
-    evaluation = settings.eval_batch_size
-      and { batch = batch_of(settings.eval_batch_size), loss = settings.loss },
+    evaluation = settings.eval_batch_size and {
+      batch = batch_of(settings.eval_batch_size * pipeline.data_parallel),
+      loss = settings.loss,
+    },
     generation = settings.max_new_tokens and {
       rows = settings.generation_batch_size,
       prompt_length = settings.max_length,

@@ -7,6 +7,7 @@ local core = require "npp.core"
 local errors = require "npp.errors"
 local methods = require "npp.methods"
 local ops = require "npp.ops"
+local options = require "npp.options"
 
 ---What a loss is given: the model's output for one micro-batch.
 ---@class npp.Output
@@ -135,7 +136,9 @@ end
 ---@class npp.Step
 ---@field program npp.Program its outputs are the terms' sums, and then any predictions
 ---@field private counts (string|npp.Tensor)[]
----@field private counter? npp.Program computes the counts that are tensors, in a pass of its own
+---@field private twins table<string, npp.Step> by their first devices
+---@field private compile fun(places: table<string, string>): npp.Step
+---@field counter? npp.Program computes the counts that are tensors, in a pass of its own
 local Step = {}
 Step.__index = Step
 
@@ -202,21 +205,31 @@ function loss.compile(model, loss_function, settings)
     local outputs = { table.unpack(sums) }
     outputs[#sums + 1] = output.predicted
     step.program = graph:compile(outputs)
+    step.twins = {}
+    function step.compile(places)
+      return loss.compile(model, loss_function, options.join(settings, { places = places }))
+    end
     return setmetatable(step, Step)
   end)
 end
 
----Each term's count, over all the micro-batches.
----@param micro_batches npp.MicroBatch[]
+---The same step for another replica.
+---@param places table<string, string> the twin of each of the model's devices
+---@return npp.Step
+function Step:moved(places)
+  local key = places[self.program.devices[1]]
+  self.twins[key] = self.twins[key] or self.compile(places)
+  return self.twins[key]
+end
+
+---Each term's count, over the whole batch.
+---@param round npp.Round
 ---@return number[]
-function Step:count(micro_batches)
-  local computed = self.counter and Program.totals((self.counter:run(micro_batches))) or {}
+function Step:count(round)
+  local computed = self.counter and Program.totals((round:run "counter")) or {}
   local totals = {}
   for i, count in ipairs(self.counts) do
-    totals[i] = type(count) == "string" and 0 or table.remove(computed, 1)
-    for _, micro_batch in ipairs(type(count) == "string" and micro_batches or {}) do
-      totals[i] = totals[i] + micro_batch[count]
-    end
+    totals[i] = type(count) == "string" and round:total(count) or table.remove(computed, 1)
   end
   return totals
 end
@@ -225,6 +238,9 @@ function Step:close()
   self.program:close()
   if self.counter then
     self.counter:close()
+  end
+  for _, twin in pairs(self.twins) do
+    twin:close()
   end
 end
 Step.__close = Step.close

@@ -11,6 +11,7 @@ local text = require "npp.pipeline.plan_text"
 
 ---@class npp.DevicePlan
 ---@field device string
+---@field like? string in a further replica, the first one's device of which it is a twin
 ---@field units string[]
 ---@field blocks integer how many of those are repeated layers
 ---@field weight_bytes integer frozen, and not offloaded
@@ -54,6 +55,8 @@ Plan.__index = Plan
 
 ---@class npp.PlannedJob
 ---@field split npp.MicroBatch[]
+---@field devices npp.Group the first replica's
+---@field replicas integer
 ---@field tokens integer
 ---@field schedule npp.Schedule
 ---@field choices npp.Choices
@@ -113,10 +116,38 @@ local function new_entry(model, device, used)
   return entry
 end
 
+---The other replicas' devices hold a copy of what the step reads, and have no optimizer state.
+---@param self npp.Plan
+---@param model npp.Model
+---@param program npp.Program
+---@param arenas table<string, integer> gets theirs
+local function add_twins(self, model, program, arenas)
+  local used = self.job.devices
+  for replica = 1, used.twins and #used.twins[used[1]] or 0 do
+    for i, device in ipairs(used) do
+      local first, twin = self.devices[i], new_entry(model, used.twins[device][replica], used)
+      twin.like, twin.units, twin.blocks = device, first.units, first.blocks
+      twin.workspace_bytes, twin.activation_bytes = first.workspace_bytes, first.activation_bytes
+      for _, tensor in ipairs(program.tensors) do
+        local bytes = tensor.device == device and tensor:size() or 0
+        if tensor.offload then
+          self.offload[tensor.offload.on].bytes = self.offload[tensor.offload.on].bytes + bytes
+        elseif tensor.grad then
+          twin.adapter_bytes = twin.adapter_bytes + 2 * bytes
+        else
+          twin.weight_bytes = twin.weight_bytes + bytes
+        end
+      end
+      self.devices[#self.devices + 1], arenas[twin.device] = twin, arenas[device]
+    end
+  end
+end
+
 ---@param self npp.Plan
 ---@param model npp.Model
 local function add_warnings(self, model)
-  local count, chunks = #self.devices, math.max(#self.stages // #self.devices, 1)
+  local count = #self.job.devices
+  local chunks = math.max(#self.stages // count, 1)
   local busy = self.micro_batches / (self.micro_batches + (count - 1) / chunks)
   if self.job.is_limited and self.schedule ~= schedules.naive and busy < LEAST_BUSY then
     local warning = "too few micro-batches: with %d, %d devices work about %.0f%% of the time; "
@@ -140,7 +171,7 @@ function Plan.new(model, program, job)
     offloaded = {},
     warnings = {},
     advice = {},
-    replicas = 1,
+    replicas = job.replicas,
     micro_batches = #job.split,
     tokens = job.tokens,
     recomputed = job.choices.recompute,
@@ -152,7 +183,7 @@ function Plan.new(model, program, job)
     stages = program.devices,
     job = job,
   }, Plan)
-  local used, entries = model:used_devices(), {}
+  local used, entries = job.devices, {}
   for i, device in ipairs(used) do
     self.devices[i] = new_entry(model, device, used)
     entries[device] = self.devices[i]
@@ -165,7 +196,7 @@ function Plan.new(model, program, job)
   end
   count_parameters(self, model, entries, job.has_optimizer or false)
   for name, storage in pairs(self.offload) do
-    storage.budget_bytes = memory.storage_budget(model, name)
+    storage.budget_bytes = memory.storage_budget(model, name, used[1])
   end
 
   for index, segment in ipairs(self.segments) do
@@ -179,6 +210,7 @@ function Plan.new(model, program, job)
     arenas[entry.device] = math.max(arenas[entry.device], before[entry.device] or 0)
     entry.workspace_bytes = arenas[entry.device] - entry.activation_bytes
   end
+  add_twins(self, model, program, arenas)
   self:add_phase(job.training and "training" or "evaluation", arenas)
   self:predict(model)
   if job.training then
@@ -230,7 +262,7 @@ end
 ---@param model npp.Model
 ---@param measured? table<string, npp.Rates> by device; default: the nominal ones
 function Plan:predict(model, measured)
-  local job, stages, rate, used = self.job, self.stages, {}, model:used_devices()
+  local job, stages, rate, used = self.job, self.stages, {}, self.job.devices
   for _, device in ipairs(used) do
     rate[device] = measured and measured[device] or rates.nominal(model, device, used)
   end

@@ -7,6 +7,7 @@ local Tensor = require "npp.tensor"
 local batching = require "npp.pipeline.batching"
 local errors = require "npp.errors"
 local json = require "npp.json"
+local layout = require "npp.pipeline.layout"
 local losses = require "npp.pipeline.loss"
 local map = require "npp.placement.map"
 local micro_batches = require "npp.pipeline.micro_batches"
@@ -19,6 +20,7 @@ local MOST_ATTEMPTS = 12
 
 ---@class npp.PlannerSettings
 ---@field training boolean
+---@field replicas npp.Replicas
 ---@field dropout? boolean
 ---@field schedule? npp.Schedule
 ---@field chunks? integer stages for each device that a policy is to make
@@ -43,6 +45,8 @@ local MOST_ATTEMPTS = 12
 ---@field settings npp.PlannerSettings
 ---@field extend? fun(plan: npp.Plan) adds the job's other phases to a training plan
 ---@field private model npp.Model
+---@field private shards npp.Part[][] of the batch that is being planned, for each replica
+---@field private splits npp.MicroBatch[][] those, as the latest exact plan cuts them
 ---@field private moves? integer the model's, when the choices were made
 ---@field private is_restored? boolean whether they are an earlier run's
 ---@field private version? integer of the model and the tensors, for which the fields below hold
@@ -78,16 +82,38 @@ function Planner:split(parts)
   return rows and micro_batches.by_rows(parts, rows) or batching.split(parts, self.choices)
 end
 
+---The first replica's devices.
+---@private
+---@param policy? npp.Policy with one, those that it may choose from; otherwise those in use
+---@return npp.Group
+function Planner:devices(policy)
+  return (policy and layout.first or layout.used)(self.model, self.settings.replicas.here)
+end
+
+---Cuts every replica's rows. One compiled step and one plan serve them all.
+---@private
+---@return npp.MicroBatch[] split the one with the most micro-batches
+---@return integer tokens the most in any micro-batch
+function Planner:split_all()
+  local longest, tokens = {}, 0
+  self.splits = {}
+  for i, shard in ipairs(self.shards) do
+    local split = self:split(shard)
+    self.splits[i], tokens = split, math.max(tokens, batching.of(split).tokens)
+    longest = #split > #longest and split or longest
+  end
+  return longest, tokens
+end
+
 ---The exact plan of a batch under the present choices.
 ---@private
 ---@param parts npp.Part[]
 ---@param loss npp.Loss
 ---@return npp.Plan
----@return npp.MicroBatch[]
 function Planner:exact(parts, loss)
   local model, settings, choices = self.model, self.settings, assert(self.choices)
-  local split, version = self:split(parts), model.version + Tensor.changes
-  local tokens = math.max(choices.tokens, batching.of(split).tokens)
+  local version, split, tokens = model.version + Tensor.changes, self:split_all()
+  tokens = math.max(choices.tokens, tokens)
   -- A user's loss is recorded for every step: it may read variables that have changed.
   local is_stale = version ~= self.version or loss ~= losses.causal_lm or self.loss ~= loss
   if not self.step or is_stale or tokens > self.tokens then
@@ -111,6 +137,8 @@ function Planner:exact(parts, loss)
     end
     self.plans[#split] = Plan.new(model, self.step.program, {
       split = split,
+      devices = self:devices(),
+      replicas = settings.replicas.count,
       tokens = self.tokens,
       schedule = schedule,
       choices = choices,
@@ -123,7 +151,7 @@ function Planner:exact(parts, loss)
       self.extend(self.plans[#split])
     end
   end
-  return self.plans[#split], split
+  return self.plans[#split]
 end
 
 ---What choices depend on, apart from how much memory happened to be free.
@@ -137,6 +165,7 @@ function Planner:describe_job()
     fixed_map = not model.policy and model.applied_map or nil,
     dtype = model.dtype,
     schedule = schedules.name(settings.schedule),
+    replicas = settings.replicas.count > 1 and settings.replicas.count or nil,
     chunks = settings.chunks,
     micro_batch_size = settings.micro_batch_size,
     gradient_checkpointing = settings.gradient_checkpointing,
@@ -159,7 +188,7 @@ function Planner:decide(parts, cut, recompute)
   for name, device in pairs(self.model.applied_map) do
     device_map[name] = device
   end
-  local least = batching.token_range(self.model:used_devices()).least
+  local least = batching.token_range(self:devices()).least
   self:adopt {
     job = self:describe_job(),
     device_map = device_map,
@@ -195,9 +224,10 @@ end
 
 ---@param model npp.Model
 ---@param policy npp.Policy?
+---@param among string[] what the policy chooses from
 ---@return boolean whether it is all on one device, and will stay so if the job fits
-local function is_whole(model, policy)
-  local is_settled = not policy or #model.devices == 1 and policy == placement.policies.auto
+local function is_whole(model, policy, among)
+  local is_settled = not policy or #among == 1 and policy == placement.policies.auto
   return is_settled and #model:used_devices() == 1 and not is_offloaded(model)
 end
 
@@ -240,11 +270,10 @@ end
 ---@param loss npp.Loss
 ---@param policy npp.Policy?
 ---@return npp.Plan
----@return npp.MicroBatch[]
 function Planner:search(parts, loss, policy)
   local model, tried = self.model, {}
-  local plan, split
-  local among = policy and model.devices or model:used_devices()
+  local plan
+  local among = self:devices(policy)
   local costs = self:costs(parts, loss, among, not policy and is_offloaded(model))
   for _ = 1, MOST_ATTEMPTS do
     if policy then
@@ -258,7 +287,7 @@ function Planner:search(parts, loss, policy)
       end
     end
     self:decide(parts, estimate.batching, recompute)
-    plan, split = self:exact(parts, loss)
+    plan = self:exact(parts, loss)
     local key = json.encode(self.choices)
     if plan.fits or tried[key] and estimate.excess > 0 then
       break
@@ -266,7 +295,7 @@ function Planner:search(parts, loss, policy)
     costs:learn(estimate, plan, tried[key])
     tried[key] = true
   end
-  return plan, split
+  return plan
 end
 
 ---Forward alone, the largest micro-batches that fit are the best. Their capacity depends only on
@@ -275,9 +304,8 @@ end
 ---@param parts npp.Part[]
 ---@param loss npp.Loss
 ---@return npp.Plan
----@return npp.MicroBatch[]
 function Planner:choose_forward(parts, loss)
-  local used, total, longest = self.model:used_devices(), batching.measure(parts)
+  local used, total, longest = self:devices(), batching.measure(parts)
   local range = batching.token_range(used)
   local limit = range.most
   while true do
@@ -287,9 +315,9 @@ function Planner:choose_forward(parts, loss)
     }
     self:decide(parts, self.settings.micro_batch_size and batching.of(self:split(parts)) or cut, {})
     self.choices.least_tokens = range.least
-    local plan, split = self:exact(parts, loss)
+    local plan = self:exact(parts, loss)
     if plan.fits or self.settings.micro_batch_size or cut.tokens == longest then
-      return plan, split
+      return plan
     end
     limit = cut.tokens // 2
   end
@@ -299,36 +327,35 @@ end
 ---@param parts npp.Part[]
 ---@param loss npp.Loss
 ---@return npp.Plan
----@return npp.MicroBatch[]
 function Planner:choose(parts, loss)
   local model, settings = self.model, self.settings
   local policy, is_first = not settings.stays and model.policy or nil, not self.choices
-  local plan, split
+  local plan
   if not settings.training then
-    plan, split = self:choose_forward(parts, loss)
-  elseif is_whole(model, policy) then
-    local cut = self:batchings(parts, model:used_devices(), false)[1]
+    plan = self:choose_forward(parts, loss)
+  elseif is_whole(model, policy, self:devices(policy)) then
+    local cut = self:batchings(parts, self:devices(), false)[1]
     self:decide(parts, cut, settings.gradient_checkpointing and block_names(model) or {})
-    plan, split = self:exact(parts, loss)
+    plan = self:exact(parts, loss)
     if not plan.fits and not policy then
       return self:search(parts, loss)
     end
   else -- a model that has begun to train moves only if it must
-    plan, split = self:search(parts, loss, is_first and policy or nil)
+    plan = self:search(parts, loss, is_first and policy or nil)
     policy = not is_first and policy or nil
   end
   if not plan.fits and policy then
-    plan, split = self:search(parts, loss, policy)
+    plan = self:search(parts, loss, policy)
   end
   if settings.training and plan.fits and model.policy and is_offloaded(model) then
     local kept = self.choices -- now that weights stream, larger micro-batches may pay
-    plan, split = self:search(parts, loss)
+    plan = self:search(parts, loss)
     if not plan.fits then
       self:adopt(kept --[[@as npp.Choices]])
-      plan, split = self:exact(parts, loss)
+      plan = self:exact(parts, loss)
     end
   end
-  return plan, split
+  return plan
 end
 
 ---Takes over an earlier run's choices if they were made for these devices and options, so that the
@@ -349,41 +376,46 @@ end
 ---@param parts npp.Part[]
 ---@param loss npp.Loss
 ---@return npp.Plan
----@return npp.MicroBatch[]
 function Planner:keep_split(parts, loss)
   if self.settings.gradient_checkpointing == nil then
     self:adopt(options.join(self.choices, { recompute = block_names(self.model) }))
   end
-  local plan, split = self:exact(parts, loss)
+  local plan = self:exact(parts, loss)
   if not plan.fits then
     errors.warn "the saved run's split no longer fits in memory; with another, rounding will differ"
   end
-  return plan, split
+  return plan
 end
 
 ---Reads no weights and allocates nothing on the devices.
----@param parts npp.Part[]
+---@param batch npp.Part[] of all the replicas; the one with the most tokens decides
 ---@param loss npp.Loss
 ---@return npp.Plan plan one that fits, or the nearest to it
----@return npp.MicroBatch[]
+---@return npp.MicroBatch[][] splits of each replica that has rows
 ---@return npp.Step
-function Planner:plan(parts, loss)
+function Planner:plan(batch, loss)
+  self.settings.replicas:make_room()
+  self.shards = self.settings.replicas:shard(batch)
+  local parts = self.shards[1]
+  for _, shard in ipairs(self.shards) do
+    parts = batching.measure(shard) > batching.measure(parts) and shard or parts
+  end
   local choices, total, longest = self.choices, batching.measure(parts)
-  local plan, split
+  local plan
   if choices and self.moves == self.model.moves then
     local has_no_more = total <= choices.batch_tokens and batching.rows(parts) <= choices.batch_rows
     if has_no_more and longest <= choices.tokens then
-      plan, split = self:exact(parts, loss)
+      plan = self:exact(parts, loss)
     end
   end
   if plan and not plan.fits and self.is_restored then
-    plan, split = self:keep_split(parts, loss)
+    plan = self:keep_split(parts, loss)
   end
   if not plan or not plan.fits then
-    plan, split = self:choose(parts, loss)
+    plan = self:choose(parts, loss)
     self.moves = plan.fits and self.moves or nil -- the next batch starts afresh
   end
-  return plan, split, assert(self.step)
+  return plan, self.splits, assert(self.step)
 end
 
 return Planner

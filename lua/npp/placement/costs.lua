@@ -138,7 +138,10 @@ end
 function Costs:summary(device)
   local function find(summary, key)
     if key == "budget" then
-      local budget = memory.budget(self.model, device, self.among)
+      local budget = math.maxinteger
+      for _, name in ipairs(devices.with_twins(device, self.among)) do
+        budget = math.min(budget, memory.budget(self.model, name, self.among))
+      end
       summary.budget = math.floor(budget * (self.job.share or 1))
     elseif key == "speed" then
       summary.speed = 1 / self:rates(device).products
@@ -368,7 +371,8 @@ function Costs:map(estimate)
       local unit, storage = self.units[i], nearest_storage(stage.device)
       if i >= stage.first and i <= stage.last then
         if storage == "cpu" then
-          host = (host or memory.storage_budget(self.model, "cpu")) - unit.offloadable_bytes
+          host = (host or memory.storage_budget(self.model, "cpu", self.among[1]))
+            - unit.offloadable_bytes
           storage = host >= 0 and "cpu" or "disk"
         end
         map[unit.name] = stage.device .. "+" .. storage

@@ -1,9 +1,11 @@
 -- Chooses the device of each unit: by a policy, which is a function, or from a table or a file.
 local Costs = require "npp.placement.costs"
+local devices = require "npp.devices"
 local errors = require "npp.errors"
 local format = require "npp.format"
 local losses = require "npp.pipeline.loss"
 local map = require "npp.placement.map"
+local ranks = require "npp.ranks"
 local schedules = require "npp.schedules"
 local trainable = require "npp.trainable"
 
@@ -89,18 +91,38 @@ local function first_map(model, name, among)
   return chosen
 end
 
+---Under a launcher, { [""] = npp.rank } is this rank's first device, whatever its number is there.
+---@param given table
+---@param among string[]
+---@return table? map nil unless it names just one device, by its number
+local function for_own_rank(given, among)
+  local number, own = given[""], {}
+  if ranks.count == 1 or not math.type(number) then
+    return nil
+  end
+  local home = devices.owner(among[1]) and devices.default()[1] or among[1]
+  for key, value in pairs(given) do
+    if value ~= number and value ~= "cpu" and value ~= "disk" then
+      return nil
+    end
+    own[key] = value == number and home or value
+  end
+  return own
+end
+
 ---The map for a model whose job is not known yet.
 ---@param model npp.Model
 ---@param how string|table|npp.Policy
+---@param among? string[] what a policy chooses from; default: all the model's devices
 ---@return npp.DeviceMap
-function placement.choose(model, how)
-  local among = model.devices
+function placement.choose(model, how, among)
+  among = among or model.devices
   if type(how) == "function" then
     return placement.follow(model, how, first_costs(model, among, 1))
   elseif placement.policies[how] then
     return first_map(model, how --[[@as string]], among)
   elseif type(how) == "table" then
-    return map.resolve(how, model.net, among)
+    return map.resolve(for_own_rank(how, among) or how, model.net, among)
   elseif how:find "%.json$" then
     return map.read(how, model.net, among)
   elseif not (how:find "^cpu" or how:find "^cuda" or how:find "^%d" or how == "disk") then

@@ -1,6 +1,7 @@
 -- What memory a model may use, and what its parameters take of it.
 local core = require "npp.core"
 local devices = require "npp.devices"
+local ranks = require "npp.ranks"
 
 local memory = {}
 
@@ -29,7 +30,8 @@ local function foreign_bytes(model, device)
   local is_host = devices.kind(device) == "cpu"
   local bytes = is_host and core.offloaded_bytes(false) - model:resident_bytes "cpu" or 0
   for _, other in ipairs(core.open_devices()) do
-    if other.bytes > 0 and (other.device == device or is_host and other.kind == "cpu") then
+    local is_same = devices.shared(other.device) == devices.shared(device)
+    if other.bytes > 0 and (is_same or is_host and other.kind == "cpu") then
       bytes = bytes
         + math.max(other.bytes - other.arena_bytes - model:resident_bytes(other.device), 0)
     end
@@ -52,6 +54,25 @@ local function room_on(model, device)
   return room
 end
 
+---As `room_on`, for a device of any rank: they all plan with what its owner finds. Each reports on
+---all of its own, so it does not matter in which order the ranks ask.
+---@param model npp.Model
+---@param device string
+---@return integer
+local function agreed_room(model, device)
+  local owner = devices.owner(device)
+  if not owner then
+    return room_on(model, device)
+  end
+  local own = { cpu = room_on(model, "cpu:0") }
+  for _, name in ipairs(devices.default()) do
+    own[devices.shared(name)] = devices.kind(name) == "cuda" and room_on(model, name) or nil
+  end
+  core.device(device) -- which refuses one that is absent
+  local rooms = ranks.meet("planning a model's memory", own)[owner + 1]
+  return rooms[device] or rooms.cpu
+end
+
 ---Bytes that a model may use on a device: its limit, if it has one, and what is free.
 ---@param model npp.Model
 ---@param device string
@@ -60,15 +81,14 @@ end
 function memory.budget(model, device, sharing)
   local size = devices.traits(model.devices, device).memory
   local room = size and size - memory.reserve(model, device)
-    or room_on(model, device) // devices.sharers(device, sharing)
+    or agreed_room(model, device) // devices.sharers(device, sharing)
   return math.max(math.min(room, model.max_memory[device] or room), 0)
 end
 
----Bytes of weights that may be offloaded. Of a described machine, only `max_memory` is known.
 ---@param model npp.Model
 ---@param storage "cpu"|"disk"
 ---@return integer
-function memory.storage_budget(model, storage)
+local function storage_room(model, storage)
   local limit = model.max_memory[storage] or math.maxinteger
   if devices.traits(model.devices, model.devices[1]).memory then
     return limit
@@ -81,6 +101,24 @@ function memory.storage_budget(model, storage)
   end
   local free = core.free_bytes(folder ~= "" and folder or model.offload_folder:match "^/" or ".")
   return math.min(limit, free + model:resident_bytes "disk")
+end
+
+---Bytes of weights that may be offloaded. Of a described machine, only `max_memory` is known. Ranks
+---take the least that any has, as all the offloaded layers may be one rank's.
+---@param model npp.Model
+---@param storage "cpu"|"disk"
+---@param device string one that it computes on
+---@return integer
+function memory.storage_budget(model, storage, device)
+  if not devices.owner(device) then
+    return storage_room(model, storage)
+  end
+  local own = { cpu = storage_room(model, "cpu"), disk = storage_room(model, "disk") }
+  local least = own[storage]
+  for _, room in ipairs(ranks.meet("planning offload", own)) do
+    least = math.min(least, room[storage])
+  end
+  return least
 end
 
 ---@param parameter npp.Parameter

@@ -30,6 +30,17 @@ function Placed.used_devices(self)
   return used
 end
 
+---@param place string
+---@param tensor npp.Tensor
+---@return integer
+local function bytes_in(place, tensor)
+  local kept = tensor.offload and not devices.is_remote(tensor.device) and tensor.offload.on
+  if (kept or not tensor.offload and tensor.device) ~= place then
+    return 0
+  end
+  return tensor:size() + (tensor.grad and tensor.grad:size() or 0) + memory.followers(tensor)
+end
+
 ---@param self npp.Model
 ---@param place string a device; or "cpu" or "disk", for what is offloaded
 ---@return integer bytes that its weights, gradients and optimizer state hold there now
@@ -37,9 +48,9 @@ function Placed.resident_bytes(self, place)
   local bytes = 0
   for _, parameter in ipairs(self:parameters()) do
     local tensor = parameter.tensor
-    if parameter.loaded and (tensor.offload and tensor.offload.on or tensor.device) == place then
-      bytes = bytes + tensor:size() + (tensor.grad and tensor.grad:size() or 0)
-      bytes = bytes + memory.followers(tensor)
+    bytes = bytes + (parameter.loaded and bytes_in(place, tensor) or 0)
+    for _, twin in pairs(parameter.loaded and tensor.twins or {}) do
+      bytes = bytes + (twin.handle and twin.handle:is_filled() and bytes_in(place, twin) or 0)
     end
   end
   return bytes

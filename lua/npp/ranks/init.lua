@@ -13,6 +13,8 @@ local ranks = {}
 ---@type integer, integer
 ranks.rank, ranks.count = core.join_ranks()
 
+errors.speaker = ranks.rank > 0 and ("rank %d: "):format(ranks.rank) or ""
+
 local FAILED, ENDED = "!failed", "!ended"
 
 local shared_problem ---@type string? an error that all ranks are raising, until they meet again
@@ -185,7 +187,7 @@ function ranks.share(problem)
   end
 end
 
----Calls `work`, which all ranks do, and shares an error that it raises.
+---Calls `work`, which all ranks do, and shares an error that it raises. Rank 0 gives its warnings.
 ---@param name string what messages call it
 ---@param work function
 ---@param ... any
@@ -194,10 +196,10 @@ function ranks.together(name, work, ...)
   if ranks.count == 1 then
     return work(...)
   end
-  local outer = activity
-  activity = outer or name
+  local outer, speaker = activity, errors.speaker
+  activity, errors.speaker = outer or name, ranks.rank == 0 and speaker
   local _ <close> = scope.on_exit(function(problem)
-    activity = outer
+    activity, errors.speaker = outer, speaker
     if problem then
       ranks.share(problem)
     end
@@ -209,10 +211,11 @@ local has_left = false
 
 ---Ends this rank's part: prints the error, if any, and waits until all have ended.
 ---@param problem? string
+---@param quietly? boolean
 ---@return boolean ok false if a rank has been lost
-function ranks.leave(problem)
+function ranks.leave(problem, quietly)
   local is_echo = problem and echo and problem:find(echo, 1, true)
-  if problem and (not is_echo or ranks.rank == 0) then
+  if problem and not quietly and (not is_echo or ranks.rank == 0) then
     local speaker = ranks.count > 1 and not is_echo and ("rank %d: "):format(ranks.rank) or ""
     io.stderr:write(("npplua: %s%s\n"):format(speaker, problem))
   end

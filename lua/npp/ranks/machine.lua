@@ -102,7 +102,7 @@ function machine.join()
   local exit = os.exit
   os.exit = function(status, close) -- luacheck: ignore 122
     local succeeded = status == nil or status == true or status == 0
-    ranks.leave(not succeeded and ("exited with status %s"):format(status) or nil)
+    ranks.leave(not succeeded and ("it has exited with status %s"):format(status) or nil, true)
     exit(status, close)
   end
 end

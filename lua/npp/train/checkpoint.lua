@@ -10,6 +10,7 @@ local optim = require "npp.optim"
 local options = require "npp.options"
 local plain = require "npp.train.plain"
 local safetensors = require "npp.safetensors"
+local saving = require "npp.ranks.saving"
 local store = require "npp.train.store"
 local stored_tensors = require "npp.checkpoint.stored"
 
@@ -142,11 +143,9 @@ local function traits(parts)
   return found
 end
 
----Saves into `folder`, which appears only when it is whole and on the disk.
----@param folder string
----@param given { model: npp.Model, optimizer: table, pipeline: npp.Pipeline, [string]: any }
-function checkpoint.save(folder, given)
-  local path, parts = read_arguments("npp.checkpoint.save", folder, given, SAVE)
+---@param path string
+---@param parts table
+local function save(path, parts)
   local _ <close> = Signals.hold()
   local model, weights, owners = parts.model, named_weights(parts)
   model:load_weights()
@@ -181,6 +180,16 @@ function checkpoint.save(folder, given)
     safetensors.write(partial .. WEIGHTS, weights)
     safetensors.write(partial .. MOMENTS, named_moments(owners, weights))
     json.write(partial .. STATE, record)
+  end)
+end
+
+---Saves into `folder`, which appears only when it is whole and on the disk.
+---@param folder string
+---@param given { model: npp.Model, optimizer: table, pipeline: npp.Pipeline, [string]: any }
+function checkpoint.save(folder, given)
+  local path, parts = read_arguments("npp.checkpoint.save", folder, given, SAVE)
+  saving.call("npp.checkpoint.save", parts.model, path, function()
+    save(path, parts)
   end)
 end
 

@@ -15,6 +15,7 @@ local plain = require "npp.train.plain"
 local random = require "npp.random"
 local read_settings = require "npp.train.settings"
 local scope = require "npp.scope"
+local team = require "npp.train.team"
 
 ---@class npp.TrainingSummary
 ---@field steps integer
@@ -150,10 +151,12 @@ end
 ---@param loop npp.Loop
 local function do_what_is_due(loop)
   local run, control = loop.run, loop.run.state.control
+  team.pool_requests(run)
   if loop.diverged then
     return
   elseif control.should_evaluate then
     evaluate(loop, true)
+    team.pool_requests(run)
   end
   local strategy = run.settings.save_strategy
   local ends_unsaved = run:is_over() and run.saved_step < run.state.step
@@ -162,6 +165,7 @@ local function do_what_is_due(loop)
     local path = run:save()
     loop.savable = true
     run.notify("on_save", path)
+    team.pool_requests(run)
   end
 end
 
@@ -171,7 +175,8 @@ end
 local function rescue(loop, problem)
   local run = loop.run
   loop.progress:close()
-  if not loop.savable or loop.diverged and problem ~= "interrupted" or run.state.step == 0 then
+  local is_sound = loop.savable and (not loop.diverged or problem == "interrupted")
+  if not team.can_rescue(run, problem, is_sound and run.state.step > 0) then
     return
   end
   local saved, outcome = true, run.saved_path
@@ -225,6 +230,7 @@ local function run_to_end(run, signals)
     best_checkpoint = run:best_checkpoint(),
   }
   summary.eval = summary.eval or settings.evaluation and evaluate(loop, false)
+  settings.replicas:meet "the end of training" -- the result is on the disk
   run.notify("on_train_end", summary)
   return summary
 end
@@ -236,7 +242,8 @@ local function whole_job(settings)
   local whole = { batch = settings.data:longest(settings.rows_per_step), loss = settings.loss }
   local wanted = settings.evaluation
   if wanted then
-    local batch, loss, longest = wanted.data:longest(wanted.batch_size), wanted.loss, 1
+    local batch = wanted.data:longest(wanted.batch_size * settings.replicas.count)
+    local loss, longest = wanted.loss, 1
     loss = wanted.predicts and losses.predicting(loss or losses.causal_lm) or loss
     whole.evaluation = { batch = batch, loss = loss, micro_batch_size = wanted.micro_batch_size }
     for _, row in ipairs(batch) do
@@ -248,11 +255,9 @@ local function whole_job(settings)
   return whole
 end
 
----Trains the model, and writes the result, checkpoints and logs into `output_dir`.
----@param given { model: npp.Model, data: npp.Dataset, [string]: any }
+---@param settings table
 ---@return npp.TrainingSummary
-return function(given)
-  local settings = read_settings(given)
+local function train(settings)
   local model = settings.model
   model:set_dtype(settings.dtype)
   local pipeline <close> = Pipeline.new(model, options.select(settings, Pipeline.OPTIONS))
@@ -260,7 +265,8 @@ return function(given)
   local whole = whole_job(settings)
   job.plan(pipeline, whole):check()
 
-  local folder <close> = RunFolder.open(settings.output_dir)
+  local open = settings.follows and RunFolder.followed or RunFolder.open
+  local folder <close> = open(settings.output_dir)
   local parts = { settings = settings, folder = folder, pipeline = pipeline, optimizer = optimizer }
   local run <close> = Run.open(parts)
   if run.saved_path then -- the checkpoint has brought its own split
@@ -269,4 +275,12 @@ return function(given)
   optimizer:zero_grad()
   local signals <close> = Signals.hold()
   return run_to_end(run, signals)
+end
+
+---Trains the model, and writes the result, checkpoints and logs into `output_dir`.
+---@param given { model: npp.Model, data: npp.Dataset, [string]: any }
+---@return npp.TrainingSummary
+return function(given)
+  local settings = read_settings(given)
+  return settings.replicas:call("npp.train", train, settings)
 end

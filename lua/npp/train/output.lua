@@ -5,6 +5,7 @@ local core = require "npp.core"
 local errors = require "npp.errors"
 local files = require "npp.files"
 local store = require "npp.train.store"
+local team = require "npp.train.team"
 
 ---@class npp.RunFolder
 ---@field path string
@@ -40,6 +41,18 @@ function RunFolder.open(path)
     end
   end
   return setmetatable({ path = path, lock = lock }, RunFolder)
+end
+
+---For a rank that leaves the folder to rank 0. It may still have a part in writing the result.
+---@param path string
+---@return npp.RunFolder
+function RunFolder.followed(path)
+  return team.stand_in {
+    path = path,
+    finish = function(_, write)
+      write(path .. STAGING)
+    end,
+  }
 end
 
 function RunFolder:__close()

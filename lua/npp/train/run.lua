@@ -11,6 +11,7 @@ local options = require "npp.options"
 local plain = require "npp.train.plain"
 local rates = require "npp.train.rates"
 local store = require "npp.train.store"
+local team = require "npp.train.team"
 
 ---It is part of the checkpoint format: a field may be added, but none may change its meaning.
 ---@class npp.RunState
@@ -19,6 +20,7 @@ local store = require "npp.train.store"
 ---@field totals { loss: number, tokens: integer, seconds: number }
 ---@field control table what callbacks may set; `should_evaluate` and `should_save` mean "is due"
 ---@field options table those that a resumed run may change, as they were
+---@field shares? { replicas: integer, rows: integer } the rows that the script asked of each
 ---@field evaluated? { step: integer, metrics: table } the latest evaluation
 ---@field best? { step: integer, value: number, metrics: table }
 ---@field misses integer evaluations in a row that did not improve on the best
@@ -136,7 +138,9 @@ function Run.open(parts)
     shuffle = settings.shuffle,
     data_seed = settings.data_seed,
   }
-  local from = self:find_checkpoint()
+  local from = team.ask(settings, "looking for a checkpoint", function()
+    return self:find_checkpoint()
+  end)
   if from then
     self.state = checkpoint.load(from, self:contents()).trainer
     errors.check(self.state, ("%s was not saved by npp.train"):format(from))
@@ -163,6 +167,8 @@ function Run.open(parts)
     }
   end
   local state = self.state
+  settings.replicas:meet "the start of training"
+  state.shares = settings.shares
   if from and folder:holds(from) then
     folder:rewind(state.step)
   else
@@ -170,10 +176,18 @@ function Run.open(parts)
     state.name = new_name()
   end
   if from then
-    self:keep_best(store.parent(from))
+    state.best, state.misses = table.unpack(
+      team.ask(settings, "the best checkpoint", function()
+        self:keep_best(store.parent(from))
+        return { state.best, state.misses }
+      end),
+      1,
+      2
+    )
   end
   local events = settings.events_dir and settings.events_dir .. "/" .. state.name
-  self.log = Log.open(folder.path, { from = from, events = events })
+  self.log = settings.follows and team.stand_in()
+    or Log.open(folder.path, { from = from, events = events })
   self.notify = callbacks.notifier(self)
   self.saved_step, self.saved_path, self.pruned = state.step, from, false
   return self
@@ -214,7 +228,9 @@ end
 ---@return string? path nil if there is no best yet, or it was not saved
 function Run:best_checkpoint()
   local path = self.state.best and store.path(self.folder.path, self.state.best.step)
-  return path and core.file_kind(path) and path or nil
+  return team.ask(self.settings, "the best checkpoint", function()
+    return path and core.file_kind(path) and path or nil
+  end)
 end
 
 ---Compares an evaluation with the best so far, for all that depends on that.

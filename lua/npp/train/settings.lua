@@ -2,6 +2,7 @@
 local Dataset = require "npp.data.dataset"
 local Model = require "npp.model"
 local Pipeline = require "npp.pipeline"
+local Replicas = require "npp.pipeline.replicas"
 local callbacks = require "npp.train.callbacks"
 local errors = require "npp.errors"
 local evaluation = require "npp.evaluation"
@@ -11,6 +12,8 @@ local optim = require "npp.optim"
 local options = require "npp.options"
 local pasted = require "npp.train.pasted"
 local rates = require "npp.train.rates"
+local saving = require "npp.ranks.saving"
+local team = require "npp.train.team"
 
 local COUNT = { "integer", min = 1, max = 1 << 30 }
 local STEPS = { "number", min = 0, max = 1e15 } -- below 1, a share of the run
@@ -122,9 +125,11 @@ local function read_batches(settings)
     settings.micro_batch_size = settings.micro_batch_size or size
   end
   -- Accumulated batches run as one, so the pipeline drains once for all of them.
-  settings.rows_per_step = size * settings.gradient_accumulation_steps
-  local rows = #settings.data
-  settings.rows_per_epoch = settings.dataloader_drop_last and rows - rows % size or rows
+  local rows, count = #settings.data, settings.replicas.count
+  settings.shares = { replicas = count, rows = size * settings.gradient_accumulation_steps }
+  settings.rows_per_step = count * settings.shares.rows
+  settings.rows_per_epoch = settings.dataloader_drop_last and rows - rows % (count * size) or rows
+  team.keep_global_batch(settings)
   if settings.rows_per_epoch == 0 then
     errors.raise("npp.train: 'dataloader_drop_last' leaves no batch of the %d rows", rows)
   elseif settings.max_steps == 0 then
@@ -176,6 +181,7 @@ local function read_evaluation(settings)
   local given = settings.prediction_loss_only and {} or options.select(settings, evaluation.METRICS)
   given.model, given.data, given.loss = settings.model, settings.eval_data, settings.loss
   given.batch_size, given.disable_tqdm = settings.per_device_eval_batch_size, settings.disable_tqdm
+  given.data_parallel = settings.replicas.count
   settings.evaluation = evaluation.read("npp.train", given, "eval_data")
 end
 
@@ -210,7 +216,6 @@ end
 local function read_output(settings)
   settings.output_dir = settings.output_dir:gsub("(.)/+$", "%1")
   errors.check(settings.output_dir ~= "", "npp.train: option 'output_dir' is empty")
-  settings.save_steps = steps_of(settings, "save_steps") or DEFAULT_INTERVAL
   settings.save_total_limit = settings.save_total_limit ~= 0 and settings.save_total_limit or nil
   settings.resume = either(settings, "resume", "resume_from_checkpoint")
   if type(settings.resume) == "string" then
@@ -229,7 +234,8 @@ local function read_output(settings)
 end
 
 ---Checks the options, and adds what follows from them: `steps`, `steps_per_epoch`, `rows_per_step`,
----`rows_per_epoch`, `rate`, `dtype`, `evaluation`, `metric`, `plateau` and `events_dir`.
+---`rows_per_epoch`, `rate`, `dtype`, `evaluation`, `metric`, `plateau`, `events_dir`, `replicas`,
+---`shares` and `follows`.
 ---@param given table
 ---@return table
 return function(given)
@@ -238,11 +244,17 @@ return function(given)
   callbacks.check(settings.callbacks)
   local model = Model.check(settings.model, "npp.train: option 'model'")
   Dataset.check(settings.data, "npp.train: option 'data'", model)
+  settings.replicas = Replicas.new(model, settings.data_parallel)
+  team.compare(settings)
+  settings.replicas:begin_training()
+  settings.follows = saving.follows(model)
+  settings.disable_tqdm = settings.disable_tqdm or settings.follows
   read_model(settings)
+  read_output(settings)
   read_batches(settings)
+  settings.save_steps = steps_of(settings, "save_steps") or DEFAULT_INTERVAL
   read_rates(settings)
   read_evaluation(settings)
   read_best(settings)
-  read_output(settings)
   return settings
 end

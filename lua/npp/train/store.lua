@@ -58,6 +58,9 @@ end
 ---@param folder string
 ---@param fill fun(path: string) writes the files into `path`
 function store.commit(folder, fill)
+  if files.muted then
+    return fill(folder .. PARTIAL)
+  end
   local partial, replaced, parent = folder .. PARTIAL, folder .. REPLACED, store.parent(folder)
   store.recover(folder)
   local exists = core.file_kind(folder)

@@ -1,0 +1,26 @@
+-- Ranks on the CUDA double. Prints how often each rank's first GPU has sent by NCCL.
+--   gpus.lua stages|replicas|mixed [FAULT OCCASION]
+local devices = require "npp.devices"
+local npp = require "npp"
+local parallel = require "support.parallel"
+
+local double = assert(package.loadlib(os.getenv "NPP_CUDA_PLUGIN", "luaopen_double"))()
+local way, fault, occasion = ...
+local gpu = tonumber(devices.default()[1]:match "%d+")
+if fault and npp.rank == 1 then
+  double.inject(gpu, fault, tonumber(occasion))
+end
+
+if way == "stages" then
+  parallel.assert_reference(parallel.everywhere(), { data_parallel = 1 })
+elseif way == "replicas" then
+  parallel.assert_as_alone(parallel.everywhere(), { data_parallel = 2 })
+  parallel.assert_reference(parallel.each_rank())
+else
+  parallel.assert_reference { devices = { "cuda:0@0", "cpu:0@1", "cuda:1@1", "cpu:0@0" } }
+end
+for other = 0, #os.getenv("NPP_DOUBLE_GPUS"):gsub("%d", "") do
+  local is_own = table.concat(devices.default(), " "):find("cuda:" .. other)
+  assert(is_own or not double.state(other).has_context, "another rank's GPU has a context here")
+end
+print(("rank %d is done, with %d sends"):format(npp.rank, double.state(gpu).nccl_sends))

@@ -21,10 +21,13 @@ local function read_quotations()
   return quotations
 end
 
----Two GPUs, or the only GPU, or else two halves of the processor.
+---Two GPUs, or the only GPU, or else two halves of the processor; under mpirun, those of all ranks.
 ---@return string[]
 local function choose_devices()
   local found = npp.devices()
+  if npp.world_size > 1 then
+    return found
+  end
   return found[1]:find "^cuda" and { found[1], found[2] } or { "cpu:0", "cpu:1" }
 end
 

@@ -1,6 +1,8 @@
 -- npp.hold_signals: makes Ctrl-C and SIGTERM wait until a loop has saved its work.
 local core = require "npp.core"
+local errors = require "npp.errors"
 local methods = require "npp.methods"
+local ranks = require "npp.ranks"
 local scope = require "npp.scope"
 
 local TERMINATED = 128 + 15 -- the exit status by which shells report SIGTERM
@@ -18,18 +20,28 @@ Signals.__index = Signals
 function Signals.hold()
   core.catch_termination(true)
   local was_held = core.hold_interrupts(true)
+  if open_holds == 0 then
+    ranks.signalled = nil
+  end
   open_holds = open_holds + 1
   return setmetatable({ was_held = was_held }, Signals)
 end
 
+---Ranks that step together all get one answer, as of their latest step.
 ---@return boolean whether Ctrl-C or SIGTERM is waiting
 function Signals:received()
+  if ranks.signalled ~= nil then
+    return not self.closed and ranks.signalled
+  end
   return not self.closed and (core.signals())
 end
 
 ---Raises "interrupted" if a signal is waiting.
 function Signals:check()
+  local is_elsewhere = self:received()
+  ranks.signalled = ranks.signalled and false
   self:allow(core.check_interrupt)
+  errors.check(not is_elsewhere, "interrupted")
 end
 
 ---Calls `work`, which a signal ends with the error "interrupted", as it would with no hold.

@@ -1,6 +1,7 @@
 -- Ranks on the CUDA double. Prints how often each rank's first GPU has sent by NCCL.
 --   gpus.lua stages|replicas|mixed [FAULT OCCASION]
 local devices = require "npp.devices"
+local fixtures = require "support.fixtures"
 local npp = require "npp"
 local parallel = require "support.parallel"
 
@@ -17,7 +18,8 @@ elseif way == "replicas" then
   parallel.assert_as_alone(parallel.everywhere(), { data_parallel = 2 })
   parallel.assert_reference(parallel.each_rank())
 else
-  parallel.assert_reference { devices = { "cuda:0@0", "cpu:0@1", "cuda:1@1", "cpu:0@0" } }
+  local way_round = fixtures.runs_on { "cuda:0@0", "cpu:0@1", "cuda:1@1", "cpu:0@0" }
+  parallel.assert_reference { devices = npp.devices(), device_map = way_round }
 end
 for other = 0, #os.getenv("NPP_DOUBLE_GPUS"):gsub("%d", "") do
   local is_own = table.concat(devices.default(), " "):find("cuda:" .. other)

@@ -119,4 +119,19 @@ do -- A signal in the middle of one rank's run stops the other's, and the next r
   fixtures.assert_step(wanted, fixtures.step(model, tiny.rows(4)), parallel.ROUNDING)
 end
 
+do -- In a loop of the script's own, all ranks hear of a signal after the same step.
+  local pipeline <close> = npp.pipeline(model)
+  local signals <close> = npp.hold_signals()
+  pipeline:step(tiny.rows(2))
+  if npp.rank == 1 then
+    io.popen(("kill -INT %d"):format(core.process_id())):close()
+  end
+  assert(not signals:received())
+  pipeline:step(tiny.rows(2))
+  assert(signals:received())
+  expect.failure(function()
+    signals:check()
+  end, "interrupted")
+end
+
 print(("rank %d is done"):format(npp.rank))

@@ -185,7 +185,7 @@ function Pipeline:find_gradients(batch, loss)
   if not losses.is_finite(value) then
     gradients:scale(0 / 0) -- they may be finite and still mean nothing: no optimizer must use them
   end
-  self.replicas:meet "the end of a step"
+  self.replicas:end_step()
   self.steps, self.last = self.steps + 1, report(round, outputs, timeline)
   return value
 end

@@ -72,6 +72,13 @@ function Replicas:meet(purpose)
   end
 end
 
+---Waits for the other ranks, and learns whether a signal has reached any.
+function Replicas:end_step()
+  if self.are_together then
+    ranks.signalled = ranks.any("the end of a step", core.signals())
+  end
+end
+
 ---Takes a model that its policy has spread over all the devices back to the first replica's.
 function Replicas:make_room()
   local model = self.model

@@ -13,6 +13,10 @@ local ranks = {}
 ---@type integer, integer
 ranks.rank, ranks.count = core.join_ranks()
 
+---Whether a signal was waiting on any rank when their latest step ended; nil before the first.
+---@type boolean?
+ranks.signalled = nil
+
 errors.speaker = ranks.rank > 0 and ("rank %d: "):format(ranks.rank) or ""
 
 local FAILED, ENDED = "!failed", "!ended"
@@ -74,8 +78,8 @@ end
 local function problem_in(received)
   for i, letter in ipairs(received) do
     if (letter.purpose == FAILED or letter.purpose == ENDED) and letter.content then
-      return letter.content == "interrupted" and letter.content
-        or ("rank %d has failed: %s"):format(i - 1, letter.content)
+      local cause = letter.content:gsub("\n  called from .*", "")
+      return cause == "interrupted" and cause or ("rank %d has failed: %s"):format(i - 1, cause)
     end
   end
   for i, letter in ipairs(received) do

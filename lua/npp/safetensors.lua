@@ -137,7 +137,10 @@ end
 ---@param metadata? table<string, string>
 function safetensors.stream(path, tensors, produce, metadata)
   local names, offset = errors.names(tensors), 0
-  local header = { __metadata__ = options.join({ format = "pt" }, metadata) }
+  local header = { __metadata__ = { format = "pt" } } ---@type table<string, table>
+  for name, note in pairs(metadata or {}) do
+    header.__metadata__[name] = note
+  end
   table.sort(names, function(a, b) -- the widest first, so that every element is aligned
     local difference = WIDTHS[tensors[a].dtype] - WIDTHS[tensors[b].dtype]
     return difference > 0 or difference == 0 and a < b

@@ -57,7 +57,7 @@ end
 
 ---@class npp.Quantization
 ---@field dtype string of the quantized matrices
----@field compute? string the compute type that it asks for
+---@field compute? "f32"|"bf16"|"f16" the compute type that it asks for
 ---@field skipped? string[] patterns for the modules that stay float; nil for the head alone
 
 ---@param given any config.json's `quantization_config`

@@ -72,10 +72,8 @@ end
 ---@return table container the list or dict on top of the stack
 function Machine:container()
   local top = self:top()
-  return errors.check(
-    type(top) == "table" and not getmetatable(top) and top,
-    "its pickle is damaged"
-  )
+  errors.check(type(top) == "table" and not getmetatable(top), "its pickle is damaged")
+  return top
 end
 
 ---@param items any[]

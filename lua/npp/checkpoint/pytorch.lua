@@ -69,6 +69,7 @@ local function first_argument(arguments)
   return arguments[1]
 end
 
+---@type table<string, function|table>
 local GLOBALS = {
   ["collections.OrderedDict"] = function(arguments)
     local dict = {}
@@ -186,9 +187,7 @@ end
 ---@param place npp.StoragePlace?
 ---@return npp.StoredTensor
 local function locate(name, tensor, place)
-  if not place then
-    errors.raise("it lacks the data of %s", errors.show(name))
-  end
+  place = errors.check(place, "it lacks the data of " .. errors.show(name))
   -- Floats, which cannot wrap around.
   local width, count, span, is_dense = stored_tensors.WIDTHS[tensor.dtype], 1.0, 1.0, true
   for i = #tensor.shape, 1, -1 do

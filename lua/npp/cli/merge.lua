@@ -56,7 +56,10 @@ function merge.main(words)
   if args.base and not adapter then
     errors.raise("%s has no adapter_config.json, so it takes no --base", args.source)
   end
-  local base = args.base or not adapter and args.source or adapter.base_model_name_or_path
+  local base = args.source
+  if adapter then
+    base = args.base or adapter.base_model_name_or_path
+  end
   if type(base) ~= "string" or base == "" then
     errors.raise("%s does not name its base model: give --base", args.source)
   end

@@ -86,7 +86,10 @@ function configs.write_tokenizer(model, folder)
     return true
   end
   local source, copied = model.unread_tokenizer, false
-  for _, name in ipairs(source and configs.TOKENIZER_FILES or {}) do
+  if not source then
+    return false
+  end
+  for _, name in ipairs(configs.TOKENIZER_FILES) do
     local path = source:find(name) or source.name .. "/" .. name -- one of them is a folder
     if core.file_kind(path) then
       files.copy(path, folder .. "/" .. name)

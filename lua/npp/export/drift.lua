@@ -40,19 +40,21 @@ end
 ---@param hidden npp.Tensor? what the unit before it gave
 ---@return npp.Tensor hidden from the head, the logits
 local function run_unit(model, unit, row, hidden)
-  local length, output = #row.input_ids, nil
+  local length = #row.input_ids
   local extents = { tokens = length, rows = 1, targets = 1 }
   -- The whole model is recorded for what else its state holds, such as the table of rotations.
   -- Compiling drops the rest.
   local program <close> = model:record({ extents = extents }, function(state, pass)
     pass.graph:use_device(unit.device)
-    state.hidden = hidden
-      and pass.graph:input("hidden", "f32", { "tokens", hidden.shape[2] }, function()
+    if hidden then
+      state.hidden = pass.graph:input("hidden", "f32", { "tokens", hidden.shape[2] }, function()
         return hidden:tolist()
       end)
+    end
     unit.forward(state, pass)
     local head = model.net.head
-    output = unit == head.unit and head(state.hidden, { dtype = "f32" }) or state.hidden:cast "f32"
+    local output = unit == head.unit and head(state.hidden, { dtype = "f32" })
+      or state.hidden:cast "f32"
     return pass.graph:compile { output }
   end)
   local borrowed = {}
@@ -73,7 +75,7 @@ local function run_unit(model, unit, row, hidden)
   dora.update_unit(model, unit)
   local part = { row = row, first = 1, last = length, targets = { length } }
   local bytes = program:run({ { tokens = length, rows = 1, targets = 1, parts = { part } } })[1][1]
-  return Tensor.from_bytes(bytes, "cpu:0", "f32", { length, output.shape[2] })
+  return Tensor.from_bytes(bytes, "cpu:0", "f32", { length, #bytes // (4 * length) })
 end
 
 ---A row's logits, with no more than one unit's weights in memory beside those already there.

@@ -8,6 +8,7 @@
 local core = require "npp.core"
 local errors = require "npp.errors"
 local files = require "npp.files"
+local scope = require "npp.scope"
 
 local CONFIG = "config.json"
 
@@ -30,7 +31,6 @@ local function config_last(names)
 end
 
 ---Undoes a commit that did not finish, this process's or a killed one's, and clears the stage.
----@private
 function Staging:clear()
   local folder, root, new = self.folder, self.root, self.path
   if core.file_kind(root .. "/names") and core.file_kind(new .. "/" .. CONFIG) then
@@ -53,7 +53,7 @@ end
 ---@return npp.Staging
 function Staging.open(folder)
   local root = folder .. "/.export"
-  local self = { folder = folder, root = root, path = root .. "/new" }
+  local self = setmetatable({ folder = folder, root = root, path = root .. "/new" }, Staging)
   self.made = not core.file_kind(folder) and folder or nil
   files.make_directories(root)
   self.lock = errors.check(io.open(root .. "/lock", "ab"))
@@ -63,14 +63,13 @@ function Staging.open(folder)
     self.lock:close()
     errors.raise("another process is writing a model to %s", folder)
   end
-  local ok, problem = pcall(function()
-    setmetatable(self, Staging):clear()
-    files.make_directories(self.path)
+  local _ <close> = scope.on_exit(function(problem)
+    if problem then
+      self.lock:close()
+    end
   end)
-  if not ok then
-    self.lock:close()
-    error(problem, 0)
-  end
+  self:clear()
+  files.make_directories(self.path)
   return self
 end
 

@@ -27,13 +27,13 @@ end
 ---@return npp.Tensor
 local function base_values(parameter, original)
   local owner = (parameter:is_shared() or parameter:is_mirror()) and parameter.tied or parameter
-  local stored, dtype = owner.stored, owner.tensor.dtype
+  local stored, dtype = assert(owner.stored), owner.tensor.dtype
   local wants_stored = original or Tensor.KINDS[dtype] ~= "quantized"
   if owner:is_pending() then
     local values = owner:read_stored(HOST)
     return wants_stored and values or convert(values, dtype)
   end
-  local is_rounded = stored and not owner.edited and dtype ~= "f32" and dtype ~= stored.dtype
+  local is_rounded = not owner.edited and dtype ~= "f32" and dtype ~= stored.dtype
   if is_rounded and wants_stored and (original or stored_tensors.is_current(stored)) then
     local rounded <close> = convert(owner:read_stored(HOST), dtype)
     if rounded:bytes() == owner.tensor:bytes() then

@@ -51,6 +51,16 @@ do -- Saving and loading, and moving between the ranks.
   model:place "auto"
 end
 
+do -- Merging: before the weights have been read, and after.
+  local merged = folder .. "-merged"
+  local unread <close> = parallel.model(parallel.everywhere())
+  for _, each in ipairs { unread, model } do
+    assert(each:save_merged(merged, { verbose = false }).drift.relative < 1e-5)
+    local written <close> = fixtures.model(merged)
+    expect.near(logits, fixtures.logits(written, fixtures.batch_rows))
+  end
+end
+
 do -- A rank with a whole model needs nobody to generate or to save.
   if npp.rank == 0 then
     alone:generate({ 1, 2 }, { max_new_tokens = 1 })

@@ -72,6 +72,7 @@ function merge.main(words)
     tokenizer = not args.copy_tokenizer,
     dtype = "f32",
     devices = { "cpu:0" },
+    device_map = { [""] = "cpu:0" }, -- a policy would want room for all of it
   })
   if adapter then
     model:load_adapter(args.source)

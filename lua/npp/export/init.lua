@@ -6,6 +6,7 @@ local configs = require "npp.export.configs"
 local core = require "npp.core"
 local drift = require "npp.export.drift"
 local errors = require "npp.errors"
+local files = require "npp.files"
 local format = require "npp.format"
 local lora = require "npp.lora"
 local options = require "npp.options"
@@ -91,18 +92,20 @@ local function read_settings(model, given)
   return settings
 end
 
----Loads the written files as any user would, and compares their logits with the model's.
----@param model npp.Model
+---Loads the written files as any user would, and runs them.
 ---@param folder string
+---@param dtype string the compute type
 ---@param row npp.Row
----@return npp.Drift
-local function measure(model, folder, row)
+---@return npp.Tensor
+local function written_logits(folder, dtype, row)
   local load = require "npp.load" -- which needs this module in turn
-  local before <close> = drift.logits(model, row)
-  local written <close> =
-    load(folder, { dtype = model.dtype, devices = { "cpu:0" }, tokenizer = false })
-  local after <close> = drift.logits(written, row)
-  return drift.compare(before, after)
+  local written <close> = load(folder, {
+    dtype = dtype,
+    devices = { "cpu:0" },
+    device_map = { [""] = "cpu:0" }, -- a policy would want room for all of it
+    tokenizer = false,
+  })
+  return drift.logits(written, row)
 end
 
 ---@class npp.ExportReport
@@ -115,7 +118,7 @@ end
 ---@param model npp.Model
 ---@param folder string made if need be; a model that it holds is replaced
 ---@param settings? table
----@return npp.ExportReport
+---@return npp.ExportReport? report nil on a rank that only helps
 function export.save_merged(model, folder, settings)
   model:check_open()
   model:follow_map()
@@ -125,8 +128,15 @@ function export.save_merged(model, folder, settings)
   lora.check_mergeable(model)
   check_folder(model, folder)
 
-  local staging <close> = Staging.open(folder)
+  local staging <close> = not files.muted and Staging.open(folder) or nil
+  local before <close> = drift.logits(model, row)
   local list, tied, skipped = weights.list(model, settings)
+  if not staging then -- rank 0 writes, and needs what this rank holds
+    for _, weight in ipairs(list) do
+      weight.make():close()
+    end
+    return nil
+  end
   local dtype, quantize = settings.dtype, settings.quantize
   local quantization = quantize and { dtype = quantize, compute = dtype, skipped = skipped }
   configs.write(model, staging.path, { dtype = dtype, tied = tied, quantization = quantization })
@@ -138,7 +148,8 @@ function export.save_merged(model, folder, settings)
   end
   local report = { dtype = dtype, quantize = quantize }
   report.bytes, report.shards = shards.write(staging.path, list, dtype, settings.max_shard_size)
-  report.drift = measure(model, staging.path, row)
+  local after <close> = written_logits(staging.path, model.dtype, row)
+  report.drift = drift.compare(before, after)
   if report.drift.max == math.huge then
     local hint = dtype == "f16" and '; f16 ends at 65504, so try dtype = "bf16"' or ""
     errors.raise("%s: the logits are not finite, so nothing was saved%s", CALLER, hint)

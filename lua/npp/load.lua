@@ -12,6 +12,7 @@ local options = require "npp.options"
 local placement = require "npp.placement"
 local sources = require "npp.source"
 local stored_tensors = require "npp.checkpoint.stored"
+local tasks = require "npp.tasks"
 local tokenizers = require "npp.tokenizer"
 
 local OPTIONS = options.join(bitsandbytes.OPTIONS, {
@@ -20,19 +21,11 @@ local OPTIONS = options.join(bitsandbytes.OPTIONS, {
   device_map = { "string|table|function", default = "auto" },
   max_memory = { "table", default = {} },
   offload_folder = { "string", path = true },
-  task = { "string", choices = { "causal_lm" } },
+  task = { "string", choices = tasks.NAMES },
   revision = { "string" },
   tokenizer = { "boolean", default = true },
   weights = { "boolean", default = true },
 })
-
----@param config table
-local function check_task(config)
-  local class = type(config.architectures) == "table" and tostring(config.architectures[1]) or ""
-  if class:find "For" and not class:find "ForCausalLM$" or class:find "DoubleHeads" then
-    errors.raise("'architectures' names %s, and only the task \"causal_lm\" is supported", class)
-  end
-end
 
 ---Finds each parameter in the checkpoint. Either half of a tied pair may be absent; if both are
 ---there and differ, each is read for itself, as in transformers.
@@ -91,10 +84,7 @@ local function read_config(source, task)
     if config.quantization_config ~= nil then
       quantization = bitsandbytes.read_config(config.quantization_config)
     end
-    if not task then
-      check_task(config)
-    end
-    return models.build(config)
+    return models.build(config, task)
   end)
   if not ok then
     errors.raise("%s: %s", path, net)

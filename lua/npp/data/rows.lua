@@ -288,4 +288,15 @@ function rows.join(members)
   }
 end
 
+---@param length integer
+---@param value integer
+---@return integer[]
+function rows.filled(length, value)
+  local list = {}
+  for i = 1, length do
+    list[i] = value
+  end
+  return list
+end
+
 return rows

@@ -2,9 +2,11 @@
 local Net = require "npp.nn.net"
 local errors = require "npp.errors"
 local options = require "npp.options"
+local tasks = require "npp.tasks"
 
 ---@class npp.Family
 ---@field prefix string the module that holds all but the head
+---@field tasks? string[] that `build` makes heads for, by `net.task`; default: only "causal_lm"
 ---@field lora_targets string[] PEFT's default
 ---@field config table<string, npp.Option> the fields that it reads, with transformers' defaults
 ---@field build fun(config: table, net: npp.Net)
@@ -31,9 +33,10 @@ end
 
 ---Builds the net that a config describes. Defaults are written into `config`.
 ---@param config table
+---@param task? string default: the one that it names
 ---@return npp.Net
 ---@return npp.Family
-function models.build(config)
+function models.build(config, task)
   local family = find_family(config)
   if config.is_causal == false then
     errors.raise "'is_causal' = false is not supported"
@@ -41,7 +44,7 @@ function models.build(config)
   for _, name in ipairs(errors.names(family.config)) do
     config[name] = options.value(("'%s'"):format(name), config[name], family.config[name])
   end
-  local net = Net.new()
+  local net = Net.new(tasks.choose(config, family.tasks or { "causal_lm" }, task))
   family.build(config, net)
   return net, family
 end

@@ -3,7 +3,15 @@ local Unit = require "npp.nn.unit"
 local errors = require "npp.errors"
 local scope = require "npp.scope"
 
+---A sequence that every row has beside its tokens: an encoder's input, say. Like them it is packed
+---without padding, and its name is a size in shapes.
+---@class npp.Stream
+---@field length fun(part: npp.Part): integer
+---@field is_derived? boolean it only serves attention, and does not count towards a row's size
+
 ---@class npp.Net
+---@field task npp.Task
+---@field streams table<string, npp.Stream>
 ---@field units npp.Unit[]
 ---@field head npp.Linear
 ---@field embedding npp.Embedding of the input tokens
@@ -14,9 +22,10 @@ local scope = require "npp.scope"
 local Net = {}
 Net.__index = Net
 
+---@param task npp.Task
 ---@return npp.Net
-function Net.new()
-  return setmetatable({ units = {} }, Net)
+function Net.new(task)
+  return setmetatable({ task = task, streams = {}, units = {} }, Net)
 end
 
 ---Appends a unit. Its name is its module path, which device maps use.

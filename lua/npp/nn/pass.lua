@@ -3,8 +3,9 @@
 local ops = require "npp.ops"
 local random = require "npp.random"
 
----Rows that run together. The first three fields are the sizes of the graph's extents.
+---Rows that run together. It has the size of each of the graph's extents, other streams' too.
 ---@class npp.MicroBatch
+---@field size? integer the sum of its parts'
 ---@field tokens integer
 ---@field rows integer
 ---@field targets integer
@@ -18,7 +19,8 @@ local random = require "npp.random"
 ---@field first integer its first token, from 1; those before it are in the KV cache
 ---@field last integer
 ---@field cache_start? integer the place of the row's first token in the KV cache, from 0
----@field targets integer[] the tokens, from 1, whose successor is predicted
+---@field targets integer[] the tokens, from 1, at which a prediction is made
+---@field labels? any[] what each is to predict; default: the next of the row's labels or ids
 ---@field key? integer what its dropout masks are drawn from
 
 ---@class npp.Pass
@@ -43,23 +45,46 @@ function Pass.new(graph, settings)
   }, Pass)
 end
 
+---@param part npp.Part
+---@param target integer from 1
+---@return any what it is to predict
+function Pass.label(part, target)
+  if part.labels then
+    return part.labels[target]
+  end
+  return (part.row.labels or part.row.input_ids)[part.targets[target] + 1]
+end
+
+---@param part npp.Part
+---@param extent string
+---@return integer first of the part's items there, from 1
+---@return integer last
+local function range_of(part, extent)
+  if extent == "tokens" then
+    return part.first, part.last
+  end
+  return 1, extent == "targets" and #part.targets or extent == "rows" and 1 or part.lengths[extent]
+end
+
 local scratch = {} -- every feeder fills this one list, so that a step leaves little garbage
 
----An i32 input with an element for each token, or for each target.
----@private
----@param name string
----@param extent "tokens"|"targets"
----@param element fun(part: npp.Part, token: integer, before: integer, row: integer): integer
+---@alias npp.Element fun(part: npp.Part, item: integer, before: integer, row: integer): number
 ---  `before` counts the tokens of the earlier parts, and `row` those parts
+
+---An input with an element for each token, target or row, or for each item of another stream.
+---@param name string the same name gives the same input
+---@param extent string
+---@param element npp.Element
+---@param dtype? string default: "i32"
 ---@return npp.Tensor
-function Pass:indices(name, extent, element)
-  return self.graph:input(name, "i32", { extent }, function(micro_batch)
+function Pass:each(name, extent, element, dtype)
+  return self.graph:input(name, dtype or "i32", { extent }, function(micro_batch)
     local count, before = 0, 0
     for index, part in ipairs(micro_batch.parts) do
-      local chosen = extent == "targets" and part.targets
-      for i = chosen and 1 or part.first, chosen and #chosen or part.last do
+      local first, last = range_of(part, extent)
+      for item = first, last do
         count = count + 1
-        scratch[count] = element(part, chosen and chosen[i] or i, before, index - 1)
+        scratch[count] = element(part, item, before, index - 1)
       end
       before = before + part.last - part.first + 1
     end
@@ -67,58 +92,74 @@ function Pass:indices(name, extent, element)
   end)
 end
 
----@return npp.Tensor i32 [tokens]
-function Pass:input_ids()
-  return self:indices("input_ids", "tokens", function(part, token)
-    return part.row.input_ids[token]
+---A list that rows carry, with an item for each token or for each item of a stream.
+---@param field string
+---@param stream? string default: "tokens"
+---@param absent? integer the value throughout a row that lacks the list
+---@return npp.Tensor i32
+function Pass:ids(field, stream, absent)
+  return self:each(field, stream or "tokens", function(part, item)
+    local list = part.row[field]
+    return list and list[item] or absent
   end)
 end
 
----@param start? integer the position of a row's first token; default 0
 ---@return npp.Tensor i32 [tokens]
-function Pass:positions(start)
-  start = start or 0
-  return self:indices("positions from " .. start, "tokens", function(_, token)
+function Pass:input_ids()
+  return self:ids "input_ids"
+end
+
+---@param start? integer the position of a row's first token; default 0
+---@param stream? string default: "tokens"
+---@return npp.Tensor i32
+function Pass:positions(start, stream)
+  start, stream = start or 0, stream or "tokens"
+  return self:each(("positions of %s from %d"):format(stream, start), stream, function(_, token)
     return start + token - 1
   end)
 end
 
 ---@return npp.Tensor i32 [tokens]: where in the KV cache each belongs
 function Pass:cache_places()
-  return self:indices("cache_places", "tokens", function(part, token)
+  return self:each("cache_places", "tokens", function(part, token)
     return part.cache_start + token - 1
   end)
 end
 
 ---@return npp.Tensor i32 [targets]: where among the tokens each prediction is made
 function Pass:target_tokens()
-  return self:indices("target_tokens", "targets", function(part, token, before)
-    return before + token - part.first
+  return self:each("target_tokens", "targets", function(part, target, before)
+    return before + part.targets[target] - part.first
   end)
 end
 
 ---@return npp.Tensor i32 [targets]: the row of each
 function Pass:target_rows()
-  return self:indices("target_rows", "targets", function(_, _, _, row)
+  return self:each("target_rows", "targets", function(_, _, _, row)
     return row
   end)
 end
 
 ---@return npp.Tensor i32 [targets]: the token that is to be predicted
 function Pass:target_ids()
-  return self:indices("target_ids", "targets", function(part, token)
-    return (part.row.labels or part.row.input_ids)[token + 1]
-  end)
+  return self:each("target_ids", "targets", Pass.label)
 end
 
+---Each row's items in one stream see its own in another.
+---@param queries? string default: "tokens"
+---@param keys? string likewise
 ---@return npp.Tensor i32 [rows, 4], as the attention op takes it
-function Pass:spans()
-  return self.graph:input("spans", "i32", { "rows", 4 }, function(micro_batch)
-    local list, before = {}, 0
+function Pass:spans(queries, keys)
+  queries, keys = queries or "tokens", keys or "tokens"
+  local name = ("spans of %s over %s"):format(queries, keys)
+  return self.graph:input(name, "i32", { "rows", 4 }, function(micro_batch)
+    local list, query, key = {}, 0, 0
     for _, part in ipairs(micro_batch.parts) do
-      local queries = part.last - part.first + 1
-      table.move({ before, queries, part.cache_start or before, part.last }, 1, 4, #list + 1, list)
-      before = before + queries
+      local first, last = range_of(part, queries)
+      local _, count = range_of(part, keys)
+      local start = keys == "tokens" and part.cache_start or key
+      table.move({ query, last - first + 1, start, count }, 1, 4, #list + 1, list)
+      query, key = query + last - first + 1, key + count
     end
     return list
   end)
@@ -128,7 +169,7 @@ end
 ---@param attrs table
 ---@param probability number?
 ---@param site string a name that no other site has
----@param extent? "tokens"|"targets" what the rows of the op's input are; default "tokens"
+---@param extent? string what the rows of the op's input are; default "tokens"
 ---@return npp.Tensor? keys
 function Pass:add_dropout(attrs, probability, site, extent)
   if not self.dropout or not probability or probability == 0 then
@@ -136,7 +177,8 @@ function Pass:add_dropout(attrs, probability, site, extent)
   end
   attrs.dropout, attrs.salt = probability, random.of_name(0, site)
   extent = extent or "tokens"
-  return self:indices("keys of " .. extent, extent, function(part, token)
+  return self:each("keys of " .. extent, extent, function(part, item)
+    local token = extent == "targets" and part.targets[item] or item
     return (random.mix(part.key, token) >> 32) - 0x80000000
   end)
 end

@@ -127,8 +127,9 @@ end
 function Unit:dropout(name, probability)
   return function(x)
     local attrs = {}
-    local keys = self.net:current_pass():add_dropout(attrs, probability, self:path(name))
-    return keys and ops.apply("dropout", { x, keys }, attrs) or x
+    local extent = x.shape[1] --[[@as string]]
+    local keys = self.net:current_pass():add_dropout(attrs, probability, self:path(name), extent)
+    return keys and ops.apply("dropout", { x, keys }, attrs) or x 
   end
 end
 
@@ -138,18 +139,36 @@ end
 ---@field head_size integer
 ---@field scale? number default: 1 / sqrt(head_size)
 ---@field dropout? number
+---@field causal? boolean default: true
+---@field window? integer a query sees only the keys that are nearer than this
+---@field softcap? number
 
----Causal attention within each row. In generation it keeps its keys and values in the cache.
+---More operands of the attention op, which kernels/ops.h describes.
+---@class npp.AttentionExtras
+---@field bias? npp.Tensor
+---@field hidden? npp.Tensor
+---@field places? npp.Tensor
+---@field spans? npp.Tensor default: each row sees its own keys
+---@field with_lse? boolean to return the log-sum-exp too
+
+---@alias npp.Attention
+---| fun(q: npp.Tensor, k: npp.Tensor, v: npp.Tensor, more?: npp.AttentionExtras): npp.Tensor, ...
+
+---Attention within each row; the queries and the keys may be of different streams. In generation
+---it keeps the tokens' keys and values in the cache.
 ---@param name string
 ---@param settings npp.AttentionSettings
----@return fun(q: npp.Tensor, k: npp.Tensor, v: npp.Tensor): npp.Tensor
+---@return npp.Attention
 function Unit:attention(name, settings)
   local path = self:path(name)
   self.head_size = settings.head_size
   self.attention_width = self.attention_width + settings.heads * settings.head_size
-  return function(q, k, v)
+  return function(q, k, v, extras)
     local pass = self.net:current_pass()
-    if pass.cache then
+    local queries, seen = q.shape[1] --[[@as string]], k.shape[1] --[[@as string]]
+    extras = extras or {}
+    local spans = extras.spans or pass:spans(queries, seen)
+    if pass.cache and seen == "tokens" then
       k = pass.cache:append(k, pass:cache_places())
       v = pass.cache:append(v, pass:cache_places())
     end
@@ -158,10 +177,20 @@ function Unit:attention(name, settings)
       heads = settings.heads,
       kv_heads = settings.kv_heads or settings.heads,
       scale = settings.scale or settings.head_size ^ -0.5,
-      causal = true,
+      causal = settings.causal ~= false,
+      softcap = settings.softcap,
     }
-    local keys = pass:add_dropout(attrs, settings.dropout, path)
-    return (ops.apply("attention", { q, k, v, pass:spans(), keys }, attrs))
+    local most_keys = pass.graph.extents[k.shape[1]] or k.shape[1]
+    if settings.window and (settings.window < most_keys or queries ~= seen) then
+      attrs.window = settings.window -- one that hides nothing would only cost time
+    end
+    local keys = pass:add_dropout(attrs, settings.dropout, path, queries)
+    local operands = { q, k, v, spans, keys, extras.bias, extras.hidden, extras.places }
+    local o, lse = ops.apply("attention", operands, attrs)
+    if extras.with_lse then
+      return o, lse
+    end
+    return o
   end
 end
 

@@ -33,7 +33,7 @@ function batching.measure(parts)
   local tokens, longest, squares = 0, 0, 0
   for _, part in ipairs(parts) do
     tokens, longest, squares =
-      tokens + part.last, math.max(longest, part.last), squares + part.last ^ 2
+      tokens + part.size, math.max(longest, part.size), squares + part.size ^ 2
   end
   return tokens, longest, squares / tokens
 end
@@ -53,7 +53,7 @@ end
 function batching.of(split)
   local tokens, total = 0, 0
   for _, micro_batch in ipairs(split) do
-    tokens, total = math.max(tokens, micro_batch.tokens), total + micro_batch.tokens
+    tokens, total = math.max(tokens, micro_batch.size), total + micro_batch.size
   end
   return { micro_batches = #split, tokens = tokens, mean = total / #split }
 end

@@ -1,6 +1,7 @@
 -- Losses. A loss is a Lua function, recorded once for all micro-batches, that returns terms as
 -- (sum, count). Each sum is divided by its count over the whole step, so the split cannot matter.
 local Additivity = require "npp.pipeline.additivity"
+local Pass = require "npp.nn.pass"
 local Program = require "npp.program"
 local Tensor = require "npp.tensor"
 local core = require "npp.core"
@@ -12,8 +13,9 @@ local options = require "npp.options"
 ---What a loss is given: the model's output for one micro-batch.
 ---@class npp.Output
 ---@field hidden npp.Tensor [tokens, width], the input of the head
----@field private head npp.Linear
----@field private pass npp.Pass
+---@field net npp.Net
+---@field state npp.State all that the last unit handed on
+---@field pass npp.Pass
 ---@field private logprobs? npp.Tensor
 ---@field package predicted? npp.Tensor
 local Output = {}
@@ -27,13 +29,13 @@ end
 ---The log-probability of each target. It is fused with the head: no logits are held.
 ---@return npp.Tensor f32 [targets]
 function Output:token_logprobs()
-  self.logprobs = self.logprobs or self.head:logprobs(self:target_hidden(), self.pass:target_ids())
+  self.logprobs = self.logprobs or self.net.head:logprobs(self:target_hidden(), self.pass:target_ids())
   return self.logprobs
 end
 
 ---@return npp.Tensor f32 [targets, vocabulary]
 function Output:logits()
-  return self.head(self:target_hidden(), { dtype = "f32" })
+  return self.net.head(self:target_hidden(), { dtype = "f32" })
 end
 
 ---@param values npp.Tensor [targets]
@@ -67,10 +69,10 @@ end
 
 local loss = {}
 
----The mean cross-entropy of the targets.
+---That of the model's task.
 ---@type npp.Loss
-function loss.causal_lm(output)
-  return -output:token_logprobs():sum(), "targets"
+function loss.default(output)
+  return output.net.task.loss(output)
 end
 
 ---A loss that also has the step give out the likeliest id for each target; see `loss.predictions`.
@@ -94,8 +96,8 @@ function loss.predictions(outputs, micro_batches)
     local ids, taken = core.unpack("i32", table.remove(outputs[m])), 0
     for _, part in ipairs(micro_batch.parts) do
       local wanted = {}
-      for i, token in ipairs(part.targets) do
-        wanted[i] = (part.row.labels or part.row.input_ids)[token + 1]
+      for i in ipairs(part.targets) do
+        wanted[i] = Pass.label(part, i)
       end
       predictions[part.index] = table.move(ids, taken + 1, taken + #wanted, 1, {})
       labels[part.index], taken = wanted, taken + #wanted
@@ -181,7 +183,7 @@ function loss.compile(model, loss_function, settings)
   return model:record(settings, function(state, pass)
     local graph = pass.graph
     local output =
-      setmetatable({ hidden = state.hidden, head = model.net.head, pass = pass }, Output)
+      setmetatable({ hidden = state.hidden, net = model.net, state = state, pass = pass }, Output)
     graph.observer = Additivity.new()
     local sums, counts = read_terms(table.pack(loss_function(output)), graph)
     local computed, seeds, learns = {}, {}, false

@@ -2,12 +2,28 @@
 local core = require "npp.core"
 local errors = require "npp.errors"
 local random = require "npp.random"
-local rows = require "npp.data.rows"
 
 local micro_batches = {}
 
+local NO_STREAMS = {}
+
 ---@class npp.Part
 ---@field batch_row? integer which of the batch's rows it is, or is a piece of
+---@field size? integer its tokens and the items of its other streams: what it costs
+---@field lengths? table<string, integer> of those streams
+
+---Gives a part its `size` and its `lengths`.
+---@param part npp.Part
+---@param net npp.Net
+---@return npp.Part part
+function micro_batches.measure(part, net)
+  part.size, part.lengths = part.last - part.first + 1, next(net.streams) and {}
+  for name, stream in pairs(net.streams) do
+    part.lengths[name] = stream.length(part)
+    part.size = part.size + (stream.is_derived and 0 or part.lengths[name])
+  end
+  return part
+end
 
 ---Checks a batch's rows, and finds their targets.
 ---@param batch any
@@ -20,14 +36,10 @@ function micro_batches.parts(batch, model, key)
   end
   local parts, count = {}, 0
   for i, given in ipairs(batch) do
-    local label = ("row %d of the batch"):format(i)
-    rows.check(given, nil, label)
-    for _, row in ipairs(rows.pieces(rows.plain(given, label))) do
-      rows.check(row, model, label)
+    for _, part in ipairs(model.net.task.parts(given, model, ("row %d of the batch"):format(i))) do
       count = count + 1
-      local part = { row = row, first = 1, last = #row.input_ids, key = random.mix(key, count) }
-      part.targets, part.batch_row = rows.targets(row), i
-      parts[#parts + 1] = part.last > 0 and part or nil
+      part.key, part.batch_row = random.mix(key, count), i
+      parts[#parts + 1] = part.last > 0 and micro_batches.measure(part, model.net) or nil
     end
   end
   errors.check(#parts > 0, "the batch has no tokens")
@@ -39,7 +51,7 @@ end
 local function empty(count)
   local list = {}
   for i = 1, count do
-    list[i] = { tokens = 0, rows = 0, targets = 0, parts = {} }
+    list[i] = { size = 0, tokens = 0, rows = 0, targets = 0, parts = {} }
   end
   return list
 end
@@ -49,8 +61,22 @@ end
 local function add(micro_batch, part)
   micro_batch.rows = micro_batch.rows + 1
   micro_batch.parts[micro_batch.rows] = part
-  micro_batch.tokens = micro_batch.tokens + part.last
+  micro_batch.size = micro_batch.size + part.size
+  micro_batch.tokens = micro_batch.tokens + part.last - part.first + 1
   micro_batch.targets = micro_batch.targets + #part.targets
+  for name, length in next, part.lengths or NO_STREAMS do
+    micro_batch[name] = (micro_batch[name] or 0) + length
+  end
+end
+
+---@param parts npp.Part[] measured
+---@return npp.MicroBatch
+function micro_batches.of(parts)
+  local micro_batch = empty(1)[1]
+  for _, part in ipairs(parts) do
+    add(micro_batch, part)
+  end
+  return micro_batch
 end
 
 ---@param parts npp.Part[]
@@ -73,7 +99,7 @@ end
 ---@param list npp.MicroBatch[]
 local function settle(heap, at, list)
   local function is_lighter(a, b)
-    local difference = heap[a] and heap[b] and list[heap[a]].tokens - list[heap[b]].tokens
+    local difference = heap[a] and heap[b] and list[heap[a]].size - list[heap[b]].size
     return difference and (difference < 0 or difference == 0 and heap[a] < heap[b])
   end
   while true do
@@ -95,10 +121,10 @@ end
 function micro_batches.by_tokens(parts, count, limit)
   local order, total = {}, 0
   for i, part in ipairs(parts) do
-    order[i], total = i, total + math.min(part.last, limit)
+    order[i], total = i, total + math.min(part.size, limit)
   end
   table.sort(order, function(a, b)
-    return parts[a].last > parts[b].last or parts[a].last == parts[b].last and a < b
+    return parts[a].size > parts[b].size or parts[a].size == parts[b].size and a < b
   end)
   local list = empty(math.min(#parts, math.max(count, (total - 1) // limit + 1)))
   local heap = {}
@@ -108,7 +134,7 @@ function micro_batches.by_tokens(parts, count, limit)
   for _, index in ipairs(order) do
     core.check_interrupt()
     local at, lightest = 1, list[heap[1]]
-    if lightest.tokens > 0 and lightest.tokens + parts[index].last > limit then
+    if lightest.size > 0 and lightest.size + parts[index].size > limit then
       at = #list + 1
       list[at], heap[at] = empty(1)[1], at
     end

@@ -1,6 +1,8 @@
 -- What each unit computes and holds for one micro-batch. It is read from a sketch of the recorded
 -- step, so it counts adapters, the head and a user's loss, and knows no family.
+local extents = require "npp.pipeline.extents"
 local losses = require "npp.pipeline.loss"
+local micro_batches = require "npp.pipeline.micro_batches"
 local rates = require "npp.placement.rates"
 
 ---@class npp.UnitProfile
@@ -29,8 +31,10 @@ end
 ---@param recompute boolean
 ---@return npp.UnitProfile[] profiles of the units that have weights
 function profile.record(model, job, device, tokens, recompute)
+  local parts = job.parts
+    or micro_batches.parts({ model.net.task.sample(model.net, 2) }, model, 0)
   local step <close> = losses.compile(model, job.loss, {
-    extents = { tokens = tokens, rows = tokens, targets = tokens },
+    extents = extents.typical(model.net, parts, tokens),
     training = job.training,
     dropout = job.dropout,
     recompute = recompute,

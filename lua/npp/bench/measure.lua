@@ -11,6 +11,8 @@ local random = require "npp.random"
 ---@field dtype string
 ---@field devices? string[]
 ---@field schedule string
+---@field offload? string where the blocks' weights are kept
+---@field max_memory? string
 ---@field batch integer
 ---@field length integer
 ---@field accumulate integer
@@ -70,7 +72,13 @@ return function(job)
     quantize = job.base ~= "float" and job.base or nil,
     dtype = job.dtype,
     devices = job.devices,
+    max_memory = { cpu = job.max_memory },
   })
+  for _, unit in ipairs(job.offload and model.net.units or {}) do
+    if unit.attention_width > 0 then
+      model.device_map[unit.name] = unit.device .. "+" .. job.offload
+    end
+  end
   model:add_lora { r = 16, lora_alpha = 32, lora_dropout = 0.05, target_modules = job.targets }
   local optimizer = npp.optim.adamw(model:trainable(), { learning_rate = 2e-4, max_grad_norm = 1 })
   local pipeline = npp.pipeline(model, {

@@ -38,6 +38,13 @@ local function parse(words)
     "1",
     arguments.count(1)
   )
+  parser:option(
+    "--offload",
+    "where the blocks' weights are: a list of none, cpu and disk",
+    "none",
+    arguments.list
+  )
+  parser:option("--max-memory", "of the CPU, as in 2GiB, for the plan to keep to")
   parser:flag("--all-linear", "adapt every projection, not only queries and values")
   parser:flag("--recompute", "gradient checkpointing")
   parser:flag("--predict", "compare a step's seconds with what `npplua plan --measure` predicts")
@@ -66,14 +73,17 @@ end
 ---@param args table
 ---@param base string
 ---@param schedule string
+---@param offload string
 ---@return table figures
-local function measure_ours(args, base, schedule)
+local function measure_ours(args, base, schedule, offload)
   local job = json.encode {
     model = args.model,
     base = base,
     dtype = args.dtype,
     devices = args.devices,
     schedule = schedule,
+    offload = offload ~= "none" and offload or nil,
+    max_memory = args.max_memory,
     batch = args.batch,
     length = args.length,
     accumulate = args.accumulate,
@@ -87,7 +97,7 @@ local function measure_ours(args, base, schedule)
   local code = [[local json = require "npp.json"
     print(json.encode(require "npp.bench.measure"(json.decode(%q, "the job"))))]]
   local figures = run(("%s -e %s"):format(quote(arg[-1]), quote(code:format(job))))
-  figures.stack = "npplua " .. schedule
+  figures.stack = "npplua " .. schedule .. (offload ~= "none" and ", from " .. offload or "")
   return figures
 end
 
@@ -145,8 +155,10 @@ end
 ---@return table[] results
 local function measure_round(args, base)
   local results = {}
-  for i, schedule in ipairs(args.schedule) do
-    results[i] = measure_ours(args, base, schedule)
+  for _, schedule in ipairs(args.schedule) do
+    for _, offload in ipairs(args.offload) do
+      results[#results + 1] = measure_ours(args, base, schedule, offload)
+    end
   end
   local ours = results[1]
   local on_cpu = devices.kind(ours.devices[1]) == "cpu"
@@ -176,7 +188,7 @@ local function measure_base(args, base)
       results[i] = faster(results[i], figures)
     end
   end
-  for i = #args.schedule + 1, #results do
+  for i = #args.schedule * #args.offload + 1, #results do
     baseline = faster(baseline, results[i])
   end
   return results, baseline or results[1]

@@ -129,7 +129,7 @@ function Unit:dropout(name, probability)
     local attrs = {}
     local extent = x.shape[1] --[[@as string]]
     local keys = self.net:current_pass():add_dropout(attrs, probability, self:path(name), extent)
-    return keys and ops.apply("dropout", { x, keys }, attrs) or x 
+    return keys and ops.apply("dropout", { x, keys }, attrs) or x
   end
 end
 
@@ -165,7 +165,9 @@ function Unit:attention(name, settings)
   self.attention_width = self.attention_width + settings.heads * settings.head_size
   return function(q, k, v, extras)
     local pass = self.net:current_pass()
-    local queries, seen = q.shape[1] --[[@as string]], k.shape[1] --[[@as string]]
+    local queries, seen =
+      q.shape[1], --[[@as string]]
+      k.shape[1] --[[@as string]]
     extras = extras or {}
     local spans = extras.spans or pass:spans(queries, seen)
     if pass.cache and seen == "tokens" then

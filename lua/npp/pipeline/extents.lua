@@ -1,4 +1,4 @@
--- The capacities that a step is recorded for: of tokens, rows, targets, and the net's other streams.
+-- The capacities that a step is recorded for: of tokens, rows, targets and the net's streams.
 local extents = {}
 
 ---What a micro-batch of some size holds, if its rows are like these.
@@ -21,7 +21,7 @@ function extents.typical(net, parts, size)
   return typical
 end
 
----Room for these micro-batches, and for others like them of up to `size`. With tokens alone, that is
+---Room for these micro-batches, and for others like them of up to `size`: with tokens alone, for
 ---any of that size.
 ---@param net npp.Net
 ---@param split npp.MicroBatch[]

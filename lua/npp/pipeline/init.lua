@@ -102,7 +102,7 @@ end
 function Pipeline:prepare(planner, batch, loss)
   self.model:check_open()
   self.model:follow_map()
-  loss = options.value("the loss", loss, { "function", default = losses.causal_lm })
+  loss = options.value("the loss", loss, { "function", default = losses.default })
   local parts = micro_batches.parts(batch, self.model, random.mix(self.settings.seed, self.steps))
   for index, part in ipairs(parts) do
     part.index = index
@@ -125,7 +125,7 @@ end
 ---@return npp.StepReport
 local function report(round, outputs, timeline)
   local last = { micro_batches = #outputs, busy = {}, timeline = timeline }
-  last.tokens, last.targets = round:total "tokens", round:total "targets"
+  last.tokens, last.targets = round:total "size", round:total "targets"
   local start, stop = math.huge, 0
   for _, action in ipairs(timeline) do
     start, stop = math.min(start, action.start), math.max(stop, action.stop)
@@ -236,7 +236,7 @@ end
 ---@return integer[][] predictions for each row, or for each piece of a packed one
 ---@return integer[][] labels the targets themselves
 function Pipeline:predict(batch, loss)
-  loss = losses.predicting(loss or losses.causal_lm)
+  loss = losses.predicting(loss or losses.default)
   return self.replicas:call("an evaluation", self.forward, self, batch, loss, true)
 end
 

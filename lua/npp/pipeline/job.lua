@@ -24,7 +24,7 @@ local job = {}
 local function add_phases(plan, pipeline, whole)
   local model, replicas = pipeline.model, pipeline.replicas
   if whole.evaluation then
-    local rows, loss = whole.evaluation.micro_batch_size, whole.evaluation.loss or losses.causal_lm
+    local rows, loss = whole.evaluation.micro_batch_size, whole.evaluation.loss or losses.default
     local planner <close> = Planner.new(model, {
       training = false,
       replicas = replicas,
@@ -65,19 +65,15 @@ local function plan_whole(pipeline, whole)
   return pipeline:plan(whole.batch, whole.loss)
 end
 
+---@param net npp.Net
 ---@param batch npp.Row[]
 ---@param length integer
 ---@return npp.Row[] rows as many, and as long as they were but for the limit
-local function shortened(batch, length)
+local function shortened(net, batch, length)
   local rows, made = {}, {}
   for i, row in ipairs(batch) do
     local count = math.min(#row.input_ids, length)
-    if not made[count] then
-      made[count] = { input_ids = {} }
-      for token = 1, count do
-        made[count].input_ids[token] = 0
-      end
-    end
+    made[count] = made[count] or net.task.sample(net, count)
     rows[i] = made[count]
   end
   return rows
@@ -97,10 +93,10 @@ local function would_fit(pipeline, whole, changes, length)
   local other <close> = Pipeline.new(pipeline.model, settings)
   other.trainer.settings.stays = true
   if length then
-    local evaluation, generating = whole.evaluation, whole.generation
-    whole = { batch = shortened(whole.batch, length), loss = whole.loss }
+    local net, evaluation, generating = pipeline.model.net, whole.evaluation, whole.generation
+    whole = { batch = shortened(net, whole.batch, length), loss = whole.loss }
     whole.evaluation = evaluation
-      and options.join(evaluation, { batch = shortened(evaluation.batch, length) })
+      and options.join(evaluation, { batch = shortened(net, evaluation.batch, length) })
     whole.generation = generating
       and options.join(generating, { prompt_length = math.min(generating.prompt_length, length) })
   end
@@ -178,10 +174,8 @@ local SHAPE = options.join(Pipeline.OPTIONS, {
 function job.plan_shape(model, given)
   local settings = options.check("model:plan", given, SHAPE)
   local pipeline <close> = Pipeline.new(model, options.select(settings, Pipeline.OPTIONS))
-  local row = { input_ids = {}, place = "model:plan: a row" }
-  for i = 1, settings.max_length do
-    row.input_ids[i] = 0
-  end
+  local row = model.net.task.sample(model.net, settings.max_length)
+  row.place = "model:plan: a row"
   local function batch_of(count)
     local batch = {}
     for i = 1, count do

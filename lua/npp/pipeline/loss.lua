@@ -29,7 +29,8 @@ end
 ---The log-probability of each target. It is fused with the head: no logits are held.
 ---@return npp.Tensor f32 [targets]
 function Output:token_logprobs()
-  self.logprobs = self.logprobs or self.net.head:logprobs(self:target_hidden(), self.pass:target_ids())
+  self.logprobs = self.logprobs
+    or self.net.head:logprobs(self:target_hidden(), self.pass:target_ids())
   return self.logprobs
 end
 

@@ -269,7 +269,7 @@ function Plan:predict(model, measured)
   local parts, scales, mean = {}, {}, batching.of(job.split).mean
   for i, micro_batch in ipairs(job.split) do
     table.move(micro_batch.parts, 1, #micro_batch.parts, #parts + 1, parts)
-    scales[i] = micro_batch.tokens / mean
+    scales[i] = micro_batch.size / mean
   end
   local total, _, length = batching.measure(parts)
   local forward, backward = streaming(self, model, rate)

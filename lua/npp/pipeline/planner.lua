@@ -6,6 +6,7 @@ local Plan = require "npp.pipeline.plan"
 local Tensor = require "npp.tensor"
 local batching = require "npp.pipeline.batching"
 local errors = require "npp.errors"
+local extents = require "npp.pipeline.extents"
 local json = require "npp.json"
 local layout = require "npp.pipeline.layout"
 local losses = require "npp.pipeline.loss"
@@ -51,6 +52,7 @@ local MOST_ATTEMPTS = 12
 ---@field private is_restored? boolean whether they are an earlier run's
 ---@field private version? integer of the model and the tensors, for which the fields below hold
 ---@field private tokens integer that `step` has room for
+---@field private extents table<string, integer> its capacities
 ---@field private step? npp.Step
 ---@field private loss? npp.Loss what `step` computes
 ---@field private plans table<integer, npp.Plan> of `step`, by the count of micro-batches
@@ -93,16 +95,17 @@ end
 ---Cuts every replica's rows. One compiled step and one plan serve them all.
 ---@private
 ---@return npp.MicroBatch[] split the one with the most micro-batches
----@return integer tokens the most in any micro-batch
+---@return npp.MicroBatch[] all
 function Planner:split_all()
-  local longest, tokens = {}, 0
+  local longest, all = {}, {}
   self.splits = {}
   for i, shard in ipairs(self.shards) do
     local split = self:split(shard)
-    self.splits[i], tokens = split, math.max(tokens, batching.of(split).tokens)
+    self.splits[i] = split
+    table.move(split, 1, #split, #all + 1, all)
     longest = #split > #longest and split or longest
   end
-  return longest, tokens
+  return longest, all
 end
 
 ---The exact plan of a batch under the present choices.
@@ -112,23 +115,25 @@ end
 ---@return npp.Plan
 function Planner:exact(parts, loss)
   local model, settings, choices = self.model, self.settings, assert(self.choices)
-  local version, split, tokens = model.version + Tensor.changes, self:split_all()
-  tokens = math.max(choices.tokens, tokens)
+  local version, split, all = model.version + Tensor.changes, self:split_all()
+  local tokens = math.max(choices.tokens, batching.of(all).tokens)
   -- A user's loss is recorded for every step: it may read variables that have changed.
-  local is_stale = version ~= self.version or loss ~= losses.causal_lm or self.loss ~= loss
-  if not self.step or is_stale or tokens > self.tokens then
+  local is_stale = version ~= self.version or loss ~= losses.default or self.loss ~= loss
+  local earlier = self.step and not is_stale and tokens <= self.tokens and self.extents or nil
+  local capacities, is_grown = extents.needed(model.net, all, tokens, earlier)
+  if is_grown then
     self:close()
     local recompute = {}
     for _, name in ipairs(choices.recompute) do
       recompute[name] = true
     end
     self.step = losses.compile(model, loss, {
-      extents = { tokens = tokens, rows = tokens, targets = tokens },
+      extents = capacities,
       training = settings.training,
       dropout = settings.dropout,
       recompute = recompute,
     })
-    self.version, self.tokens, self.loss = version, tokens, loss
+    self.version, self.tokens, self.extents, self.loss = version, tokens, capacities, loss
   end
   if not self.plans[#split] or not self.plans[#split].fits then
     local schedule = settings.schedule or schedules.gpipe
@@ -255,6 +260,7 @@ function Planner:costs(parts, loss, among, streams)
   return Costs.new(self.model, among, {
     batchings = self:batchings(parts, among, streams or false),
     length = select(3, batching.measure(parts)),
+    parts = parts,
     loss = loss,
     training = settings.training,
     dropout = settings.dropout,

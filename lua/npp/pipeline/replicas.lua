@@ -126,7 +126,7 @@ function Replicas:shard(parts)
   local order, tokens, owners, shards = {}, {}, {}, {}
   for _, part in ipairs(parts) do -- a packed row has several
     order[#order + 1] = not tokens[part.batch_row] and part.batch_row or nil
-    tokens[part.batch_row] = (tokens[part.batch_row] or 0) + part.last
+    tokens[part.batch_row] = (tokens[part.batch_row] or 0) + part.size
   end
   table.sort(order, function(a, b)
     return tokens[a] > tokens[b] or tokens[a] == tokens[b] and a < b

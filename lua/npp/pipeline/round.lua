@@ -15,7 +15,7 @@ local ranks = require "npp.ranks"
 local Round = {}
 Round.__index = Round
 
----@param extent "tokens"|"rows"|"targets"
+---@param extent string or "size"
 ---@return integer count in the whole batch
 function Round:total(extent)
   local total = 0

@@ -36,6 +36,7 @@ local schedules = require "npp.schedules"
 ---@class npp.CostJob
 ---@field batchings npp.Batching[] from the largest micro-batches to the smallest
 ---@field length number of the row that a typical token is in
+---@field parts? npp.Part[] typical ones
 ---@field loss npp.Loss
 ---@field training boolean
 ---@field dropout? boolean

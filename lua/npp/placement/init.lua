@@ -34,7 +34,7 @@ local function first_costs(model, among, share)
   return Costs.new(model, among, {
     batchings = { { micro_batches = 4 * #among, tokens = FIRST_TOKENS, mean = FIRST_TOKENS } },
     length = FIRST_TOKENS,
-    loss = losses.causal_lm,
+    loss = losses.default,
     training = false,
     recompute = false,
     schedule = schedules["1f1b"],

@@ -32,7 +32,11 @@ end
 ---@return npp.UnitProfile[] profiles of the units that have weights
 function profile.record(model, job, device, tokens, recompute)
   local parts = job.parts
-    or micro_batches.parts({ model.net.task.sample(model.net, 2) }, model, 0)
+    or micro_batches.parts(
+      { model.net.task.sample(model.net, math.min(tokens, model.net.max_length or tokens)) },
+      model,
+      0
+    )
   local step <close> = losses.compile(model, job.loss, {
     extents = extents.typical(model.net, parts, tokens),
     training = job.training,

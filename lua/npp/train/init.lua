@@ -244,7 +244,7 @@ local function whole_job(settings)
   if wanted then
     local batch = wanted.data:longest(wanted.batch_size * settings.replicas.count)
     local loss, longest = wanted.loss, 1
-    loss = wanted.predicts and losses.predicting(loss or losses.causal_lm) or loss
+    loss = wanted.predicts and losses.predicting(loss or losses.default) or loss
     whole.evaluation = { batch = batch, loss = loss, micro_batch_size = wanted.micro_batch_size }
     for _, row in ipairs(batch) do
       longest = math.max(longest, #row.input_ids)

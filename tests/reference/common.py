@@ -38,7 +38,11 @@ def write_json_list(path, items):
     Path(path).write_text("[\n" + ",\n".join(json.dumps(item) for item in items) + "\n]\n")
 
 
-def dequantized_weights(folder, quantize, double_quant):
+def load_causal(folder, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+
+
+def dequantized_weights(folder, quantize, double_quant=False, load=load_causal):
     """Module path -> f32 [N, K], for each module that transformers quantizes."""
     if quantize == "int8":
         config = transformers.BitsAndBytesConfig(load_in_8bit=True)
@@ -46,9 +50,7 @@ def dequantized_weights(folder, quantize, double_quant):
         config = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type=quantize, bnb_4bit_use_double_quant=double_quant
         )
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, quantization_config=config, device_map={"": "cpu"}
-    )
+    model = load(folder, quantization_config=config, device_map={"": "cpu"})
     weights = {}
     for path, module in model.named_modules():
         if isinstance(module, bnb.nn.Linear8bitLt):
@@ -58,6 +60,12 @@ def dequantized_weights(folder, quantize, double_quant):
             weight = module.weight
             weights[path] = bnb.functional.dequantize_4bit(weight.data, weight.quant_state)
     return weights
+
+
+def hold_weights(model, weights):
+    for path, weight in weights.items():
+        module = model.get_submodule(path)
+        module.weight.data.copy_(weight.T if isinstance(module, Conv1D) else weight)
 
 
 def load_model(folder, quantize=None, double_quant=False):
@@ -72,9 +80,7 @@ def load_model(folder, quantize=None, double_quant=False):
         folder, config=config, dtype=torch.float32, attn_implementation="eager"
     )
     weights = dequantized_weights(folder, quantize, double_quant) if quantize else {}
-    for path, weight in weights.items():
-        module = model.get_submodule(path)
-        module.weight.data.copy_(weight.T if isinstance(module, Conv1D) else weight)
+    hold_weights(model, weights)
     return model, sorted(weights)
 
 

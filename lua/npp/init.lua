@@ -14,6 +14,7 @@ return {
   end,
 
   load = require "npp.load",
+  register_family = require("npp.models").register,
   data = require "npp.data",
   train = require "npp.train",
   evaluate = require("npp.evaluation").evaluate,

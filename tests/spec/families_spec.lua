@@ -51,7 +51,12 @@ for _, case in ipairs(families.cases) do
       model:save_merged(folder, { dtype = "f32", verbose = false })
       local merged <close> = fixtures.model(folder)
       local expected = families.reference(case, case.variants[1]).logits
-      numbers.assert_near(expected, families.logits(merged, case.rows), families.TOLERANCE, "merged")
+      numbers.assert_near(
+        expected,
+        families.logits(merged, case.rows),
+        families.TOLERANCE,
+        "merged"
+      )
     end)
 
     it("three devices equal one and peak as planned, with the head at either end", function()

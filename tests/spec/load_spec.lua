@@ -227,7 +227,7 @@ describe("npp.load", function()
   end)
 
   for message, case in pairs {
-    ["unknown model_type 'mamba'; the known ones are gpt2, gptj, llama"] = { model_type = "mamba" },
+    ["unknown model_type 'mamba'; the known ones are "] = { model_type = "mamba" },
     ["is [67, 48], but config.json implies [68, 48]"] = { vocab_size = 68 },
     ["'hidden_size' must be an integer, not '48'"] = { hidden_size = "48" },
     ["'num_hidden_layers' must be at most 1024"] = { num_hidden_layers = 1 << 40 },

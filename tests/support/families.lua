@@ -146,7 +146,11 @@ function families.assert_split(case, devices, head, expected)
   local pipeline <close> = npp.pipeline(model, options)
   local plan, peaks = pipeline:plan(case.rows), {}
   local optimizer <close> = npp.optim.adamw(model:trainable())
-  local actual = { loss = pipeline:step(case.rows), gradients = fixtures.gradients(model) }
+  local actual = {}
+  local _, failure = fixtures.warnings(function() -- of too few micro-batches
+    actual.loss, actual.gradients = pipeline:step(case.rows), fixtures.gradients(model)
+  end)
+  assert(not failure, failure)
   families.assert_step(expected, actual, 2e-5)
   optimizer:step()
   for _, use in ipairs(npp.memory()) do

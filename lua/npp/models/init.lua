@@ -5,6 +5,7 @@ local options = require "npp.options"
 local tasks = require "npp.tasks"
 
 ---@class npp.Family
+---@field model_types? string[] default: the name of its file
 ---@field prefix string the module that holds all but the head
 ---@field tasks? string[] that `build` makes heads for, by `net.task`; default: only "causal_lm"
 ---@field lora_targets string[] PEFT's default
@@ -13,22 +14,63 @@ local tasks = require "npp.tasks"
 
 local models = {}
 
-local FAMILIES = { "gpt2", "gptj", "llama", "opt" }
+local by_type ---@type table<string, npp.Family>?
+
+---Ours are the files of this folder that return a family; the others hold what families share.
+---@return table<string, npp.Family> by `model_type`
+local function known_families()
+  if by_type then
+    return by_type
+  end
+  local found = {}
+  for _, module in ipairs(errors.names(package.preload)) do
+    local file = module:match "^npp%.models%.([^.]+)$"
+    local family = file and require(module)
+    if type(family) == "table" and family.build and family.prefix then
+      for _, name in ipairs(family.model_types or { file }) do
+        assert(not found[name], "two files claim the model_type " .. name)
+        found[name] = family
+      end
+    end
+  end
+  by_type = found
+  return found
+end
+
+---@return string[] every `model_type` that can be loaded
+function models.names()
+  return errors.names(known_families())
+end
 
 ---@param config table
 ---@return npp.Family
 local function find_family(config)
-  local kind = { "string", required = true }
-  local name = options.value("'model_type'", config.model_type, kind)
-  for _, known in ipairs(FAMILIES) do
-    if name == known then
-      return (require("npp.models." .. name))
-    end
+  local name = options.value("'model_type'", config.model_type, { "string", required = true })
+  return known_families()[name]
+    or errors.raise(
+      "unknown model_type '%s'; the known ones are %s. npp.register_family adds others",
+      name,
+      table.concat(models.names(), ", ")
+    )
+end
+
+---npp.register_family: has npp.load build checkpoints of this `model_type` with a user's family,
+---even if the type is a known one.
+---@param name string
+---@param family npp.Family
+function models.register(name, family)
+  local label = "npp.register_family: "
+  options.value(label .. "the model_type", name, { "string", required = true })
+  options.value(label .. "the family", family, { "table", required = true })
+  for _, field in ipairs { "prefix", "lora_targets", "config", "build" } do
+    local kind = field == "prefix" and "string" or field == "build" and "function" or "table"
+    options.value(
+      ("%sthe family's '%s'"):format(label, field),
+      family[field],
+      { kind, required = true }
+    )
   end
-  error(
-    ("unknown model_type '%s'; the known ones are %s"):format(name, table.concat(FAMILIES, ", ")),
-    0
-  )
+  known_families()[name] = family
 end
 
 ---Builds the net that a config describes. Defaults are written into `config`.

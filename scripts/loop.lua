@@ -19,10 +19,7 @@ local data = npp.data.load(source, { tokenizer = tokenizer, max_length = 256 })
 local pipeline = npp.pipeline(model, { schedule = "1f1b" })
 local optimizer = npp.optim.adamw(model:trainable(), { max_grad_norm = 1 })
 
----Focal loss: a token that the model already expects counts for less.
----@param output npp.Output
----@return npp.Tensor sum
----@return string count
+---Focal loss: a token that the model already expects counts for less. It gives a sum and its count.
 local function focal_loss(output)
   local logprobs = output:token_logprobs()
   local surprise = 1 - logprobs:exp()

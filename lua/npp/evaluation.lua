@@ -91,8 +91,10 @@ local function scorer(settings, results)
       all[name] = all[name] or {}
       table.move(list, 1, #list, #all[name] + 1, all[name])
     end
-    local figures = (settings.batch_eval_metrics or is_last)
-      and settings.compute_metrics(settings.batch_eval_metrics and batch or all, is_last)
+    local figures
+    if settings.batch_eval_metrics or is_last then
+      figures = settings.compute_metrics(settings.batch_eval_metrics and batch or all, is_last)
+    end
     if not is_last then
       return
     end

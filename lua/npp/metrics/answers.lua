@@ -46,7 +46,7 @@ end
 ---@return table
 function answers.settings(caller, model, data, given)
   errors.check(model.tokenizer, caller .. ": metrics on generated text need a tokenizer")
-  local settings = { do_sample = false }
+  local settings = { do_sample = false, seed = 42 } -- with a seed, a resumed run draws the same
   for name, value in pairs(given or {}) do
     settings[name] = value
   end

@@ -47,6 +47,9 @@ static void add_launch(double *work, const NppLaunch *launch) {
     case NPP_OP_GATHER:
         work[NPP_WORK_ELEMENTS] += 2 * count(&out[0]);
         break;
+    case NPP_OP_SCATTER_ADD: /* into a gradient, it touches only the rows that it adds to */
+        work[NPP_WORK_ELEMENTS] += 3 * count(&in[0]) + (in[2].present ? 0 : count(&out[0]));
+        break;
     default:
         work[NPP_WORK_ELEMENTS] += count(&out[0]) + count(&out[1]);
         for (int i = 0; i < NPP_MAX_INPUTS; i++) {

@@ -34,7 +34,7 @@ end
 
 -- Any unit on any device, in runs, some of them offloaded.
 local function scattered(model, devices, draw, pick)
-  local map, device, offloads = {}, devices[1], draw(3) == 1
+  local map, device, offloads = {}, devices[1], draw(2) == 1
   for _, unit in ipairs(model.net.units) do
     device = draw(3) == 1 and devices[draw(#devices)] or device
     map[unit.name] = device .. (offloads and pick("", "+cpu", "+disk") or "")

@@ -139,7 +139,8 @@ local function advise(args, plan, model)
     needed = needed + storage.bytes / plan.devices[1].budget_bytes
   end
   for _, factor in ipairs(count and args.device_map == "auto" and { 1.15, 1.5, 2 } or {}) do
-    local more = math.ceil(math.max(needed, count) * factor / plan.replicas) * plan.replicas
+    local more = math.ceil(math.max(needed, #model.devices) * factor / plan.replicas)
+      * plan.replicas
     local described = ("%dx%s"):format(math.min(more, 1e6), each)
     if more <= devices.MOST_DESCRIBED and fits_with(args, { devices = described }) then
       table.insert(plan.advice, "with --devices " .. described)

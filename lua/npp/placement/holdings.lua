@@ -152,7 +152,7 @@ function holdings.fit(tenancy)
   end
   give_way(state, state.recomputed, blocks, true)
   local best = conclude(state)
-  if not tenancy.stream or #best.recomputed == 0 and best.excess == 0 then
+  if not tenancy.stream or best.excess == 0 then
     return best
   end
 

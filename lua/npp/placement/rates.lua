@@ -57,20 +57,21 @@ local function gpu(device, compute, tflops)
   }
 end
 
+---The figures for a thread are those of a Zen 5 core.
 ---@param threads number
 ---@param is_bf16 boolean whether the products run in bf16 arithmetic
 ---@param tflops number?
 ---@return npp.Rates
 local function cpu(threads, is_bf16, tflops)
-  local nominal = (is_bf16 and 2.2e11 or 0.6e11) * threads
+  local nominal = (is_bf16 and 1.9e11 or 0.85e11) * threads
   local product = 1 / (tflops and SHARE_OF_PEAK * tflops * 0.5e12 or nominal)
   local core_time = product * nominal / threads
   return {
     products = product,
-    weights = 1e-10 * core_time,
-    thin = 3e-11 * core_time,
-    attention = 2.5 * product,
-    elements = 1.5e-10 * core_time,
+    weights = 1.1e-10 * core_time,
+    thin = 1.2e-11 * core_time,
+    attention = 1.6 * product,
+    elements = 0.7e-10 * core_time,
     launches = 1e-6,
     action = 1e-5,
     link = 1e-10,

@@ -134,7 +134,7 @@ return function(name, settings)
     offload_folder = settings.offload_folder or files.scratch_folder(),
   }
   if settings.dtype == "auto" and quantization and quantization.compute then
-    settings.dtype = quantization.compute
+    settings.dtype = assert(quantization.compute)
   end
   model:set_dtype(settings.dtype == "auto" and "f32" or settings.dtype)
   if settings.dtype == "auto" then

@@ -56,18 +56,18 @@ function Staging.open(folder)
   local self = setmetatable({ folder = folder, root = root, path = root .. "/new" }, Staging)
   self.made = not core.file_kind(folder) and folder or nil
   files.make_directories(root)
-  self.lock = errors.check(io.open(root .. "/lock", "ab"))
-  -- Some cluster file systems have no locks, which is no reason to lose a model.
-  local has_locks, is_locked = pcall(core.try_lock, self.lock, root .. "/lock")
-  if has_locks and not is_locked then
-    self.lock:close()
-    errors.raise("another process is writing a model to %s", folder)
-  end
+  local lock = errors.check(io.open(root .. "/lock", "ab"))
+  self.lock = lock
   local _ <close> = scope.on_exit(function(problem)
     if problem then
-      self.lock:close()
+      lock:close()
     end
   end)
+  -- Some cluster file systems have no locks, which is no reason to lose a model.
+  local has_locks, is_locked = pcall(core.try_lock, lock, root .. "/lock")
+  if has_locks and not is_locked then
+    errors.raise("another process is writing a model to %s", folder)
+  end
   self:clear()
   files.make_directories(self.path)
   return self

@@ -57,6 +57,20 @@ describe("ranks", function()
     launch.assert_done(4, "tests/ranks/results.lua")
   end)
 
+  it("do so on random maps, and train tied weights and DoRA to the best checkpoint", function()
+    launch.assert_done(3, "tests/ranks/maps.lua " .. shell.scratch())
+  end)
+
+  it("end one that would never notice that another has died", function()
+    local text = [[
+      if npp.rank == 1 then os.execute("kill -KILL " .. require("npp.core").process_id()) end
+      while true do os.execute "sleep 0.2" end]]
+    local options = { flags = "--enable-recovery", environment = TIMEOUT }
+    local output, status = launch.run(2, code(text), options)
+    holds(output, "npplua: rank 0: rank 1 (on ", "has died or is cut off")
+    assert.is_true(status ~= 124)
+  end)
+
   it("load, save and move a model together, and get an error for each slip", function()
     launch.assert_done(2, "tests/ranks/script.lua " .. shell.scratch())
   end)

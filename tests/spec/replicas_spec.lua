@@ -9,6 +9,30 @@ local tiny = require "support.tiny"
 
 local FOUR = { devices = { "cpu:0", "cpu:1", "cpu:2", "cpu:3" } }
 
+describe("jobs that run at once on the same devices", function()
+  it("each give their own gradients", function()
+    local Program = require "npp.program"
+    local models, wanted, jobs = {}, {}, {}
+    for i = 1, 2 do
+      local placed = { device_map = fixtures.runs_on { "cpu:" .. i - 1, "cpu:" .. 2 - i } }
+      local alone <close> = parallel.model(parallel.ALONE)
+      wanted[i], models[i] = fixtures.step(alone, tiny.rows(3 * i)), parallel.model(placed)
+      local pipeline = npp.pipeline(models[i], { micro_batch_size = 1 })
+      local round, counts = pipeline:ready(pipeline.trainer, tiny.rows(3 * i))
+      for _, micro_batch in ipairs(round.splits[1]) do
+        micro_batch.weights = { 1 / counts[1] }
+      end
+      jobs[i] = { program = round.step.program, micro_batches = round.splits[1] }
+      jobs[i].schedule = round.schedule
+    end
+    Program.run_all(jobs)
+    for i, model in ipairs(models) do
+      fixtures.assert_gradients(wanted[i].gradients, fixtures.gradients(model), parallel.ROUNDING)
+      model:close()
+    end
+  end)
+end)
+
 describe("replicas in one process", function()
   it("give the reference's loss and gradients as 2 x 2, with every device at work", function()
     local report = parallel.assert_reference(FOUR, { data_parallel = 2 })

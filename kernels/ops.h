@@ -11,6 +11,10 @@
  *   the operand marked `*`, when their types and shapes agree. Nothing else overlaps.
  * - drop(x) is x with elements zeroed as random.h says and the rest divided by 1 - attrs.dropout;
  *   `keys` is i32, one a row of x, and is present only if attrs.dropout > 0.
+ * - With `starts`, i32, a linear op gives each group of rows a matrix of its own. w, v, bias and dw
+ *   are then attrs.groups of those, one after another, and the gth serves the rows from
+ *   starts[attrs.offset + g] to before the next start. Starts ascend. A row in none of these groups
+ *   gets only the addend, and costs nothing if that is the result's buffer.
  * - Sums have a fixed order: the same launch on the same device gives the same bits.
  * - Kernels never allocate, and write only their results and their workspace. */
 #ifndef NPP_OPS_H
@@ -38,6 +42,15 @@ typedef enum {
     NPP_OP_SUM,
     /* (x) -> y, i32, one a row: the first column that holds the row's maximum. */
     NPP_OP_ARGMAX,
+    /* (x f32, spans? i32 [R, 4]) -> y f32 like x: how many elements come before each, being greater
+     * or else equal and earlier. They are those of its row; or with `spans`, which are attention's,
+     * those of its column among its span's queries. */
+    NPP_OP_RANK,
+    /* (chosen f32 [T, E], keys? [T]) -> rows, cells, starts [E + 1], keys? like rows: all i32.
+     * Lists the elements (t, e) that are not 0, by e and then by t, for as long as the results have
+     * room: rows has t, cells t * E + e, and keys a key made of t's and e. The rest of them is -1.
+     * starts[e] is where column e begins in the list, and starts[E] where the list ends. */
+    NPP_OP_DISPATCH,
     /* (x) -> y = y.cols columns of x, from attrs.offset on. */
     NPP_OP_COLUMNS,
     /* (dy, addend?*) -> dx: dy in the columns from attrs.offset on, zero in the others. */
@@ -52,6 +65,8 @@ typedef enum {
     NPP_OP_SCATTER,
     /* (x, keys, addend?*) -> y = drop(x). */
     NPP_OP_DROPOUT,
+    /* (keys) -> y f32, a row for each key: uniform between 0 and 1, as random.h says. */
+    NPP_OP_NOISE,
     /* (x, weight?, bias?) -> y. Layer norm if attrs.center, else RMS norm, with attrs.epsilon. */
     NPP_OP_NORM,
     /* (dy, x, weight?, addend?*) -> dx. */
@@ -63,12 +78,12 @@ typedef enum {
      * (x[i], x[i + F]) for i < F: backwards if attrs.inverse. Columns from 2F on are copied.
      * If attrs.interleaved, the pair is (x[2i], x[2i + 1]). */
     NPP_OP_ROPE,
-    /* (x [T, K], w [N, K], keys?, u? [T, r], v? [N, r], bias? [N], addend?*)
+    /* (x [T, K], w [N, K], keys?, u? [T, r], v? [N, r], bias? [N], addend?*, starts?)
      *     -> y = attrs.scale * drop(x) w' + u v' + bias.      w may be quantized. */
     NPP_OP_LINEAR,
-    /* (dy [T, N], w [N, K], keys?, addend?*) -> dx = drop(attrs.scale * dy w). Likewise. */
+    /* (dy [T, N], w [N, K], keys?, addend?*, starts?) -> dx = drop(attrs.scale * dy w). */
     NPP_OP_LINEAR_DX,
-    /* (dy [T, N], x [T, K], keys?, addend?*) -> dw = attrs.scale * dy' drop(x). */
+    /* (dy [T, N], x [T, K], keys?, addend?*, starts?) -> dw = attrs.scale * dy' drop(x). */
     NPP_OP_LINEAR_DW,
     /* (q [T, heads * d], k [S, kv_heads * d], v like k, spans i32 [R, 4], keys? [T],
      *  bias? f32 [heads, 2D + 1], hidden? i32 [S], places? i32 [T])
@@ -158,7 +173,7 @@ typedef struct {
     NppFunction function;
     float scale, shift, epsilon, dropout, softcap;
     uint32_t salt;
-    int32_t heads, kv_heads, window, offset;
+    int32_t heads, kv_heads, window, offset, groups;
     bool causal, center, inverse, interleaved;
 } NppAttrs;
 

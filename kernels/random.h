@@ -30,4 +30,14 @@ NPP_INLINE bool npp_dropout_keeps(uint32_t stream, uint32_t column, uint32_t thr
     return ((column & 1 ? bits >> 16 : bits) & 0xffffU) >= threshold;
 }
 
+/* A number strictly between 0 and 1. */
+NPP_INLINE float npp_noise(uint32_t stream, uint32_t column) {
+    return ((float)(npp_mix(stream + column * NPP_GOLDEN) >> 9) + 0.5F) * (1.0F / (1 << 23));
+}
+
+/* The key of a token at one of the experts that it goes to. */
+NPP_INLINE uint32_t npp_expert_key(uint32_t key, uint32_t expert) {
+    return npp_mix(key + expert * NPP_GOLDEN);
+}
+
 #endif

@@ -25,6 +25,10 @@ static void run_op(Call &call) {
         return op_sum(call);
     case NPP_OP_ARGMAX:
         return op_argmax(call);
+    case NPP_OP_RANK:
+        return op_rank(call);
+    case NPP_OP_DISPATCH:
+        return op_dispatch(call);
     case NPP_OP_COLUMNS:
         return op_columns(call);
     case NPP_OP_COLUMNS_BACK:
@@ -37,6 +41,8 @@ static void run_op(Call &call) {
         return op_scatter(call);
     case NPP_OP_DROPOUT:
         return op_dropout(call);
+    case NPP_OP_NOISE:
+        return op_noise(call);
     case NPP_OP_NORM:
         return op_norm(call);
     case NPP_OP_NORM_BACK:

@@ -84,14 +84,20 @@ void run(Call &call, void (Linear::*op)() const) {
 } // namespace
 
 void op_linear(Call &call) {
+    if (call.op.in[7].present)
+        return grouped_linear(call);
     run(call, &Linear::forward);
 }
 
 void op_linear_dx(Call &call) {
+    if (call.op.in[4].present)
+        return grouped_linear_dx(call);
     run(call, &Linear::input_gradient);
 }
 
 void op_linear_dw(Call &call) {
+    if (call.op.in[4].present)
+        return grouped_linear_dw(call);
     run(call, &Linear::weight_gradient);
 }
 

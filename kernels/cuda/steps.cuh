@@ -78,6 +78,16 @@ void expand(Call &call, Matrix y, float scale, Matrix u, Factor m, Dropout dropo
 void correlate(Call &call, Factor y, float scale, Matrix u, Matrix x, Dropout dropout,
                Matrix addend);
 
+/* routing.cu */
+void op_rank(Call &call);
+void op_dispatch(Call &call);
+void op_noise(Call &call);
+
+/* grouped.cu: the linear ops, when they have `starts`. They take no scratch. */
+void grouped_linear(Call &call);
+void grouped_linear_dx(Call &call);
+void grouped_linear_dw(Call &call);
+
 /* linear.cu */
 void op_linear(Call &call);
 void op_linear_dx(Call &call);

@@ -113,6 +113,7 @@ static NppAttrs check_attrs(lua_State *L) {
     attrs.heads = (int32_t)count_field(L, "heads", INT32_MAX);
     attrs.kv_heads = (int32_t)count_field(L, "kv_heads", INT32_MAX);
     attrs.offset = (int32_t)count_field(L, "offset", INT32_MAX);
+    attrs.groups = (int32_t)count_field(L, "groups", INT32_MAX);
     attrs.causal = flag_field(L, "causal");
     attrs.center = flag_field(L, "center");
     attrs.inverse = flag_field(L, "inverse");

@@ -157,11 +157,11 @@ size_t npp_gpu_scratch(int architecture, const NppLaunch *launch) {
     case NPP_OP_SCATTER_ADD:
         return temporary(NPP_I32, in[0].rows, 2);
     case NPP_OP_LINEAR:
-        return linear(gpu, launch, forward);
+        return in[7].present ? 0 : linear(gpu, launch, forward);
     case NPP_OP_LINEAR_DX:
-        return linear(gpu, launch, input_gradient);
+        return in[4].present ? 0 : linear(gpu, launch, input_gradient);
     case NPP_OP_LINEAR_DW:
-        return linear(gpu, launch, weight_gradient);
+        return in[4].present ? 0 : linear(gpu, launch, weight_gradient);
     case NPP_OP_ATTENTION:
         return padded_heads(launch, in[0], in[1], 2, 2);
     case NPP_OP_ATTENTION_BACK:

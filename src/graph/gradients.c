@@ -97,10 +97,18 @@ static void contribute(Pass *pass, NppId value, NppId term) {
     }
 }
 
+/* Which operand of an op is its `starts`; 0 if it takes none. */
+static int starts_operand(NppOp op) {
+    return op == NPP_OP_LINEAR ? 7 : op == NPP_OP_LINEAR_DX || op == NPP_OP_LINEAR_DW ? 4 : 0;
+}
+
 /* The gradient of operand `index` is `op` of the given values, with the node's own constants. */
 static void derive(Pass *pass, int index, NppOp op, NppId a, NppId b, NppId c) {
     NppId value = pass->node.in[index];
     NppNode node = make(op, pass->node.attrs, a, b, c);
+    if (starts_operand(op)) {
+        node.in[starts_operand(op)] = operand(pass, starts_operand(pass->node.op));
+    }
     if (wants(pass, index) && npp_rule_marked(op, '+') >= 0) {
         accumulate(pass, value, node);
     } else if (wants(pass, index)) {
@@ -183,10 +191,25 @@ static void norm(Pass *pass, NppId dy) {
     contribute(pass, pass->node.in[2], dy);
 }
 
+/* Each group's bias gets the sum of its own rows: their product with a column of ones. */
+static void grouped_bias(Pass *pass, NppId dy) {
+    NppType column = type_of(pass, dy);
+    column.dims[column.rank - 1] = (NppDim){1, 0};
+    NppId ones = emit(pass, make(NPP_OP_FILL, (NppAttrs){.shift = 1}, 0, 0, 0), column);
+    NppNode sums = make(NPP_OP_LINEAR_DW, pass->node.attrs, dy, ones, 0);
+    sums.in[starts_operand(sums.op)] = operand(pass, starts_operand(NPP_OP_LINEAR));
+    NppType bias = type_of(pass, pass->node.in[5]);
+    NppId term = emit(pass, make(NPP_OP_RESHAPE, plain, emit(pass, sums, bias), 0, 0), bias);
+    contribute(pass, pass->node.in[5], term);
+}
+
 /* A frozen weight needs no input: nothing is saved for it. */
 static void linear(Pass *pass, NppId dy) {
     NppId keys = operand(pass, 2);
-    contribute(pass, pass->node.in[5], dy);
+    bool is_grouped = pass->node.in[starts_operand(NPP_OP_LINEAR)] != 0;
+    if (!is_grouped) {
+        contribute(pass, pass->node.in[5], dy);
+    }
     NppType rounded = type_of(pass, dy);
     if (rounded.dtype == NPP_F32 && pass->node.attrs.compute != NPP_F32 && wants(pass, 3)) {
         /* Each of the products would round the residual stream's gradient: do it once. */
@@ -195,7 +218,11 @@ static void linear(Pass *pass, NppId dy) {
     }
     derive(pass, 0, NPP_OP_LINEAR_DX, dy, operand(pass, 1), keys);
     derive(pass, 1, NPP_OP_LINEAR_DW, dy, operand(pass, 0), keys);
-    pass->node.attrs = (NppAttrs){.compute = pass->node.attrs.compute, .scale = 1};
+    pass->node.attrs.scale = 1;
+    pass->node.attrs.dropout = 0;
+    if (is_grouped && wants(pass, 5)) {
+        grouped_bias(pass, dy);
+    }
     derive(pass, 3, NPP_OP_LINEAR_DX, dy, operand(pass, 4), 0);
     derive(pass, 4, NPP_OP_LINEAR_DW, dy, operand(pass, 3), 0);
 }

@@ -125,6 +125,7 @@ static bool refuse(const NppGraph *graph, const NppCall *call, NppError *error) 
 /* Whether the result changes smoothly with the operands. */
 static bool carries_gradient(const NppNode *node, int index, const NppType *result) {
     return (index == 0 || node->op == NPP_OP_ATTENTION) && npp_dtype_is_float(result->dtype) &&
+           node->op != NPP_OP_RANK &&
            !(node->op == NPP_OP_BINARY && node->attrs.function == NPP_LESS);
 }
 

@@ -18,19 +18,34 @@ static void add_product(double *work, int64_t tokens, const NppView *weight) {
     work[NPP_WORK_WEIGHTS] += is_thin ? 0 : count(weight);
 }
 
+/* The same, if the rows are spread evenly over all the groups that `starts` has. */
+static void add_linear(double *work, const NppLaunch *launch, NppView weight,
+                       const NppView *starts) {
+    int64_t groups = starts->present ? launch->attrs.groups : 1;
+    int64_t all = starts->present ? starts->cols - 1 : 1;
+    double one[NPP_WORK_COUNT] = {0};
+    weight.rows /= groups;
+    add_product(one, launch->in[0].rows, &weight);
+    if (launch->op == NPP_OP_LINEAR) {
+        one[NPP_WORK_THIN] += (double)launch->in[0].rows * count(&launch->in[4]) / (double)groups;
+    }
+    for (int kind = 0; kind < NPP_WORK_COUNT; kind++) {
+        work[kind] += one[kind] * (double)groups / (kind == NPP_WORK_WEIGHTS ? 1 : (double)all);
+    }
+}
+
 static void add_launch(double *work, const NppLaunch *launch) {
     const NppView *in = launch->in, *out = launch->out;
     work[NPP_WORK_LAUNCHES] += 1;
     switch (launch->op) {
     case NPP_OP_LINEAR:
-        add_product(work, in[0].rows, &in[1]);
-        work[NPP_WORK_THIN] += (double)in[0].rows * count(&in[4]);
+        add_linear(work, launch, in[1], &in[7]);
         break;
     case NPP_OP_LINEAR_DX:
-        add_product(work, in[0].rows, &in[1]);
+        add_linear(work, launch, in[1], &in[4]);
         break;
     case NPP_OP_LINEAR_DW:
-        add_product(work, in[0].rows, &out[0]);
+        add_linear(work, launch, out[0], &in[4]);
         break;
     case NPP_OP_ATTENTION: /* the scores, and the weighted values */
         work[NPP_WORK_ATTENTION] += 2 * count(&in[0]);

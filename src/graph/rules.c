@@ -159,6 +159,30 @@ static bool argmax(NppCall *call, NppError *error) {
     return give_exactly(call, per_row(call->in[0], NPP_I32));
 }
 
+static bool is_spans(const NppType *spans) {
+    return spans->rank == 2 && npp_dim_equal(spans->dims[1], fixed(4));
+}
+
+static bool rank(NppCall *call, NppError *error) {
+    REQUIRE(!call->in[1] || is_spans(call->in[1]), "spans must be [rows, 4]");
+    return give_exactly(call, *call->in[0]);
+}
+
+static bool dispatch(NppCall *call, NppError *error) {
+    const NppType *chosen = call->in[0];
+    const NppType *keys = call->in[1];
+    REQUIRE(call->shape && chosen->rank == 2 && !chosen->dims[1].extent,
+            "it takes a matrix with a fixed number of columns, and the list's shape");
+    REQUIRE(is_like(keys, per_row(chosen, NPP_I32)), "it takes one key for each row");
+    REQUIRE(chosen->dims[0].size * chosen->dims[1].size <= INT32_MAX, "it has too many elements");
+    NppType list = *call->shape;
+    list.dtype = NPP_I32;
+    give_exactly(call, list);
+    give_exactly(call, list);
+    give_exactly(call, vector(NPP_I32, fixed(chosen->dims[1].size + 1)));
+    return !keys || give_exactly(call, list);
+}
+
 static bool columns(NppCall *call, NppError *error) {
     const NppType *x = call->in[0];
     REQUIRE(call->shape && is_like(call->shape, with_cols(x, npp_type_cols(call->shape))),
@@ -174,23 +198,34 @@ static bool columns(NppCall *call, NppError *error) {
 static bool gather(NppCall *call, NppError *error) {
     const NppType *table = call->in[0];
     const NppType *index = call->in[1];
-    REQUIRE(table->rank == 2 && index->rank == 1, "it takes a matrix and a vector of indices");
+    REQUIRE(table->rank >= 2 && index->rank >= 1 && index->rank < NPP_MAX_RANK,
+            "it takes a matrix and a vector of indices");
     REQUIRE(is_like(call->in[3], *index), "both vectors of indices must have one length");
-    return give(call, matrix(table->dtype, index->dims[0], table->dims[1]), error);
+    NppType shape = *index;
+    shape.dims[shape.rank++] = npp_type_cols(table);
+    return give(call, shape, error);
 }
 
 static bool scatter(NppCall *call, NppError *error) {
     const NppType *x = call->in[0];
     const NppType *y = call->op == NPP_OP_SCATTER ? call->into[0] : call->shape;
-    REQUIRE(x->rank == 2 && is_like(call->in[1], vector(NPP_I32, x->dims[0])),
+    REQUIRE(x->rank >= 2 && is_like(call->in[1], per_row(x, NPP_I32)),
             "it takes a matrix and an index for each row");
-    REQUIRE(y && y->rank == 2 && npp_dim_equal(y->dims[1], x->dims[1]),
+    REQUIRE(y && y->rank >= 2 && npp_dim_equal(npp_type_cols(y), npp_type_cols(x)),
             "the result must be a matrix with as many columns");
     return give(call, *y, error);
 }
 
 static bool dropout(NppCall *call, NppError *error) {
     return check_keys(call, call->in[1], call->in[0], error) && give(call, *call->in[0], error);
+}
+
+static bool noise(NppCall *call, NppError *error) {
+    REQUIRE(call->shape && is_like(call->in[0], per_row(call->shape, NPP_I32)),
+            "it needs a shape, and one key for each row");
+    NppType type = *call->shape;
+    type.dtype = NPP_F32;
+    return give_exactly(call, type);
 }
 
 static bool norm(NppCall *call, NppError *error) {
@@ -235,6 +270,32 @@ static bool is_fixed_matrix(const NppType *w) {
            w->dims[1].size;
 }
 
+/* Sets `groups` to how many matrices the weight holds. */
+static bool check_groups(const NppCall *call, const NppType *starts, int64_t *groups,
+                         NppError *error) {
+    *groups = starts ? call->attrs.groups : 1;
+    REQUIRE(!starts || (starts->rank == 1 && !starts->dims[0].extent && *groups > 0 &&
+                        call->attrs.offset + *groups < starts->dims[0].size),
+            "it needs a start for each of its groups, and one more");
+    return true;
+}
+
+/* Sets `rows` to those of each matrix that w holds. */
+static bool check_weight(const NppCall *call, const NppType *starts, NppDim *rows,
+                         NppError *error) {
+    const NppType *w = call->in[1];
+    int64_t groups = 1;
+    if (!check_groups(call, starts, &groups, error)) {
+        return false;
+    }
+    *rows = fixed(w->dims[0].size / groups);
+    bool has_blocks = npp_dtype_is_quantized(w->dtype) && w->dtype != NPP_INT8;
+    REQUIRE(groups == 1 || (w->dims[0].size % groups == 0 &&
+                            (!has_blocks || rows->size * w->dims[1].size % NPP_QUANT_BLOCK == 0)),
+            "the weight does not divide into %d matrices", call->attrs.groups);
+    return true;
+}
+
 static bool linear(NppCall *call, NppError *error) {
     const NppType *x = call->in[0];
     const NppType *w = call->in[1];
@@ -246,13 +307,19 @@ static bool linear(NppCall *call, NppError *error) {
                            is_like(u, with_cols(x, v->dims[1]))),
             "the low-rank factors must be [tokens, r] and [out, r]");
     REQUIRE(is_like(call->in[5], vector(NPP_F32, w->dims[0])), "the bias must be [out]");
-    return check_keys(call, call->in[2], x, error) && give(call, with_cols(x, w->dims[0]), error);
+    NppDim outputs;
+    return check_weight(call, call->in[7], &outputs, error) &&
+           check_keys(call, call->in[2], x, error) && give(call, with_cols(x, outputs), error);
 }
 
 static bool linear_dx(NppCall *call, NppError *error) {
     const NppType *dy = call->in[0];
     const NppType *w = call->in[1];
-    REQUIRE(is_fixed_matrix(w) && npp_dim_equal(npp_type_cols(dy), w->dims[0]),
+    NppDim outputs = {0};
+    if (is_fixed_matrix(w) && !check_weight(call, call->in[4], &outputs, error)) {
+        return false;
+    }
+    REQUIRE(is_fixed_matrix(w) && npp_dim_equal(npp_type_cols(dy), outputs),
             "the left side needs a column for each row of the right");
     return check_keys(call, call->in[2], dy, error) && give(call, with_cols(dy, w->dims[1]), error);
 }
@@ -263,6 +330,12 @@ static bool linear_dw(NppCall *call, NppError *error) {
     NppType shape = matrix(NPP_F32, npp_type_cols(dy), npp_type_cols(x));
     REQUIRE(is_like(x, with_cols(dy, shape.dims[1])) && is_fixed_matrix(&shape),
             "both sides need the same rows");
+    int64_t groups = 1;
+    if (!check_groups(call, call->in[4], &groups, error)) {
+        return false;
+    }
+    REQUIRE(shape.dims[0].size <= INT64_MAX / groups, "it has too many groups");
+    shape.dims[0].size *= groups;
     return check_keys(call, call->in[2], x, error) && give(call, shape, error);
 }
 
@@ -281,7 +354,7 @@ static bool check_attention(const NppCall *call, const NppType *const *qkv,
     for (int i = 0; i < 3; i++) {
         REQUIRE(qkv[i]->dtype == attrs->compute, "q, k and v must have the compute type");
     }
-    REQUIRE(spans->rank == 2 && npp_dim_equal(spans->dims[1], fixed(4)), "spans must be [rows, 4]");
+    REQUIRE(is_spans(spans), "spans must be [rows, 4]");
     REQUIRE(!bias || (is_fixed_matrix(bias) && bias->dims[0].size == attrs->heads &&
                       bias->dims[1].size % 2),
             "the bias must have an odd number of columns for each head");
@@ -367,19 +440,22 @@ const NppRule npp_rules[NPP_RULE_COUNT] = {
     [NPP_OP_BINARY] = {"binary", "f* f", binary},
     [NPP_OP_SUM] = {"sum", "f f?+*", sum},
     [NPP_OP_ARGMAX] = {"argmax", "f", argmax},
+    [NPP_OP_RANK] = {"rank", "F i?", rank},
+    [NPP_OP_DISPATCH] = {"dispatch", "F i?", dispatch},
     [NPP_OP_COLUMNS] = {"columns", "f", columns},
     [NPP_OP_COLUMNS_BACK] = {"columns_back", "f f?+*", columns},
     [NPP_OP_GATHER] = {"gather", "f i f?+* i?", gather},
     [NPP_OP_SCATTER_ADD] = {"scatter_add", "f i f?+*", scatter},
     [NPP_OP_SCATTER] = {"scatter", "f i", scatter},
     [NPP_OP_DROPOUT] = {"dropout", "f i f?+*", dropout},
+    [NPP_OP_NOISE] = {"noise", "i", noise},
     [NPP_OP_NORM] = {"norm", "f f? f?", norm},
     [NPP_OP_NORM_BACK] = {"norm_back", "f f f? f?+*", norm},
     [NPP_OP_ROPE_TABLE] = {"rope_table", "i F", rope_table},
     [NPP_OP_ROPE] = {"rope", "f* F", rope},
-    [NPP_OP_LINEAR] = {"linear", "f w i? f? f? f? f?+*", linear},
-    [NPP_OP_LINEAR_DX] = {"linear_dx", "f w i? f?+*", linear_dx},
-    [NPP_OP_LINEAR_DW] = {"linear_dw", "f f i? f?+*", linear_dw},
+    [NPP_OP_LINEAR] = {"linear", "f w i? f? f? f? f?+* i?", linear},
+    [NPP_OP_LINEAR_DX] = {"linear_dx", "f w i? f?+* i?", linear_dx},
+    [NPP_OP_LINEAR_DW] = {"linear_dw", "f f i? f?+* i?", linear_dw},
     [NPP_OP_ATTENTION] = {"attention", "f f f i i? F? i? i?", attention},
     [NPP_OP_ATTENTION_BACK] = {"attention_back", "f f f f f F i i? F? i? i? F?", attention_back},
     [NPP_OP_ATTENTION_BIAS_BACK] = {"attention_bias_back", "f f f f f F i i? F i? i? F?",

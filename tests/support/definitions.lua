@@ -161,6 +161,50 @@ function ops.argmax(_, x)
   end)
 end
 
+function ops.rank(_, x, spans)
+  local first, last = {}, {}
+  for at = 1, spans and #spans or 0, 4 do
+    for row = spans[at], spans[at] + spans[at + 1] - 1 do
+      first[row], last[row] = spans[at], spans[at] + spans[at + 1] - 1
+    end
+  end
+  return build(x.shape, "f32", function(row, col, at)
+    local before = 0
+    for other = first[row] or 0, last[row] or x.cols - 1 do
+      local place = (spans and other * x.cols + col or row * x.cols + other) + 1
+      before = before + ((x[place] > x[at] or x[place] == x[at] and place < at) and 1 or 0)
+    end
+    return before
+  end)
+end
+
+function ops.dispatch(attrs, chosen, keys)
+  local function empty()
+    return build(attrs.shape, "i32", function()
+      return -1
+    end)
+  end
+  local rows, cells, mixed, starts, count = empty(), empty(), empty(), { 0 }, 0
+  for col = 0, chosen.cols - 1 do
+    for row = 0, chosen.rows - 1 do
+      if get(chosen, row, col) ~= 0 and count < #rows then
+        count = count + 1
+        rows[count], cells[count] = row, row * chosen.cols + col
+        mixed[count] = keys and (mix(keys[row + 1] + col * 0x9e3779b9) ~ 1 << 31) - (1 << 31)
+      end
+    end
+    starts[col + 2] = count
+  end
+  starts = numbers.matrix(starts, { #starts }, "i32")
+  return table.unpack({ rows, cells, starts, mixed }, 1, keys and 4 or 3)
+end
+
+function ops.noise(attrs, keys)
+  return build(attrs.shape, "f32", function(row, col)
+    return ((mix(mix(keys[row + 1] ~ mix(attrs.salt)) + col * 0x9e3779b9) >> 9) + 0.5) / 2 ^ 23
+  end)
+end
+
 function ops.columns(attrs, x)
   return build(attrs.shape, attrs.dtype, function(row, col)
     return get(x, row, attrs.offset + col)
@@ -281,25 +325,50 @@ local function product(rows, cols, depth, dtype, element)
   return build({ rows, cols }, dtype, element, rows * cols * depth > FULL_PRODUCT and SAMPLE or 1)
 end
 
-function ops.linear(attrs, x, w, keys, u, v, bias, addend)
+-- The first row of a group, and how many it has.
+local function group_rows(attrs, starts, group, rows)
+  local first = starts and starts[attrs.offset + group + 1] or 0
+  return first, (starts and starts[attrs.offset + group + 2] or rows) - first
+end
+
+local function group_of(attrs, starts, row)
+  for group = 0, (attrs.groups or 1) - 1 do
+    local first, count = group_rows(attrs, starts, group, row + 1)
+    if row >= first and row < first + count then
+      return group
+    end
+  end
+end
+
+function ops.linear(attrs, x, w, keys, u, v, bias, addend, starts)
   x = keys and ops.dropout(attrs, x, keys) or x
-  return product(x.rows, w.rows, w.cols, attrs.dtype, function(row, col)
-    local rest = (u and dot_rows(u, row, v, col) or 0) + get(bias, 0, col) + get(addend, row, col)
-    return attrs.scale * dot_rows(x, row, w, col) + rest
+  local outputs = w.rows // (attrs.groups or 1)
+  return product(x.rows, outputs, w.cols, attrs.dtype, function(row, col)
+    local group = group_of(attrs, starts, row)
+    if not group then
+      return get(addend, row, col)
+    end
+    local own = group * outputs + col
+    local rest = (u and dot_rows(u, row, v, own) or 0) + get(bias, 0, own) + get(addend, row, col)
+    return attrs.scale * dot_rows(x, row, w, own) + rest
   end)
 end
 
-function ops.linear_dx(attrs, dy, w, keys, addend)
-  return product(dy.rows, w.cols, w.rows, attrs.dtype, function(row, col)
-    local sum = dot(dy, row * dy.cols + 1, 1, w, col + 1, w.cols, w.rows)
+function ops.linear_dx(attrs, dy, w, keys, addend, starts)
+  return product(dy.rows, w.cols, dy.cols, attrs.dtype, function(row, col)
+    local group = group_of(attrs, starts, row)
+    local top = group and group * dy.cols * w.cols
+    local sum = top and dot(dy, row * dy.cols + 1, 1, w, top + col + 1, w.cols, dy.cols) or 0
     return attrs.scale * sum * kept(attrs, keys, row, col) + get(addend, row, col)
   end)
 end
 
-function ops.linear_dw(attrs, dy, x, keys, addend)
+function ops.linear_dw(attrs, dy, x, keys, addend, starts)
   x = keys and ops.dropout(attrs, x, keys) or x
-  return product(dy.cols, x.cols, x.rows, attrs.dtype, function(row, col)
-    local sum = dot(dy, row + 1, dy.cols, x, col + 1, x.cols, x.rows)
+  return product(dy.cols * (attrs.groups or 1), x.cols, x.rows, attrs.dtype, function(row, col)
+    local first, count = group_rows(attrs, starts, row // dy.cols, x.rows)
+    local dy_at, x_at = first * dy.cols + row % dy.cols + 1, first * x.cols + col + 1
+    local sum = dot(dy, dy_at, dy.cols, x, x_at, x.cols, count)
     return attrs.scale * sum + get(addend, row, col)
   end)
 end

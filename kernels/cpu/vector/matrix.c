@@ -18,6 +18,22 @@ Matrix npp_matrix_of(const NppView *view) {
     return matrix;
 }
 
+Matrix npp_matrix_from(Matrix matrix, int64_t row) {
+    if (!matrix.data) {
+        return matrix;
+    }
+    int64_t skipped = row * matrix.stride, blocks = skipped / NPP_QUANT_BLOCK;
+    matrix.data = (const char *)matrix.data + skipped * element_bits(matrix.dtype) / 8;
+    matrix.dropout.keys = matrix.dropout.keys ? matrix.dropout.keys + row : NULL;
+    if (npp_dtype_is_nested(matrix.dtype)) {
+        matrix.scales = (const uint8_t *)matrix.scales + blocks;
+        matrix.first_block += (size_t)blocks;
+    } else if (npp_dtype_is_quantized(matrix.dtype)) {
+        matrix.scales = (const float *)matrix.scales + (matrix.dtype == NPP_INT8 ? row : blocks);
+    }
+    return matrix;
+}
+
 /* ---- Dropout ---- */
 
 typedef uint16_t Halves __attribute__((vector_size(4 * LANES)));

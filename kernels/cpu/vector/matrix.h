@@ -31,14 +31,18 @@ typedef struct {
     const void *scales;
     const float *nested_scales, *nested_map;
     float nested_offset;
+    size_t first_block; /* the number of scales[0] among those under nested_scales */
 } Matrix;
 
 #define npp_matrix_of PER_ISA(npp_matrix_of)
+#define npp_matrix_from PER_ISA(npp_matrix_from)
 #define npp_matrix_read PER_ISA(npp_matrix_read)
 #define npp_dropout_of PER_ISA(npp_dropout_of)
 #define npp_dropout_apply PER_ISA(npp_dropout_apply)
 
 Matrix npp_matrix_of(const NppView *view);
+/* The rows from `row` on. In a 4-bit matrix that row starts a block. */
+Matrix npp_matrix_from(Matrix matrix, int64_t row);
 
 /* Writes each row of the block as whole vectors of cells, padded with zeros, `stride` cells apart.
  * Under dropout the block starts at an even column. */
@@ -86,7 +90,8 @@ INLINE float block_scale(const Matrix *matrix, int64_t index) {
         return ((const float *)matrix->scales)[block];
     }
     return npp_nested_value(matrix->nested_map[((const uint8_t *)matrix->scales)[block]],
-                            matrix->nested_scales[block / NPP_NESTED_BLOCK], matrix->nested_offset);
+                            matrix->nested_scales[(matrix->first_block + block) / NPP_NESTED_BLOCK],
+                            matrix->nested_offset);
 }
 
 #endif

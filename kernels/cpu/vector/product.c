@@ -140,6 +140,15 @@ static Product product_for(const NppLaunch *launch, Term term, const NppView *ad
                      .result = npp_matrix_of(result)};
 }
 
+static void run(const Product *product, const NppLaunch *launch, const NppView *starts,
+                NppCpu *cpu) {
+    if (starts->present) {
+        npp_product_run_groups(product, launch, starts->data, cpu);
+    } else {
+        npp_product_run(product, cpu);
+    }
+}
+
 KERNEL(linear) {
     const NppView *x = &launch->in[0], *w = &launch->in[1], *u = &launch->in[3],
                   *v = &launch->in[4], *bias = &launch->in[5];
@@ -152,7 +161,7 @@ KERNEL(linear) {
     if (bias->present) {
         product.bias = row_of(bias, 0);
     }
-    npp_product_run(&product, cpu);
+    run(&product, launch, &launch->in[7], cpu);
 }
 
 KERNEL(linear_dx) {
@@ -160,7 +169,7 @@ KERNEL(linear_dx) {
     Term term = {npp_matrix_of(dy), npp_matrix_of(w), false, true, dy->cols};
     Product product = product_for(launch, term, &launch->in[3]);
     product.dropout = npp_dropout_of(&launch->attrs, &launch->in[2]);
-    npp_product_run(&product, cpu);
+    run(&product, launch, &launch->in[4], cpu);
 }
 
 KERNEL(linear_dw) {
@@ -168,5 +177,5 @@ KERNEL(linear_dw) {
     Term term = {npp_matrix_of(dy), npp_matrix_of(x), true, true, dy->rows};
     term.b.dropout = npp_dropout_of(&launch->attrs, &launch->in[2]);
     Product product = product_for(launch, term, &launch->in[3]);
-    npp_product_run(&product, cpu);
+    run(&product, launch, &launch->in[4], cpu);
 }

@@ -28,6 +28,11 @@ typedef struct {
 #define npp_product_run PER_ISA(npp_product_run)
 void npp_product_run(const Product *product, NppCpu *cpu);
 
+/* Runs a linear op that has `starts`, given the product that it would be without them. */
+#define npp_product_run_groups PER_ISA(npp_product_run_groups)
+void npp_product_run_groups(const Product *whole, const NppLaunch *launch, const int32_t *starts,
+                            NppCpu *cpu);
+
 /* ---- For the three ways to compute a block of the result ---- */
 
 enum { BLOCK_ROWS = 1024, BLOCK_COLS = 512, FEW_ROWS = 8 };

@@ -11,12 +11,15 @@
     PLAIN(BINARY, binary)                                                                          \
     PLAIN(SUM, sum)                                                                                \
     PLAIN(ARGMAX, argmax)                                                                          \
+    PLAIN(RANK, rank)                                                                              \
+    PLAIN(DISPATCH, dispatch)                                                                      \
     PLAIN(COLUMNS, columns)                                                                        \
     PLAIN(COLUMNS_BACK, columns_back)                                                              \
     PLAIN(GATHER, gather)                                                                          \
     WITH_WORKSPACE(SCATTER_ADD, scatter_add)                                                       \
     PLAIN(SCATTER, scatter)                                                                        \
     PLAIN(DROPOUT, dropout)                                                                        \
+    PLAIN(NOISE, noise)                                                                            \
     PLAIN(NORM, norm)                                                                              \
     PLAIN(NORM_BACK, norm_back)                                                                    \
     PLAIN(ROPE_TABLE, rope_table)                                                                  \

@@ -259,29 +259,33 @@ end
 
 ---Adds the three products of one layer.
 ---@param size integer[] tokens, outputs, inputs
----@param layer table the types of w, x, y and bias; compute, rank, addend, dropout, scale, frozen
+---@param layer table the types of w, x, y and bias; compute, rank, addend, dropout, scale, frozen;
+---  starts, groups, offset
 local function add_layer(size, layer)
   local t, n, k = table.unpack(size)
   local compute, rank = layer.compute or "f32", layer.rank
   local from, to = layer.x or compute, layer.y or compute
-  local w, token_keys = weight(n, k, layer.w or compute), layer.dropout ~= nil and keys(t)
+  local all = n * (layer.groups or 1)
+  local w, token_keys = weight(all, k, layer.w or compute), layer.dropout ~= nil and keys(t)
   local function launch(op, inputs, result, dtype)
     local addend = layer.addend ~= nil and floats(result, dtype)
     inputs[#inputs + 1] = layer.addend == "reused" and reused(floats(result, dtype)) or addend
     local attrs = { compute = compute, dtype = dtype, scale = layer.scale }
     attrs.dropout, attrs.salt = layer.dropout, layer.dropout and SALT
+    inputs[#inputs + 1] = layer.starts and given(layer.starts, "i32")
+    attrs.groups, attrs.offset = layer.groups, layer.offset
     add(op, inputs, attrs, { large = t * n * k > 3e6 or nil, floor = t * n * k < 9 and 1 or nil })
   end
   local u = rank ~= nil and floats({ t, rank }, compute)
-  local v = rank ~= nil and weight(n, rank, "f32")
-  local bias = layer.bias ~= nil and floats({ n }, layer.bias)
+  local v = rank ~= nil and weight(all, rank, "f32")
+  local bias = layer.bias ~= nil and floats({ all }, layer.bias)
   launch("linear", { floats({ t, k }, from), w, token_keys, u, v, bias }, { t, n }, to)
   launch("linear_dx", { floats({ t, n }, to), w, token_keys }, { t, k }, from)
   if not layer.frozen then
     launch(
       "linear_dw",
       { floats({ t, n }, to), floats({ t, k }, from), token_keys },
-      { n, k },
+      { all, k },
       "f32"
     )
   end
@@ -491,6 +495,51 @@ end
 for n, dtype in ipairs { "f32", "bf16", "f16", table.unpack(QUANTIZED) } do
   add("row_squares", { weight(5, 131, dtype) })
   add("row_squares", { weight(n, n % 2 == 0 and 2112 or 3, dtype) })
+end
+
+-- Experts -----------------------------------------------------------------------------------------
+
+---Floats of few values, so that many are equal.
+local function levels(rows, cols, count)
+  local values = {}
+  for i = 1, rows * cols do
+    values[i] = i * i * 7 // 11 % count
+  end
+  return given(values, "f32", { rows, cols })
+end
+
+for n, shape in ipairs { { 0, 5 }, { 1, 1 }, { 3, 7 }, { 5, 64 }, { 70, 19 } } do
+  local t, e = table.unpack(shape)
+  local spans = given(
+    { 0, t // 3, 0, 1, t // 3, 0, 0, 1, t // 3, t - t // 3, 0, 1 },
+    "i32",
+    { 3, 4 }
+  )
+  add_exact("rank", { floats(shape) })
+  add_exact("rank", { levels(t, e, 3) })
+  add_exact("rank", { levels(t, e, 4), spans })
+  add_exact("dispatch", { levels(t, e, 2), n % 2 == 1 and keys(t) }, { shape = shape })
+  add_exact("dispatch", { levels(t, e, 3), n % 2 == 0 and keys(t) }, { shape = { t, 2 } })
+  add_exact("noise", { keys(t) }, { shape = shape, salt = SALT })
+end
+
+local STARTS = { 0, 3, 3, 4, 141, 150 } -- an empty group, one past a tile, and rows in none
+for c, compute in ipairs(FLOATS) do
+  local all = { compute = compute, starts = STARTS, groups = 5, offset = 0 }
+  local some = { compute = compute, starts = STARTS, groups = 3, offset = 1, rank = 3 }
+  some.bias, some.addend, some.scale, some.dropout = float(c + 1), "reused", 0.5, 0.3
+  add_layer({ 153, 9, 5 }, all)
+  add_layer({ 153, 24, 40 }, some)
+  add_layer({ 0, 3, 2 }, { compute = compute, starts = { 0, 0 }, groups = 1, offset = 0 })
+  local wide = { compute = compute, starts = { 1, 4, 6 }, groups = 2, offset = 0, addend = true }
+  wide.w, wide.y = float(c + 1), "f32"
+  add_layer({ 7, 136, 67 }, wide)
+end
+for n, dtype in ipairs(QUANTIZED) do
+  local layer = { compute = float(n), w = dtype, frozen = true, starts = { 0, 2, 2, 13 } }
+  layer.groups, layer.offset = 3, 0
+  add_layer({ 13, 72, 128 }, layer) -- the last matrix starts inside the second nested block
+  add_layer({ 13, 16, 12 }, layer)
 end
 
 -- The optimizer -----------------------------------------------------------------------------------

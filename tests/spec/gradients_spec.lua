@@ -107,6 +107,13 @@ describe("the gradient of", function()
   check_op("a sum of columns", "sum", { shape = { 4 } }, X, ROW)
   check_op("columns", "columns", { offset = 1, shape = { 3, 2 } }, X)
   check_op("gather", "gather", {}, X, INDEX, floats { 5, 4 })
+  check_op(
+    "gather by a matrix",
+    "gather",
+    {},
+    floats { 2, 2, 3 },
+    given({ 3, 0, 3, -1 }, "i32", { 2, 2 })
+  )
   check_op("scatter_add", "scatter_add", { shape = { 3, 4 } }, floats { 5, 4 }, INDEX, X)
   check_op("dropout", "dropout", { dropout = 0.4, salt = 5 }, X, KEYS, X)
   check_op("layer norm", "norm", { center = true, epsilon = 0.1 }, X, ROW, ROW)
@@ -119,6 +126,13 @@ describe("the gradient of", function()
   check_op("linear over int8", "linear", {}, X, floats({ 5, 4 }, "int8"))
   check_op("linear over NF4", "linear", {}, X, floats({ 5, 4 }, "nf4"), false, u, v)
   check_op("linear_dx", "linear_dx", drop, y, w, KEYS, X)
+  local groups = { scale = 1.5, dropout = 0.3, salt = 7, groups = 2, offset = 1 }
+  local rows, starts = floats { 5, 4 }, given({ 0, 1, 2, 4 }, "i32")
+  local stack =
+    { floats { 6, 4 }, operands.keys(5), floats { 5, 2 }, floats { 6, 2 }, floats { 6 } }
+  table.move({ floats { 5, 3 }, starts }, 1, 2, #stack + 1, stack)
+  check_op("linear by groups", "linear", groups, rows, table.unpack(stack))
+  check_op("linear_dx by groups", "linear_dx", groups, stack[6], stack[1], stack[2], rows, starts)
 
   local spans, q, k =
     given({ 0, 3, 0, 3, 3, 2, 3, 4 }, "i32", { 2, 4 }), floats { 5, 8 }, floats { 7, 4 }

@@ -3,7 +3,7 @@
  * The fused op walks the vocabulary in chunks, as attention walks keys: a chunk's f32 logits become
  * weights exp(logit - running maximum), and a second product adds the weighted rows of the head to
  * a running total. The target itself stays out of both sums, so that a probability near 1 loses
- * nothing to cancellation. */
+ * nothing to cancellation. A cap multiplies each row of the head by its slope at that logit. */
 #include <float.h>
 
 #include "loops.cuh"
@@ -22,13 +22,24 @@ struct Running {
     float target; /* its logit */
 };
 
-struct WeighChunk : Kernel {
+NPP_DEVICE float capped(float logit, float cap) {
+    return cap != 0 ? cap * tanhf(logit / cap) : logit;
+}
+
+/* The slope of the cap, from the logit that it gave. */
+NPP_DEVICE float cap_slope(float logit, float cap) {
+    return 1 - (logit / cap) * (logit / cap);
+}
+
+/* Whether there is a cap is a parameter, so that heads without one keep their registers. */
+template <bool CAPS> struct WeighChunk : Kernel {
     static constexpr int LOADS = CHUNK_WORDS / THREADS / 8;
     static constexpr int RESIDENT_BLOCKS = 3;
     Matrix logits, weights, total; /* the last two may be absent */
     Running *running;
     const int32_t *targets;
     int first_word;
+    float cap;
 
     NPP_DEVICE void run() const {
         int64_t row = blockIdx.x;
@@ -50,7 +61,8 @@ struct WeighChunk : Kernel {
             values[load] = decode_as<NPP_F32>(fetched[load]);
 #pragma unroll
             for (int i = 0; i < 8; i++) {
-                values[load].at[i] = col_of(load) + i < words ? values[load].at[i] : -INFINITY;
+                float logit = CAPS ? capped(values[load].at[i], cap) : values[load].at[i];
+                values[load].at[i] = col_of(load) + i < words ? logit : -INFINITY;
                 maximum = fmaxf(maximum, values[load].at[i]);
             }
         }
@@ -63,8 +75,10 @@ struct WeighChunk : Kernel {
 #pragma unroll
             for (int i = 0; i < 8; i++) {
                 float &value = values[load].at[i];
+                float slope = CAPS ? fmaxf(cap_slope(value, cap), 0) : 1;
                 value = col_of(load) + i == target ? 0 : fast_exp2((value - maximum) * LOG2_E);
                 others += value;
+                value *= slope;
             }
             if (weights.present && col_of(load) < words)
                 write(weights, row, col_of(load), values[load]);
@@ -74,8 +88,9 @@ struct WeighChunk : Kernel {
         float fade = expf(before.maximum - maximum);
         if (threadIdx.x == 0)
             running[row] = {maximum, before.others * fade + others,
-                            target >= 0 && target < words ? read<1>(exact, row, target).at[0]
-                                                          : before.target};
+                            target >= 0 && target < words
+                                ? capped(read<1>(exact, row, target).at[0], cap)
+                                : before.target};
         if (first_word && fade != 1)
             for (int64_t col = threadIdx.x; col < total.cols; col += THREADS)
                 ((float *)total.data)[row * total.stride + col] *= fade;
@@ -87,6 +102,7 @@ struct Conclude {
     Matrix slope, total, w;
     const Running *running;
     const int32_t *targets;
+    float cap;
 
     template <int W> NPP_DEVICE void at(int64_t row, int64_t col) const {
         int32_t target = targets[row];
@@ -102,9 +118,10 @@ struct Conclude {
             Values<W> weighted = read<W>(total, row, col);
             values = read<W>(w, target, col);
             float share = 1 / all;
+            float others = sums.others * (cap != 0 ? cap_slope(sums.target, cap) : 1);
 #pragma unroll
             for (int i = 0; i < W; i++)
-                values.at[i] = (values.at[i] * sums.others - weighted.at[i]) * share;
+                values.at[i] = (values.at[i] * others - weighted.at[i]) * share;
         }
         write(slope, row, col, values);
     }
@@ -113,6 +130,7 @@ struct Conclude {
 void walk_vocabulary(Call &call, int64_t first_token, int64_t tokens) {
     Scope scope{call};
     NppDtype compute = call.op.attrs.compute;
+    float cap = call.op.attrs.softcap;
     Matrix w = call.in(1), bias = call.in(2);
     auto own_rows = [&](Matrix x) { return x.window(first_token, tokens, 0, x.cols); };
     auto own_values = [&](Matrix x) { return x.flat().window(0, 1, first_token, tokens).data; };
@@ -134,12 +152,18 @@ void walk_vocabulary(Call &call, int64_t first_token, int64_t tokens) {
         if (bias.present)
             combine(call, logits, {}, {}, bias.flat().window(0, 1, first, words));
         product(call, logits, 1, {h, false}, {part, true}, bias.present ? logits : Matrix{});
-        call.launch(WeighChunk{{}, logits, weights, total, running, targets, (int)first}, tokens, 1,
-                    Team::SHARED_BYTES);
+        if (cap != 0)
+            call.launch(
+                WeighChunk<true>{{}, logits, weights, total, running, targets, (int)first, cap},
+                tokens, 1, Team::SHARED_BYTES);
+        else
+            call.launch(
+                WeighChunk<false>{{}, logits, weights, total, running, targets, (int)first, 0},
+                tokens, 1, Team::SHARED_BYTES);
         if (slope.present)
             product(call, total, 1, {weights, false}, {part, false}, first ? total : Matrix{});
     }
-    Conclude conclude{(float *)own_values(call.out(0)), slope, total, w, running, targets};
+    Conclude conclude{(float *)own_values(call.out(0)), slope, total, w, running, targets, cap};
     each_element(call, conclude, tokens, slope.present ? slope.cols : 1,
                  slope.present && slope.wide());
 }

@@ -84,7 +84,7 @@ local function read_config(source, task)
     if config.quantization_config ~= nil then
       quantization = bitsandbytes.read_config(config.quantization_config)
     end
-    return models.build(config, task)
+    return models.build(config, task, source:json("config.json", { keep_nulls = true }))
   end)
   if not ok then
     errors.raise("%s: %s", path, net)

@@ -15,6 +15,7 @@ local options = {
 ---@field min? number
 ---@field max? number
 ---@field path? boolean a leading ~ stands for the home folder
+---@field nullable? boolean in config.json, null stands for nil and not for the default
 ---@field below? number an upper bound that is not itself allowed
 
 ---@param types string

@@ -43,11 +43,11 @@ describe("config.json", function()
     { "opt", { tie_word_embeddings = false }, "lm_head" },
     { "opt", { is_causal = false }, "is_causal" },
     { "opt", { quantization_config = { quant_method = "gptq" } }, "quantization_config" },
-    { "llama", { model_type = "mistral" }, "mistral" },
+    { "llama", { model_type = "mamba" }, "mamba" },
     { "llama", { hidden_act = "relu2" }, "relu2" },
     { "llama", { num_key_value_heads = 3 }, "num_key_value_heads" },
     { "llama", { partial_rotary_factor = 0.5 }, "partial_rotary_factor" },
-    { "llama", { rope_scaling = { rope_type = "longrope" } }, "longrope" },
+    { "llama", { rope_scaling = { rope_type = "proportional" } }, "proportional" },
     { "llama", { rope_scaling = { rope_type = "linear" } }, "factor" },
     { "llama", { rope_scaling = { rope_type = "linear", factor = 2, alpha = 3 } }, "alpha" },
     {

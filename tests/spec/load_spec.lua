@@ -233,7 +233,7 @@ describe("npp.load", function()
     ["'num_hidden_layers' must be at most 1024"] = { num_hidden_layers = 1 << 40 },
     ["'num_key_value_heads' (3) must divide"] = { num_key_value_heads = 3 },
     ["'hidden_act' cannot be 'mish'"] = { hidden_act = "mish" },
-    ["'rope_type' cannot be 'longrope'"] = { rope_scaling = { rope_type = "longrope" } },
+    ["'rope_type' cannot be 'spiral'"] = { rope_scaling = { rope_type = "spiral" } },
     ["'partial_rotary_factor'"] = { partial_rotary_factor = 0.5 },
     ["names LlamaForSequenceClassification"] = {
       architectures = { "LlamaForSequenceClassification" },

@@ -498,11 +498,16 @@ end
 function ops.token_logprobs(attrs, h, w, bias, targets)
   local slope = start_from(nil, h.shape, attrs.dtype)
   local logprob = build({ h.rows }, "f32", function(_, row)
-    local logits = {}
+    local logits, bends, cap = {}, {}, attrs.softcap
     for token = 0, w.rows - 1 do
-      logits[token + 1] = dot_rows(h, row, w, token) + get(bias, 0, token)
+      local logit = dot_rows(h, row, w, token) + get(bias, 0, token)
+      bends[token + 1] = cap and 1 - 2 / (1 + math.exp(2 * logit / cap))
+      logits[token + 1] = cap and cap * bends[token + 1] or logit
     end
     local value, dlogits = pick(logits, targets[row + 1])
+    for token, bent in ipairs(bends) do
+      dlogits[token] = dlogits[token] * (1 - bent * bent)
+    end
     for col = 1, attrs.slope and h.cols or 0 do
       slope[row * h.cols + col] = dot(dlogits, 1, 1, w, col, w.cols, w.rows)
     end

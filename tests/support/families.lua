@@ -135,7 +135,7 @@ end
 -- each device peaks where the plan says. `head` is 1 or 3.
 function families.assert_split(case, devices, head, expected)
   local function policy(units)
-    local map = fixtures.runs_on(devices)(units)
+    local map = fixtures.runs_on(devices) { table.unpack(units, 1, #units - 1) }
     map[units[#units].name] = devices[head]
     return map
   end

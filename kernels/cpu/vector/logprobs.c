@@ -67,7 +67,9 @@ KERNEL(pick_logits_back) {
  *
  * The slope is w[target] less the mean of w under the softmax. That mean builds up chunk by chunk,
  * as attention's output does, so it costs one more product and no second pass. The target stays out
- * of it until the end: its term would otherwise cancel after rounding to bf16. */
+ * of it until the end: its term would otherwise cancel after rounding to bf16.
+ *
+ * A cap multiplies each row of w, the target's too, by the slope of the cap at its logit. */
 
 enum {
     CHUNK_TOKENS = 1024,
@@ -99,17 +101,31 @@ WORKSPACE(token_logprobs) {
     return row * (size_t)least(CHUNK_TOKENS, launch->in[0].rows);
 }
 
+/* Caps whole vectors of logits, and keeps the cap's slope at each. */
+static void cap_logits(float *logits, float *slopes, int64_t count, float cap) {
+    for (int64_t c = 0; c < count; c += LANES) {
+        Vec bent = vec_tanh(vec_first(vec_load(logits + c), least(count - c, LANES), 0) / cap);
+        vec_store(logits + c, bent * cap);
+        vec_store(slopes + c, 1 - bent * bent);
+    }
+}
+
 static void absorb_chunk(const void *job, int64_t begin, int64_t end, void *scratch) {
     (void)scratch;
     const Head *head = job;
     Block chunk = head->chunk;
     Matrix weights = f32_matrix(head->scores, SCORE_STRIDE);
+    float cap = head->launch->attrs.softcap;
+    _Alignas(Vec) float cap_slopes[CHUNK_WORDS];
     for (int64_t r = begin; r < end; r++) {
         Token *token = &head->tokens[r];
         float *scores = head->scores + r * SCORE_STRIDE;
         int64_t target = int_at(&head->launch->in[3], chunk.row + r) - chunk.col;
         if (chunk.col == 0) {
             *token = (Token){SOFTMAX_EMPTY, 0};
+        }
+        if (cap != 0) {
+            cap_logits(scores, cap_slopes, chunk.cols, cap);
         }
         if (is_token(target, chunk.cols)) {
             token->target_logit = scores[target];
@@ -120,6 +136,9 @@ static void absorb_chunk(const void *job, int64_t begin, int64_t end, void *scra
         }
         if (is_token(target, chunk.cols)) {
             scores[target] = 0;
+        }
+        for (int64_t c = 0; cap != 0 && c < chunk.cols; c += LANES) {
+            vec_store(scores + c, vec_load(scores + c) * vec_load(cap_slopes + c));
         }
         scale_row(head->means + r * head->mean_stride, head->mean_stride, shrink);
         if (head->paired) {
@@ -139,7 +158,8 @@ static void finish_tokens(const void *job, int64_t begin, int64_t end, void *scr
         const Token *token = &head->tokens[r];
         float logprob = counts ? log_probability(token->softmax, token->target_logit) : 0;
         ((float *)launch->out[0].data)[row] = logprob;
-        float others = -expm1f(logprob);
+        float bent = launch->attrs.softcap != 0 ? token->target_logit / launch->attrs.softcap : 0;
+        float others = -expm1f(logprob) * (1 - bent * bent);
         for (int64_t c = 0; head->wants_slope && c < w->cols; c += LANES) {
             Vec slope = vec_zero();
             if (counts) {

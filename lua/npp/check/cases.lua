@@ -467,6 +467,7 @@ for n, size in ipairs {
     local inputs = { floats({ t, k }, compute), weight(v, k, float(c + n % 2)), bias, targets }
     local attrs =
       { compute = compute, slope = (n + c) % 4 > 0, dtype = n % 2 == 0 and "f32" or compute }
+    attrs.softcap = (n + c) % 3 == 1 and 1.5 or nil
     add("token_logprobs", inputs, attrs, { large = large })
   end
   if not large then

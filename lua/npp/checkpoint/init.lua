@@ -123,7 +123,9 @@ end
 function Checkpoint:find(parameter)
   local name = parameter.name
   local has_prefix = name:sub(1, #self.prefix) == self.prefix
-  local stored = self.stored[name] or has_prefix and self.stored[name:sub(#self.prefix + 1)]
+  local stored = self.stored[name]
+    or self.stored[parameter.stored_name]
+    or has_prefix and self.stored[name:sub(#self.prefix + 1)]
   if not stored then
     return nil
   end
@@ -149,7 +151,13 @@ function Checkpoint:get(parameter)
 end
 
 -- Masks and tables that older versions of transformers saved, and that follow from the config.
-local BUFFERS = { "%.attn%.bias$", "%.attn%.masked_bias$", "%.rotary_emb%.inv_freq$" }
+local BUFFERS = {
+  "%.attn%.bias$",
+  "%.attention%.bias$",
+  "%.masked_bias$",
+  "%.causal_mask$",
+  "%.rotary_emb%.inv_freq$",
+}
 
 ---@return string[] names of the weights that nothing has asked for
 function Checkpoint:unclaimed()

@@ -92,7 +92,8 @@ function weights.list(model, settings)
         local parameter = module[field]
         if parameter and not (tied and parameter == head) then
           local dtype = parameter.quantizable and settings.quantize or settings.dtype
-          list[#list + 1] = outgoing(model, parameter, module.path .. "." .. field, dtype, original)
+          local name = parameter.stored_name or parameter.name
+          list[#list + 1] = outgoing(model, parameter, name, dtype, original)
         end
       end
       skipped[#skipped + 1] = module.kind == "linear"

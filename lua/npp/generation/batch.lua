@@ -93,7 +93,8 @@ end
 ---@param micro_batch npp.MicroBatch
 ---@param outputs string[]
 ---@param choose npp.Chooser
-local function advance(micro_batch, outputs, choose)
+---@param net npp.Net
+local function advance(micro_batch, outputs, choose, net)
   if not losses.is_finite(string.unpack("f", outputs[2])) then
     errors.raise "model:generate: the logits are not finite; are the weights damaged?"
   end
@@ -104,6 +105,7 @@ local function advance(micro_batch, outputs, choose)
     if part.targets[1] then
       row = row + 1
       sequence:append(choose(outputs[1], row, sequence))
+      sequence.cached = #sequence.input_ids == net.long_length and 0 or part.last
     end
   end
 end
@@ -128,7 +130,7 @@ function batch.run(model, decoder, sequences, choose, rows)
     local size = rows and decoder.tokens or best_size(decoder, live, fixed)
     local micro_batches = cut(decoder, live, size, rows or decoder.rows)
     for m, outputs in ipairs((decoder.program:run(micro_batches))) do
-      advance(micro_batches[m], outputs, choose)
+      advance(micro_batches[m], outputs, choose, model.net)
     end
     model:check_open()
     for i = #live, 1, -1 do

@@ -80,6 +80,7 @@ function Adapter:copy(module, field, fields)
     local copy =
       self:declare(module, self:base_name(module, field), self:base_shape(module, field), fields)
     self.copies[base], copy.transposed = copy, base.transposed
+    copy.name = module.kind == "parameter" and base.name or copy.name
   end
 end
 

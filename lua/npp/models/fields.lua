@@ -1,5 +1,7 @@
 -- The kinds of field that families read from config.json.
 local errors = require "npp.errors"
+local json = require "npp.json"
+local options = require "npp.options"
 
 local fields = { activation = require("npp.nn.activations").field }
 
@@ -13,6 +15,20 @@ end
 ---@return npp.Option
 function fields.layers(default)
   return { "integer", default = default, min = 1, max = 1024 }
+end
+
+---@param default? integer
+---@return npp.Option
+function fields.head_size(default)
+  return { "integer", default = default, min = 2, max = 256 }
+end
+
+---A field that is nil if config.json has null for it, and has its default only if it is absent.
+---@param option npp.Option
+---@return npp.Option
+function fields.or_none(option)
+  option.nullable = true
+  return option
 end
 
 ---@param default number
@@ -44,6 +60,15 @@ function fields.quotient(config, whole, parts)
   return config[whole] // config[parts]
 end
 
+---transformers accepts some fields under other names too, which win.
+---@param config table
+---@param aliases table<string, string> the field that each stands for
+function fields.follow_aliases(config, aliases)
+  for alias, name in pairs(aliases) do
+    config[name] = config[alias] or config[name]
+  end
+end
+
 local GPT_ALIASES = {
   hidden_size = "n_embd",
   max_position_embeddings = "n_positions",
@@ -51,11 +76,21 @@ local GPT_ALIASES = {
   num_hidden_layers = "n_layer",
 }
 
----transformers accepts the sizes of GPT-2 and its kin under other names too, which win.
+---Those of GPT-2 and its kin.
 ---@param config table
 function fields.follow_gpt_aliases(config)
-  for alias, name in pairs(GPT_ALIASES) do
-    config[name] = config[alias] or config[name]
+  fields.follow_aliases(config, GPT_ALIASES)
+end
+
+---Checks a config's fields, and writes the defaults into it.
+---@param config table
+---@param declared table<string, npp.Option>
+---@param written table the same with its nulls, as the file has it
+function fields.read(config, declared, written)
+  for _, name in ipairs(errors.names(declared)) do
+    if not (declared[name].nullable and written[name] == json.null) then
+      config[name] = options.value(("'%s'"):format(name), config[name], declared[name])
+    end
   end
 end
 

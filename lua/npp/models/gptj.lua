@@ -5,16 +5,28 @@ local errors = require "npp.errors"
 local fields = require "npp.models.fields"
 local rope = require "npp.nn.rope"
 
+---Declares the layers that make q, k and v.
+---@alias npp.Projections fun(config: table, unit: npp.Unit): fun(x: npp.Tensor): npp.Tensor, ...
+
+---@type npp.Projections
+local function separate_projections(config, unit)
+  local k_proj = unit:linear("attn.k_proj", config.n_embd, config.n_embd)
+  local v_proj = unit:linear("attn.v_proj", config.n_embd, config.n_embd)
+  local q_proj = unit:linear("attn.q_proj", config.n_embd, config.n_embd)
+  return function(x)
+    return q_proj(x), k_proj(x), v_proj(x)
+  end
+end
+
 ---@param config table
 ---@param unit npp.Unit
 ---@param head_size integer
-local function block(config, unit, head_size)
+---@param projections npp.Projections
+local function block(config, unit, head_size, projections)
   local width, inner, heads = config.n_embd, config.n_inner or (4 * config.n_embd), config.n_head
 
   local ln_1 = unit:layer_norm("ln_1", width, config.layer_norm_epsilon)
-  local k_proj = unit:linear("attn.k_proj", width, width)
-  local v_proj = unit:linear("attn.v_proj", width, width)
-  local q_proj = unit:linear("attn.q_proj", width, width)
+  local project = projections(config, unit)
   local out_proj = unit:linear("attn.out_proj", width, width, { dropout = config.resid_pdrop })
   local attend =
     unit:attention("attn", { heads = heads, head_size = head_size, dropout = config.attn_pdrop })
@@ -24,9 +36,10 @@ local function block(config, unit, head_size)
 
   function unit.forward(state)
     local x = ln_1(state.hidden)
-    local q = rope.apply(q_proj(x), state.rope, heads, { interleaved = true })
-    local k = rope.apply(k_proj(x), state.rope, heads, { interleaved = true })
-    local hidden = out_proj(attend(q, k, v_proj(x)), { residual = state.hidden })
+    local q, k, v = project(x)
+    q = rope.apply(q, state.rope, heads, { interleaved = true })
+    k = rope.apply(k, state.rope, heads, { interleaved = true })
+    local hidden = out_proj(attend(q, k, v), { residual = state.hidden })
     local y = activations.apply(config.activation_function, fc_in(x))
     state.hidden = fc_out(y, { residual = hidden })
   end
@@ -55,7 +68,7 @@ return {
     layer_norm_epsilon = fields.epsilon(1e-5),
     tie_word_embeddings = fields.flag(false),
   },
-  build = function(config, net)
+  build = function(config, net, projections) -- CodeGen has its own
     fields.follow_gpt_aliases(config)
     local head_size = fields.quotient(config, "n_embd", "n_head")
     if config.rotary_dim > head_size or config.rotary_dim % 2 ~= 0 then
@@ -69,7 +82,12 @@ return {
     end)
     rope.unit(net, "transformer.rotary", {}, config.rotary_dim) -- no field changes its frequencies
     for layer = 0, config.n_layer - 1 do
-      block(config, net:unit("transformer.h." .. layer), head_size)
+      block(
+        config,
+        net:unit("transformer.h." .. layer),
+        head_size,
+        projections or separate_projections
+      )
     end
     net:layer("transformer.ln_f", function(unit)
       return unit:layer_norm("", config.n_embd, config.layer_norm_epsilon)

@@ -1,6 +1,7 @@
 -- The families, by `model_type`, and how one reads its config.json.
 local Net = require "npp.nn.net"
 local errors = require "npp.errors"
+local fields = require "npp.models.fields"
 local options = require "npp.options"
 local tasks = require "npp.tasks"
 
@@ -10,7 +11,7 @@ local tasks = require "npp.tasks"
 ---@field tasks? string[] that `build` makes heads for, by `net.task`; default: only "causal_lm"
 ---@field lora_targets string[] PEFT's default
 ---@field config table<string, npp.Option> the fields that it reads, with transformers' defaults
----@field build fun(config: table, net: npp.Net)
+---@field build fun(config: table, net: npp.Net, ...) more arguments are for its kin
 
 local models = {}
 
@@ -76,16 +77,15 @@ end
 ---Builds the net that a config describes. Defaults are written into `config`.
 ---@param config table
 ---@param task? string default: the one that it names
+---@param written? table the config with its nulls
 ---@return npp.Net
 ---@return npp.Family
-function models.build(config, task)
+function models.build(config, task, written)
   local family = find_family(config)
   if config.is_causal == false then
     errors.raise "'is_causal' = false is not supported"
   end
-  for _, name in ipairs(errors.names(family.config)) do
-    config[name] = options.value(("'%s'"):format(name), config[name], family.config[name])
-  end
+  fields.read(config, family.config, written or config)
   local net = Net.new(tasks.choose(config, family.tasks or { "causal_lm" }, task))
   family.build(config, net)
   return net, family

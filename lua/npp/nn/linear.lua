@@ -9,6 +9,7 @@ local ops = require "npp.ops"
 ---@field bias? npp.Parameter
 ---@field dropout? number on its output, before the residual is added
 ---@field is_head? boolean
+---@field softcap? number c of a head, whose logits are then c * tanh(y / c)
 ---@field chunk_words integer how many columns of logits a head that learns holds at once
 ---@overload fun(x: npp.Tensor, settings?: npp.LinearCall): npp.Tensor
 local Linear = { kind = "linear", chunk_words = 4096 }
@@ -17,6 +18,14 @@ Linear.__index = Linear
 ---@class npp.LinearCall
 ---@field residual? npp.Tensor added to the result, which then has its type
 ---@field dtype? string of the result; default: the compute type
+
+---@private
+---@param y npp.Tensor
+---@return npp.Tensor
+function Linear:capped(y)
+  local cap = self.softcap
+  return cap and ops.apply("unary", { y }, { fn = "tanh", scale = 1 / cap }) * cap or y
+end
 
 ---@param x npp.Tensor
 ---@param settings? npp.LinearCall
@@ -30,7 +39,7 @@ function Linear:__call(x, settings)
   if keys then
     return (ops.apply("dropout", { terms:sum(pass.compute), keys, residual }, drop))
   end
-  return terms:sum(dtype, residual)
+  return self:capped(terms:sum(dtype, residual))
 end
 
 ---Goes through the vocabulary in chunks. Each chunk's logits give way to two numbers for each
@@ -46,7 +55,7 @@ function Linear:chunked_logprobs(x, ids)
   for first = 0, words - 1, self.chunk_words do
     graph:set_recompute(is_cut)
     local part = is_cut and terms:slice(first, math.min(self.chunk_words, words - first)) or terms
-    local pair = ops.apply("pick_logits", { part:sum "f32", ids }, { offset = first })
+    local pair = ops.apply("pick_logits", { self:capped(part:sum "f32"), ids }, { offset = first })
     graph:set_recompute(false)
     local logit, lse = pair:columns(1, 1), pair:columns(2, 1)
     chosen = chosen and chosen + logit or logit
@@ -69,7 +78,7 @@ function Linear:logprobs(x, ids)
     return self:chunked_logprobs(x, ids)
   end
   local operands = { pass:narrow(x), weight, bias, ids }
-  return (ops.apply("token_logprobs", operands, { compute = pass.compute }))
+  return (ops.apply("token_logprobs", operands, { compute = pass.compute, softcap = self.softcap }))
 end
 
 ---@return string

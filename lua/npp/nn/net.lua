@@ -18,6 +18,8 @@ local scope = require "npp.scope"
 ---@field adapter? npp.Adapter what the layers are recorded with
 ---@field max_length? integer the longest row that the model can compute
 ---@field max_length_field? string the field of config.json that says so
+---@field long_length? integer a row this long computes even its first tokens otherwise, so one
+---  that grows to it cannot keep its KV cache
 ---@field private pass? npp.Pass
 local Net = {}
 Net.__index = Net
@@ -68,12 +70,12 @@ end
 ---@param name string
 ---@param embedding npp.Embedding
 ---@param tied boolean whether the two have one weight
----@param settings? { bias?: boolean }
+---@param settings? { bias?: boolean, softcap?: number }
 function Net:lm_head(name, embedding, tied, settings)
   local unit = self:unit(name)
   local vocabulary, width = table.unpack(embedding.weight.shape)
   self.head = unit:linear("", width, vocabulary, settings)
-  self.head.is_head = true
+  self.head.is_head, self.head.softcap = true, settings and settings.softcap
   self.head.weight.quantizable = false -- as in transformers
   self.head.weight.tied = tied and embedding.weight or nil
   unit.forward = function() end

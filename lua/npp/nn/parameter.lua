@@ -11,6 +11,7 @@ local stored_tensors = require "npp.checkpoint.stored"
 ---@field dtype string on the device
 ---@field tensor npp.Tensor it has no memory until `load`
 ---@field grad? npp.Tensor its tensor's, while that is trainable
+---@field stored_name? string what checkpoints call it, if transformers renames it as it loads
 ---@field stored? npp.StoredTensor
 ---@field transposed? boolean whether a checkpoint has its floats as [in, out]
 ---@field quantizable? boolean

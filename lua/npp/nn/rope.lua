@@ -6,6 +6,7 @@ local options = require "npp.options"
 local rope = {}
 
 local POSITIVE = { "number", min = 1e-9 }
+local SHARE = { "number", min = 0, max = 1 }
 local REQUIRED = { "number", min = 1e-9, required = true }
 
 ---@class npp.RopeScaling
@@ -48,6 +49,29 @@ local function yarn(frequencies, p)
     or magnitude(1)
 end
 
+---LongRoPE has a divisor for each frequency: one list for rows up to the original length, and one
+---for longer rows. This applies the first, and leaves the frequencies of the second in `p.long`.
+---@param frequencies number[]
+---@param p table
+---@return number
+local function longrope(frequencies, p)
+  local function divided(field)
+    if #p[field] ~= #frequencies then
+      errors.raise("'%s' must have %d numbers, not %d", field, #frequencies, #p[field])
+    end
+    local result = {}
+    for i, frequency in ipairs(frequencies) do
+      result[i] = frequency / options.value(("'%s'"):format(field), p[field][i], REQUIRED)
+    end
+    return result
+  end
+  p.long = divided "long_factor"
+  table.move(divided "short_factor", 1, #frequencies, 1, frequencies)
+  local original = p.original_max_position_embeddings
+  local factor = math.max(p.factor or p.max_position_embeddings / original, 1)
+  return p.attention_factor or math.sqrt(1 + math.log(factor) / math.log(math.max(original, 2)))
+end
+
 ---@type table<string, npp.RopeScaling>
 local SCALINGS = {
   default = { fields = {}, apply = function() end },
@@ -70,6 +94,15 @@ local SCALINGS = {
         return (p.high_freq_factor - turns) / math.max(p.high_freq_factor - p.low_freq_factor, 1e-9)
       end)
     end,
+  },
+  longrope = {
+    fields = {
+      short_factor = { "table", required = true },
+      long_factor = { "table", required = true },
+      factor = POSITIVE,
+      attention_factor = POSITIVE,
+    },
+    apply = longrope,
   },
   yarn = {
     fields = {
@@ -96,15 +129,15 @@ local function read_parameters(config)
   local kind = { "string", default = "default", choices = errors.names(SCALINGS) }
   local name = options.value(field .. ": 'rope_type'", given.rope_type or given.type, kind)
   local theta = options.value("'rope_theta'", config.rope_theta, POSITIVE)
+  local share = options.value("'partial_rotary_factor'", config.partial_rotary_factor, SHARE)
   local declared = {
     rope_type = kind,
     type = { "string" },
     rope_theta = { "number", min = 1, default = theta or 10000 },
-    partial_rotary_factor = { "number", default = config.partial_rotary_factor or 1 },
+    partial_rotary_factor = { "number", min = 0, max = 1, default = share or 1 },
     original_max_position_embeddings = { "number", min = 1 },
   }
   local parameters = options.check(field, given, options.join(declared, SCALINGS[name].fields))
-  errors.check(parameters.partial_rotary_factor == 1, "'partial_rotary_factor' must be 1")
   parameters.rope_type = name
   parameters.max_position_embeddings = config.max_position_embeddings
   parameters.original_max_position_embeddings = config.original_max_position_embeddings
@@ -113,26 +146,72 @@ local function read_parameters(config)
   return parameters
 end
 
+---The settings of a config that has GPT-NeoX's names for them, for `rope.unit`.
+---@param config table
+---@return table
+function rope.of_neox(config)
+  local renamed = { rope_theta = config.rotary_emb_base, partial_rotary_factor = config.rotary_pct }
+  return options.join(config, renamed)
+end
+
+---Takes each token's angles from one of two tables, by the length of its own row. transformers goes
+---by the longest row of the batch, which would make the result depend on the split.
+---@param pass npp.Pass
+---@param short npp.Tensor
+---@param long npp.Tensor
+---@param long_length integer
+---@return npp.Tensor
+local function by_row_length(pass, short, long, long_length)
+  local function places(is_long)
+    local name = is_long and "tokens of long rows" or "tokens of short rows"
+    return pass:each(name, "tokens", function(part, token, before)
+      return (#part.row.input_ids >= long_length) == is_long and before + token - part.first or -1
+    end)
+  end
+  return (ops.apply("gather", { short, places(false), long:gather(places(true)) }))
+end
+
+---@class npp.RopeSettings
+---@field is_partial? boolean whether 'partial_rotary_factor' may leave a part of each head unturned
+---@field into? string the field of the state; default: "rope"
+
 ---Appends the unit that computes `state.rope`, the table of sines and cosines for `rope.apply`.
 ---@param net npp.Net
 ---@param name string
 ---@param config table
 ---@param head_size integer
-function rope.unit(net, name, config, head_size)
-  errors.check(head_size % 2 == 0, "RoPE needs heads of an even size")
+---@param settings? npp.RopeSettings
+function rope.unit(net, name, config, head_size, settings)
+  settings = settings or {}
   local parameters, frequencies = read_parameters(config), {}
-  for i = 1, head_size // 2 do
-    frequencies[i] = parameters.rope_theta ^ (-2 * (i - 1) / head_size)
+  local share = parameters.partial_rotary_factor
+  errors.check(share == 1 or settings.is_partial, "'partial_rotary_factor' must be 1")
+  local size = math.floor(head_size * share)
+  if size == 0 or size % 2 ~= 0 then
+    errors.raise("RoPE needs an even size, not %d of a head's %d columns", size, head_size)
+  end
+  for i = 1, size // 2 do
+    frequencies[i] = parameters.rope_theta ^ (-2 * (i - 1) / size)
   end
   local scale = SCALINGS[parameters.rope_type].apply(frequencies, parameters)
   if parameters.rope_type == "dynamic" then
     net:limit_length(config.max_position_embeddings, "max_position_embeddings (with dynamic RoPE)")
+  elseif parameters.long then
+    net.long_length = math.floor(parameters.original_max_position_embeddings) + 1
   end
   net:unit(name).forward = function(state, pass)
-    local input = pass.graph:input(name, "f32", { #frequencies }, function()
-      return frequencies
-    end)
-    state.rope = ops.apply("rope_table", { pass:positions(), input }, { scale = scale })
+    local function angles_of(list, label)
+      local input = pass.graph:input(label, "f32", { #list }, function()
+        return list
+      end)
+      return (ops.apply("rope_table", { pass:positions(), input }, { scale = scale }))
+    end
+    local angles = angles_of(frequencies, name)
+    if parameters.long then
+      local long = angles_of(parameters.long, name .. " of long rows")
+      angles = by_row_length(pass, angles, long, net.long_length)
+    end
+    state[settings.into or "rope"] = angles
   end
 end
 

@@ -91,6 +91,9 @@ Norm.__index = Norm
 
 function Norm:__call(x, dtype)
   local operands = { x, self.net:tensor_of(self.weight), self.net:tensor_of(self.bias) }
+  if self.offset then
+    operands[2] = operands[2] + self.offset
+  end
   dtype = dtype or self.net:current_pass().compute
   return (
     ops.apply("norm", operands, { center = self.center, epsilon = self.epsilon, dtype = dtype })
@@ -116,9 +119,33 @@ end
 ---@param name string
 ---@param width integer
 ---@param epsilon number
+---@param offset? number added to its weight
 ---@return npp.Norm
-function Unit:rms_norm(name, width, epsilon)
-  return self:add(name, setmetatable({ epsilon = epsilon }, Norm), { weight = { width } })
+function Unit:rms_norm(name, width, epsilon, offset)
+  local norm = setmetatable({ epsilon = epsilon, offset = offset }, Norm)
+  return self:add(name, norm, { weight = { width } })
+end
+
+local Bare = { kind = "parameter" }
+Bare.__index = Bare
+
+function Bare:__call()
+  return self.net:tensor_of(self.weight or self.bias)
+end
+
+function Bare:__tostring()
+  return ("%s: parameter"):format(self.path)
+end
+
+---A weight that belongs to no layer. As in PEFT, it is a bias if it is called just that.
+---@param name string its own, with no ".weight" after it
+---@param shape integer[]
+---@return npp.Module|fun(): npp.Tensor
+function Unit:parameter(name, shape)
+  local field = ("." .. name):find "%.bias$" and "bias" or "weight"
+  local module = self:add(name, setmetatable({}, Bare), { [field] = shape })
+  module[field].name = module.path
+  return module
 end
 
 ---@param name string

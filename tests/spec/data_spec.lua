@@ -384,7 +384,8 @@ end)
 
 describe("micro-batches", function()
   local function parts_of(rows)
-    return micro_batches.parts(rows, nil, 0)
+    local model <close> = tiny.load "llama"
+    return micro_batches.parts(rows, model, 0)
   end
 
   it("are balanced by tokens, within their limit", function()

@@ -144,7 +144,7 @@ local function measure(settings, results)
       for i, count in ipairs(batch_counts) do
         sums[i], counts[i] = (sums[i] or 0) + batch_sums[i], (counts[i] or 0) + count
       end
-      targets = targets + pipeline.last.targets
+      counts.own, targets = batch_counts.own, targets + pipeline.last.targets
       if settings.metrics.accuracy and pipeline.last.targets > 0 then
         hits = hits + select(2, metrics.accuracy(predictions, labels))
       end
@@ -155,7 +155,8 @@ local function measure(settings, results)
   )
   losses.check_counts(counts, settings.data.name)
   results.loss, results.targets = losses.value(sums, counts), targets
-  results.perplexity = not settings.loss and math.exp(results.loss) or results.perplexity
+  local own = losses.value(sums, { table.unpack(counts, 1, counts.own) }) -- without the routers'
+  results.perplexity = not settings.loss and math.exp(own) or results.perplexity
   results.accuracy = settings.metrics.accuracy and hits / targets or results.accuracy
   if not losses.is_finite(results.loss) then
     local text = "%s: the loss is not finite; the weights may be damaged, or overflow"

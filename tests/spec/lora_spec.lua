@@ -83,7 +83,7 @@ describe("add_lora", function()
     for field, value in pairs {
       use_qalora = true,
       layer_replication = { { 0, 2 } },
-      target_parameters = { "q_proj.weight" },
+      target_parameters = { "embed_tokens.weight" },
       task_type = "SEQ_CLS",
       r = 0,
       lora_dropout = 1,

@@ -5,6 +5,7 @@ local core = require "npp.core"
 local errors = require "npp.errors"
 local pytorch = require "npp.checkpoint.pytorch"
 local safetensors = require "npp.safetensors"
+local stacks = require "npp.checkpoint.stacks"
 local stored_tensors = require "npp.checkpoint.stored"
 
 ---@class npp.Checkpoint
@@ -118,14 +119,28 @@ function Checkpoint.assume(source, config, net, quantization)
   return setmetatable(self, Checkpoint)
 end
 
+---@private
+---@param name string
+---@return npp.StoredTensor?
+function Checkpoint:claim(name)
+  local has_prefix = name:sub(1, #self.prefix) == self.prefix
+  local stored = self.stored[name] or has_prefix and self.stored[name:sub(#self.prefix + 1)]
+  if stored then
+    self.claimed[stored.name] = true
+  end
+  return stored or nil
+end
+
 ---@param parameter npp.Parameter
 ---@return npp.StoredTensor? stored nil if the checkpoint has no such tensor
 function Checkpoint:find(parameter)
+  if parameter.pieces then
+    return stacks.find(parameter, function(name)
+      return self:claim(name)
+    end)
+  end
   local name = parameter.name
-  local has_prefix = name:sub(1, #self.prefix) == self.prefix
-  local stored = self.stored[name]
-    or self.stored[parameter.stored_name]
-    or has_prefix and self.stored[name:sub(#self.prefix + 1)]
+  local stored = self:claim(name) or parameter.stored_name and self:claim(parameter.stored_name)
   if not stored then
     return nil
   end
@@ -137,7 +152,6 @@ function Checkpoint:find(parameter)
   elseif found ~= wanted then
     errors.raise("%s: '%s' is [%s], but config.json implies [%s]", stored.path, name, found, wanted)
   end
-  self.claimed[stored.name] = true
   local must_be_float = kind == "quantized" and not parameter.quantizable -- the head
   return must_be_float and stored_tensors.dequantized(stored) or stored
 end

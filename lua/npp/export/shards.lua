@@ -35,8 +35,8 @@ local function divide(weights, float, limit)
   local groups, filled, total = {}, 0, 0
   for _, weight in ipairs(weights) do
     local name, dtype, shape, bytes = weight.name, weight.dtype, weight.shape, 0
-    weight.entries = Tensor.KINDS[dtype] == "quantized"
-        and bitsandbytes.entries(name, dtype, shape, float)
+    weight.entries = weight.entries
+      or Tensor.KINDS[dtype] == "quantized" and bitsandbytes.entries(name, dtype, shape, float)
       or { { name = name, dtype = dtype, shape = shape, at = 0 } }
     for _, entry in ipairs(weight.entries) do
       bytes = bytes + safetensors.size(entry)

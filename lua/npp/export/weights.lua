@@ -3,6 +3,7 @@
 local Tensor = require "npp.tensor"
 local lora = require "npp.lora"
 local ops = require "npp.ops"
+local stacks = require "npp.checkpoint.stacks"
 local stored_tensors = require "npp.checkpoint.stored"
 
 local weights = {}
@@ -75,7 +76,9 @@ local function outgoing(model, parameter, name, dtype, original)
     local upright <close> = values
     return ops.run_now("transpose", { upright }, {})[1]
   end
-  return { name = name, dtype = dtype, shape = parameter:stored_shape(dtype), make = make }
+  local shape, entries =
+    parameter:stored_shape(dtype), parameter.pieces and stacks.entries(parameter, dtype)
+  return { name = name, dtype = dtype, shape = shape, make = make, entries = entries }
 end
 
 ---@param model npp.Model
@@ -91,7 +94,9 @@ function weights.list(model, settings)
       for _, field in ipairs { "weight", "bias" } do
         local parameter = module[field]
         if parameter and not (tied and parameter == head) then
-          local dtype = parameter.quantizable and settings.quantize or settings.dtype
+          -- transformers reads a stack of experts only as floats.
+          local dtype = parameter.quantizable and not parameter.pieces and settings.quantize
+            or settings.dtype
           local name = parameter.stored_name or parameter.name
           list[#list + 1] = outgoing(model, parameter, name, dtype, original)
         end

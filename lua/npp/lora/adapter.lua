@@ -4,6 +4,7 @@ local Parameter = require "npp.nn.parameter"
 local compute = require "npp.compute"
 local core = require "npp.core"
 local dora = require "npp.lora.dora"
+local experts = require "npp.lora.experts"
 local ops = require "npp.ops"
 local random = require "npp.random"
 local targets = require "npp.lora.targets"
@@ -89,7 +90,7 @@ end
 ---@param original? npp.Adaptation the embedding's, which a tied head shares
 function Adapter:add_lora(module, original)
   local config = self.config
-  local r, alpha = targets.rank_and_alpha(config, module.path)
+  local r, alpha = targets.rank_and_alpha(config, targets.key(config, module))
   local outputs, inputs = table.unpack(self:base_shape(module, "weight"))
   local added =
     { scale = alpha / (config.use_rslora and math.sqrt(r) or r), dropout = config.lora_dropout }
@@ -97,6 +98,11 @@ function Adapter:add_lora(module, original)
     outputs, inputs = inputs, outputs
     added.A = self:declare(module, "lora_embedding_A", { r, inputs })
     added.B = self:declare(module, "lora_embedding_B", { outputs, r })
+  elseif module.kind == "stack" then
+    local path, count = experts.wrapper(config, module), assert(module.experts)
+    added.A = self:declare(module, "", { count * r, inputs })
+    added.B = self:declare(module, "", { outputs // count, r * count })
+    added.A.name, added.B.name = path .. ".lora_A.weight", path .. ".lora_B.weight"
   elseif original then -- each is named for what it is in the file, where it is transposed
     local A, B = original.A, original.B
     added.A = self:declare(module, "lora_B.weight", A.shape, { tied = A, transposed = true })
@@ -179,7 +185,12 @@ function Adapter:initialize(model)
       draw(added.B, false, true, 1)
     elseif not added.flipped then
       local r, inputs = table.unpack(added.A.shape)
-      draw(added.A, false, how == "gaussian", how == "gaussian" and 1 / r or inputs ^ -0.5)
+      draw(
+        added.A,
+        false,
+        how == "gaussian",
+        how == "gaussian" and (module.experts or 1) / r or inputs ^ -0.5
+      )
       for _, parameter in ipairs { added.B, added.bias } do
         draw(parameter, how ~= false, false, r ^ -0.5)
       end

@@ -9,6 +9,7 @@ local options = require "npp.options"
 ---@field lora_dropout number
 ---@field bias "none"|"all"|"lora_only"
 ---@field target_modules? string|string[]
+---@field target_parameters? string[]
 ---@field exclude_modules? string|string[]
 ---@field layers_to_transform? integer|integer[]
 ---@field layers_pattern? string|string[]
@@ -32,6 +33,7 @@ local FIELDS = {
   lora_dropout = { "number", default = 0.0, min = 0, below = 1 },
   bias = { "string", default = "none", choices = { "none", "all", "lora_only" } },
   target_modules = { "string|table" },
+  target_parameters = { "table" },
   exclude_modules = { "string|table" },
   layers_to_transform = { "integer|table" },
   layers_pattern = { "string|table" },
@@ -55,7 +57,6 @@ local FIELDS = {
 local UNSUPPORTED = {
   "alora_invocation_tokens",
   "layer_replication",
-  "target_parameters",
   "use_qalora",
 }
 

@@ -5,6 +5,7 @@ local Tensor = require "npp.tensor"
 local configs = require "npp.lora.config"
 local core = require "npp.core"
 local errors = require "npp.errors"
+local experts = require "npp.lora.experts"
 local files = require "npp.files"
 local json = require "npp.json"
 local lora = require "npp.lora"
@@ -174,6 +175,7 @@ function lora_files.load(model, name, settings)
   local index, path = read_index(source)
   local tokens = tables.count_tokens(model, index)
   local adapter <close> = Adapter.new(model, config, tokens)
+  experts.modernize(adapter, index)
   local own = take_own(adapter, index, path)
   local base_tables = tables.take(model, adapter, index)
   for _, key in ipairs(errors.names(index)) do

@@ -2,6 +2,7 @@
 local compute = require "npp.compute"
 local dora = require "npp.lora.dora"
 local errors = require "npp.errors"
+local experts = require "npp.nn.experts"
 local ops = require "npp.ops"
 local scope = require "npp.scope"
 
@@ -80,7 +81,15 @@ end
 ---@return npp.Tensor
 local function with_lora(module, added, weight, own)
   local A, B, is_linear = own.A, own.B, module.kind == "linear"
-  if added.flipped then
+  if module.kind == "stack" then -- the rows of each expert's B meet its own A
+    local starts, attrs = {}, { scale = added.scale, groups = module.experts }
+    for expert = 0, module.experts do
+      starts[expert + 1] = expert * B.shape[1]
+    end
+    local operands =
+      { experts.stacked_B(B, module.experts), A, nil, weight, compute.indices(starts) }
+    return (ops.apply("linear_dx", operands, attrs))
+  elseif added.flipped then
     A, B = B:transpose(), A:transpose()
   end
   local operands = is_linear and { B, A } or { A:transpose(), B:transpose() }

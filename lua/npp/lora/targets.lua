@@ -1,6 +1,7 @@
 -- Which layers a LoraConfig selects, by PEFT's rules.
 local core = require "npp.core"
 local errors = require "npp.errors"
+local experts = require "npp.lora.experts"
 local json = require "npp.json"
 
 local targets = {}
@@ -93,6 +94,7 @@ end
 local function check_fields(config)
   local kinds = {
     target_modules = "string",
+    target_parameters = "string",
     exclude_modules = "string",
     layers_pattern = "string",
     modules_to_save = "string",
@@ -140,12 +142,20 @@ function targets.rank_and_alpha(config, path)
   return look_up "rank_pattern" or config.r, look_up "alpha_pattern" or config.lora_alpha
 end
 
+---@param config npp.LoraConfig
+---@param module npp.Module
+---@return string what `rank_pattern` and `alpha_pattern` are matched against
+function targets.key(config, module)
+  return experts.is_target(config, module) and module.weight.name or module.path
+end
+
 ---Raises for a name or a layer that matches nothing. PEFT passes over those, so a saved config may
 ---have them, but in a new one they are mistakes.
 ---@param model npp.Model
 ---@param config npp.LoraConfig
 function targets.check_spelling(model, config)
-  check_fields(config)
+  targets.complete(model, config)
+  experts.check_new(model, config)
   local paths, names = list_paths(model)
   local function exists(entry)
     for _, path in ipairs(paths) do
@@ -171,7 +181,7 @@ function targets.check_spelling(model, config)
     for key in pairs(config[field]) do
       local is_used = false
       for _, module in ipairs(adapted) do
-        is_used = is_used or matches_key(field, key, module.path)
+        is_used = is_used or matches_key(field, key, targets.key(config, module))
       end
       if not is_used then
         errors.raise("%s: '%s' matches no layer that target_modules selects", field, key)
@@ -199,7 +209,9 @@ end
 local function is_target(config, path, module)
   local selector = config.target_modules
   local is_named
-  if type(selector) == "string" and selector:lower() == "all-linear" then
+  if module and (module.former_names or experts.is_target(config, module)) then
+    return experts.is_target(config, module) -- PEFT applies no other field to those
+  elseif type(selector) == "string" and selector:lower() == "all-linear" then
     is_named = module and module.kind == "linear" and module ~= module.net.head
   else
     is_named = matches(config, "target_modules", path)
@@ -209,6 +221,18 @@ local function is_target(config, path, module)
       and not matches(config, "exclude_modules", path)
       and not is_saved(config, path)
     or false
+end
+
+---Gives a config the family's targets if it has none, and their present names.
+---@param model npp.Model
+---@param config npp.LoraConfig
+function targets.complete(model, config)
+  local defaults = next(config.target_parameters or {}) and {} or model.family.lora_targets
+  config.target_modules = config.target_modules or { table.unpack(defaults) }
+  check_fields(config)
+  experts.convert(model, config, function(path, module)
+    return is_target(config, path, module)
+  end)
 end
 
 ---Under ensure_weight_tying, what is done to the embedding or to the head is done to both, with one
@@ -297,8 +321,7 @@ end
 ---@param tokens integer how many the model has, or will have
 ---@return npp.Targets
 function targets.select(model, config, tokens)
-  config.target_modules = config.target_modules or { table.unpack(model.family.lora_targets) }
-  check_fields(config)
+  targets.complete(model, config)
   local paths, names = list_paths(model)
   local chosen =
     { lora = {}, saved = {}, biased = {}, tied = { [tie(model.net, config) or ""] = true } }
@@ -306,7 +329,20 @@ function targets.select(model, config, tokens)
   for _, path in ipairs(paths) do
     local module = model.modules[path]
     local has_lora, saved = is_target(config, path, module), module and is_saved(config, path)
-    if has_lora and (not module or module.kind ~= "linear" and module.kind ~= "embedding") then
+    local is_stack = module and module.kind == "stack"
+    if has_lora and module then
+      experts.check(config, module)
+    end
+    if saved and is_stack then
+      errors.raise(
+        "modules_to_save cannot hold the stack '%s'; model:set_trainable trains it",
+        path
+      )
+    elseif
+      has_lora
+      and not is_stack
+      and (not module or module.kind ~= "linear" and module.kind ~= "embedding")
+    then
       local text = "target_modules: '%s' is not a linear layer or an embedding; the former are %s"
       errors.raise(text, path, names)
     elseif has_lora and config.lora_bias and (module.kind == "embedding" or chosen.tied.lora) then

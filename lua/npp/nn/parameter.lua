@@ -15,6 +15,8 @@ local stored_tensors = require "npp.checkpoint.stored"
 ---@field stored? npp.StoredTensor
 ---@field transposed? boolean whether a checkpoint has its floats as [in, out]
 ---@field quantizable? boolean
+---@field pieces? string[] the names of matrices whose rows make it up, in most checkpoints
+---@field layers? integer its first dimension, where a checkpoint has it whole, in three
 ---@field tied? npp.Parameter the earlier parameter that has the same values
 ---@field loaded? boolean
 ---@field edited? boolean whether its values cannot be read again from the checkpoint

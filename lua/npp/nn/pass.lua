@@ -10,6 +10,7 @@ local random = require "npp.random"
 ---@field rows integer
 ---@field targets integer
 ---@field parts npp.Part[]
+---@field totals? number[][] over the whole step, of each of the pass's shares
 ---@field weights? number[] what the sum of each loss term is multiplied by, in training
 
 ---A row, or a piece of one.
@@ -28,6 +29,8 @@ local random = require "npp.random"
 ---@field compute string the type of matrix products and of the activations between them
 ---@field dropout boolean
 ---@field cache? npp.Cache
+---@field terms { sum: npp.Tensor, count: string }[] that its layers add to the loss
+---@field shares npp.Tensor[] whose totals over the whole step its layers read
 ---@field private narrowed table<npp.Tensor, npp.Tensor>
 local Pass = {}
 Pass.__index = Pass
@@ -41,6 +44,8 @@ function Pass.new(graph, settings)
     compute = settings.compute,
     dropout = settings.dropout or false,
     cache = settings.cache,
+    terms = {},
+    shares = {},
     narrowed = {},
   }, Pass)
 end
@@ -176,10 +181,37 @@ function Pass:add_dropout(attrs, probability, site, extent)
     return nil
   end
   attrs.dropout, attrs.salt = probability, random.of_name(0, site)
-  extent = extent or "tokens"
+  return self:keys(extent or "tokens")
+end
+
+---@param extent string
+---@return npp.Tensor i32: what each item's random numbers are drawn from
+function Pass:keys(extent)
   return self:each("keys of " .. extent, extent, function(part, item)
     local token = extent == "targets" and part.targets[item] or item
     return (random.mix(part.key, token) >> 32) - 0x80000000
+  end)
+end
+
+---Adds a term to the loss, whatever the loss is.
+---@param sum npp.Tensor f32, a number that adds up over micro-batches
+---@param count string the extent whose size in the whole step divides it
+function Pass:add_term(sum, count)
+  table.insert(self.terms, { sum = sum, count = count })
+end
+
+---The sum of a value over all the step's micro-batches and replicas. It comes from a first pass,
+---and has no gradient; only a term of the loss can read it.
+---@param share npp.Tensor f32, of a fixed shape
+---@return npp.Tensor
+function Pass:total(share)
+  local number, zeros = #self.shares + 1, {} -- for the first pass itself, which does not read it
+  self.shares[number] = share
+  for i = 1, share:count() do
+    zeros[i] = 0
+  end
+  return self.graph:input("total " .. number, "f32", share.shape, function(micro_batch)
+    return micro_batch.totals and micro_batch.totals[number] or zeros
   end)
 end
 

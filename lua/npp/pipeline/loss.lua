@@ -107,11 +107,14 @@ function loss.predictions(outputs, micro_batches)
   return predictions, labels
 end
 
----@param counts number[]
+---The counts of a loss's terms. Any that the model's layers add come after the first `own`.
+---@alias npp.Counts { [integer]: number, own?: integer }
+
+---@param counts npp.Counts
 ---@param subject string what was counted
 function loss.check_counts(counts, subject)
-  for _, count in ipairs(counts) do
-    if count ~= 0 then
+  for i = 1, counts.own or #counts do
+    if counts[i] ~= 0 then
       return
     end
   end
@@ -141,7 +144,9 @@ end
 ---@field private counts (string|npp.Tensor)[]
 ---@field private twins table<string, npp.Step> by their first devices
 ---@field private compile fun(places: table<string, string>): npp.Step
----@field counter? npp.Program computes the counts that are tensors, in a pass of its own
+---@field private own? integer how many terms are the loss's own, if the layers add others
+---@field private shares integer
+---@field counter? npp.Program a first pass: the counts that are tensors, and then the pass's shares
 local Step = {}
 Step.__index = Step
 
@@ -187,12 +192,18 @@ function loss.compile(model, loss_function, settings)
       setmetatable({ hidden = state.hidden, net = model.net, state = state, pass = pass }, Output)
     graph.observer = Additivity.new()
     local sums, counts = read_terms(table.pack(loss_function(output)), graph)
-    local computed, seeds, learns = {}, {}, false
+    local computed, seeds, learns, own = {}, {}, false, #counts
+    for _, term in ipairs(pass.terms) do
+      sums[#sums + 1], counts[#counts + 1] = term.sum, term.count
+    end
     for i, count in ipairs(counts) do
       computed[#computed + 1] = Tensor.is(count) and count or nil
       learns = learns or sums[i].needs_gradient or false
     end
-    local step = { counts = counts, counter = #computed > 0 and graph:compile(computed) or nil }
+    local step = { counts = counts, own = #counts > own and own or nil }
+    step.shares = step.own and #pass.shares or 0
+    table.move(pass.shares, 1, step.shares, #computed + 1, computed)
+    step.counter = #computed > 0 and graph:compile(computed) or nil
     if settings.training then
       errors.check(
         learns,
@@ -225,12 +236,35 @@ function Step:moved(places)
   return self.twins[key]
 end
 
----Each term's count, over the whole batch.
+---Gives every micro-batch the totals of the shares, which are the last of each one's outputs.
+---@private
 ---@param round npp.Round
----@return number[]
-function Step:count(round)
-  local computed = self.counter and Program.totals((round:run "counter")) or {}
+---@param outputs string[][]
+function Step:share_totals(round, outputs)
   local totals = {}
+  for number = 1, self.shares do
+    local total = {}
+    for _, output in ipairs(outputs) do
+      for i, value in ipairs(core.unpack("f32", output[#output - self.shares + number])) do
+        total[i] = (total[i] or 0) + value
+      end
+    end
+    totals[number] = total
+  end
+  for _, split in ipairs(round.splits) do
+    for _, micro_batch in ipairs(split) do
+      micro_batch.totals = totals
+    end
+  end
+end
+
+---Makes the first pass, if there is one.
+---@param round npp.Round
+---@return npp.Counts counts over the whole batch
+function Step:count(round)
+  local outputs = self.counter and round:run "counter" or {}
+  local computed, totals = Program.totals(outputs), { own = self.own }
+  self:share_totals(round, outputs)
   for i, count in ipairs(self.counts) do
     totals[i] = type(count) == "string" and round:total(count) or table.remove(computed, 1)
   end

@@ -95,7 +95,8 @@ local function describe_bench(model, tokens, length)
     if unit.attention_width > 0 and not bench.head_size then
       bench.head_size = unit.head_size
       for _, module in ipairs(unit.modules) do
-        bench.layers[#bench.layers + 1] = module.kind == "linear" and module or nil
+        bench.layers[#bench.layers + 1] = module.kind == "linear" and not module.experts and module
+          or nil
       end
     end
   end

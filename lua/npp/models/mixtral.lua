@@ -1,0 +1,43 @@
+-- Mixtral: Mistral with a mixture of experts for each MLP.
+local decoder = require "npp.nn.decoder"
+local fields = require "npp.models.fields"
+local options = require "npp.options"
+local router_losses = require "npp.nn.router_losses"
+local sparse = require "npp.nn.sparse"
+
+---@type npp.Family
+return {
+  prefix = "model",
+  lora_targets = { "q_proj", "v_proj" },
+  config = decoder.fields {
+    intermediate_size = fields.size(14336),
+    num_key_value_heads = fields.or_none(fields.size(8)),
+    max_position_embeddings = fields.size(131072),
+    rms_norm_eps = fields.epsilon(1e-5),
+    sliding_window = fields.size(),
+    num_local_experts = sparse.count(8),
+    num_experts = sparse.count(), -- another name for it
+    num_experts_per_tok = sparse.count(2),
+    router_jitter_noise = fields.probability(0),
+    output_router_logits = fields.flag(false),
+    router_aux_loss_coef = fields.epsilon(0.001),
+  },
+  build = function(config, net)
+    local experts = {
+      count = config.num_experts or config.num_local_experts,
+      inner = config.intermediate_size,
+      stored = "block_sparse_moe",
+      names = { "w1", "w3", "w2" },
+      normalize = true,
+      jitter = config.router_jitter_noise,
+      loss = router_losses.balance(config, config.num_experts_per_tok),
+    }
+    decoder.build(config, net, {
+      attention = { window = config.sliding_window },
+      rope = options.join({ rope_theta = 1e6 }, config),
+      mlp = function(unit)
+        return sparse.top_k(config, unit, experts)
+      end,
+    })
+  end,
+}

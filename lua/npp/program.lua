@@ -77,7 +77,7 @@ end
 
 ---A program with its work. Each micro-batch is a table that holds the size of every extent, and
 ---whatever the inputs' feeders read.
----@class npp.Job
+---@class npp.ProgramJob
 ---@field program npp.Program
 ---@field micro_batches table[]
 ---@field schedule? npp.Schedule
@@ -86,7 +86,7 @@ end
 ---@field outputs string[][] the bytes of each output, by micro-batch
 ---@field timeline npp.TimedAction[]
 
----@param job npp.Job
+---@param job npp.ProgramJob
 ---@return table as core.run takes it
 local function for_engine(job)
   local program, feeds = job.program, {}
@@ -105,7 +105,7 @@ local function for_engine(job)
   return { program.handle, program:actions(job.schedule, #feeds), feeds }
 end
 
----@param jobs (npp.Job|false)[]
+---@param jobs (npp.ProgramJob|false)[]
 ---@param interruptible boolean
 ---@param meet? fun(prepared: table[])
 ---@return table<integer, npp.JobResult>? results nil if another rank has failed
@@ -149,7 +149,7 @@ function Program:is_shared()
 end
 
 ---Runs several jobs at once, and waits.
----@param jobs (npp.Job|false)[] false stands for one in which this rank has no device
+---@param jobs (npp.ProgramJob|false)[] false stands for one in which this rank has no device
 ---@param settings? { atomic?: boolean, shared?: boolean } Ctrl-C waits for an atomic run; all
 ---  ranks make a shared one, and each gets the results of all the jobs
 ---@return table<integer, npp.JobResult>

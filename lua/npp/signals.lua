@@ -31,7 +31,7 @@ end
 ---@return boolean whether Ctrl-C or SIGTERM is waiting
 function Signals:received()
   if ranks.signalled ~= nil then
-    return not self.closed and ranks.signalled
+    return not self.closed and ranks.signalled == true
   end
   return not self.closed and (core.signals())
 end

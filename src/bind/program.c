@@ -85,6 +85,7 @@ static const NppPlan *push_plan(lua_State *L, int index, lua_Integer micro_batch
     *slot = npp_plan_new(program, (int)micro_batch_count, actions, count, &error);
     if (!*slot) {
         npp_bind_raise(L, &error);
+        __builtin_unreachable();
     }
     return *slot;
 }

@@ -90,7 +90,11 @@ static int meet_ranks(lua_State *L) {
 static int digest(lua_State *L) {
     size_t length = 0;
     const char *text = luaL_checklstring(L, 1, &length);
-    lua_pushinteger(L, (lua_Integer)npp_digest(NPP_DIGEST_START, text, length));
+    uint64_t value = NPP_DIGEST_START;
+    for (size_t i = 0; i < length; i++) {
+        value = npp_digest_add(value, (unsigned char)text[i]);
+    }
+    lua_pushinteger(L, (lua_Integer)value);
     return 1;
 }
 

@@ -3,21 +3,32 @@
 
 #include "base/digest.h"
 
+#include <string.h>
+
 static const NppDevice *device_of(const NppProgram *program, int segment) {
     return program->devices.items[program->segments[segment].device].device;
+}
+
+static uint64_t add_numbers(uint64_t digest, const double *numbers, size_t bytes) {
+    for (size_t i = 0; i < bytes / sizeof *numbers; i++) {
+        uint64_t bits = 0;
+        memcpy(&bits, &numbers[i], sizeof bits);
+        digest = npp_digest_add(digest, bits);
+    }
+    return digest;
 }
 
 static uint64_t add_step(uint64_t digest, const NppGraph *graph, const NppStep *step) {
     const NppNode *node = step->kind == NPP_STEP_LAUNCH ? &graph->nodes.items[step->node] : NULL;
     const NppType *type = &npp_graph_value(graph, node ? node->out[0] : step->value)->type;
-    int64_t numbers[] = {step->kind, step->sender, node ? (int64_t)node->op : -1, type->dtype,
-                         (int64_t)npp_type_bytes(type, NULL)};
-    digest = npp_digest(digest, numbers, sizeof numbers);
+    double numbers[] = {step->kind, step->sender, node ? (int)node->op : -1, type->dtype,
+                        (double)npp_type_bytes(type, NULL)};
+    digest = add_numbers(digest, numbers, sizeof numbers);
     if (node) {
         const NppAttrs *attrs = &node->attrs;
         double constants[] = {attrs->compute, attrs->function, attrs->scale, attrs->shift,
                               attrs->epsilon, attrs->dropout,  attrs->salt};
-        digest = npp_digest(digest, constants, sizeof constants);
+        digest = add_numbers(digest, constants, sizeof constants);
     }
     return digest;
 }
@@ -26,9 +37,9 @@ uint64_t npp_program_signature(const NppProgram *program) {
     uint64_t digest = NPP_DIGEST_START;
     for (int s = 0; s < program->segment_count; s++) {
         const NppDevice *device = device_of(program, s);
-        int place[] = {device->rank, npp_device_is_cpu(device), device->unit->index,
-                       program->segments[s].end_step};
-        digest = npp_digest(digest, place, sizeof place);
+        double place[] = {device->rank, npp_device_is_cpu(device), device->unit->index,
+                          program->segments[s].end_step};
+        digest = add_numbers(digest, place, sizeof place);
     }
     for (int i = 0; i < program->steps.count; i++) {
         digest = add_step(digest, program->graph, &program->steps.items[i]);

@@ -82,8 +82,11 @@ end
 ---Takes a model that its policy has spread over all the devices back to the first replica's.
 function Replicas:make_room()
   local model = self.model
-  local first = self.here > 1 and model.policy and layout.first(model, self.here)
-  for _, device in ipairs(first and model:used_devices() or {}) do
+  if self.here == 1 or not model.policy then
+    return
+  end
+  local first = layout.first(model, self.here)
+  for _, device in ipairs(model:used_devices()) do
     if not first.twins[device] then
       return model:apply_map(placement.choose(model, model.policy, first))
     end

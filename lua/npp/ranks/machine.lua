@@ -100,6 +100,7 @@ function machine.join()
   end
   ranks.together("the start of the job", join)
   local exit = os.exit
+  ---@diagnostic disable-next-line: duplicate-set-field
   os.exit = function(status, close) -- luacheck: ignore 122
     local succeeded = status == nil or status == true or status == 0
     ranks.leave(not succeeded and ("it has exited with status %s"):format(status) or nil, true)

@@ -31,7 +31,7 @@ function runs.meet(prepared)
   end
 end
 
----@param job npp.Job
+---@param job npp.ProgramJob
 ---@param result npp.JobResult
 ---@return npp.JobResult what this rank's devices have made of it; its lists have gaps
 local function own_part(job, result)
@@ -62,13 +62,13 @@ local function merge(whole, part)
 end
 
 ---Gives every rank all the results of a run, or the error that stopped it.
----@param jobs (npp.Job|false)[]
+---@param jobs (npp.ProgramJob|false)[]
 ---@param results table<integer, npp.JobResult>?
 ---@return table<integer, npp.JobResult>
 function runs.pool(jobs, results)
   local own, whole = {}, {}
   for j, result in pairs(results or {}) do
-    own[j] = own_part(jobs[j] --[[@as npp.Job]], result)
+    own[j] = own_part(jobs[j] --[[@as npp.ProgramJob]], result)
   end
   for _, part in ipairs(ranks.meet("the end of a run", own)) do
     merge(whole, part)

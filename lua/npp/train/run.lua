@@ -64,7 +64,7 @@ local function new_name()
   return ("%s-%d-%d"):format(os.date "%Y%m%d-%H%M%S", core.process_id(), runs_named)
 end
 
----@private
+---@package
 ---@return string? path of the checkpoint to go on from
 function Run:find_checkpoint()
   local settings = self.settings
@@ -106,7 +106,7 @@ function Run:take_new_options()
 end
 
 ---Makes sure of the best checkpoint now, and not at the run's end.
----@private
+---@package
 ---@param parent string the folder that it was saved in
 function Run:keep_best(parent)
   local best = self.state.best

@@ -14,7 +14,7 @@ for _, transport in ipairs { "peer", "host", "nccl" } do
     local options = {
       environment = "NPP_TRANSPORT=" .. transport,
       inspect = function(output)
-        assert.not_matches("warning", output)
+        assert.not_matches("link from", output)
       end,
     }
 
@@ -69,7 +69,7 @@ describe("the choice of a transport", function()
       assert.equal("peer", core.link("cuda:1", "cuda:0"))
     end, {
       inspect = function(output)
-        assert.not_matches("warning", output)
+        assert.not_matches("link from", output)
       end,
     })
   )

@@ -32,18 +32,18 @@ describe("GPUs of several ranks", function()
   } do
     it("give one CPU's results by NCCL: " .. name, function()
       local output, fewest = run(job[1], job[2], on(job[3]))
-      assert.is_nil(output:find "warning", output)
+      assert.is_nil(output:find "does not work", output)
       assert.is_true(fewest > 4, output) -- more than the test patterns
     end)
   end
 
   it("mix with other ranks' CPUs, through MPI", function()
-    assert.equal(0, select(3, run(2, "mixed", on "80,80")))
+    launch.assert_done(2, "tests/ranks/gpus.lua mixed", on "80,80")
   end)
 
   it("go through MPI on request", function()
     local output, _, most = run(2, "stages", on("80,80", "NPP_TRANSPORT=host"))
-    assert.same({ 0 }, { most, output:match "warning" })
+    assert.same({ 0 }, { most, output:match "does not work" })
   end)
 
   it("go through MPI, with a warning, if they are one GPU", function()

@@ -105,6 +105,11 @@ expect.failure(function()
   fixtures.step(own, tiny.rows(4))
 end, "the ranks disagree on the adapter")
 
+expect.failure(function() -- One rank's limit stops them all.
+  local limits = { max_memory = { [1] = 1000, disk = 0 } }
+  fixtures.step(parallel.model(fixtures.merge(parallel.each_rank(), limits)), tiny.rows(4))
+end, "does not fit")
+
 expect.failure(function()
   parallel.train(parallel.each_rank(), { output_dir = folder, learning_rate = 1 + npp.rank })
 end, "the ranks disagree on option 'learning_rate': rank 0 has '1', and rank 1 has '2'")

@@ -82,7 +82,8 @@ function memory.budget(model, device, sharing)
   local size = devices.traits(model.devices, device).memory
   local room = size and size - memory.reserve(model, device)
     or agreed_room(model, device) // devices.sharers(device, sharing)
-  return math.max(math.min(room, model.max_memory[device] or room), 0)
+  local limit = model.max_memory[device] or model.max_memory[devices.shared(device)]
+  return math.max(math.min(room, limit or room), 0)
 end
 
 ---@param model npp.Model

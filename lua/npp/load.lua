@@ -109,6 +109,7 @@ return function(name, settings)
   local checkpoint = settings.weights and Checkpoint.open(source, family.prefix, quantization)
     or Checkpoint.assume(source, config, net, quantization)
   find_weights(net, checkpoint, quantization ~= nil)
+  local carried = checkpoint:take_under(family.carried or {})
   local unused = checkpoint:unclaimed()
   if #unused > 0 then
     errors.warn("%s: config.json has no use for %d weights, such as '%s'", name, #unused, unused[1])
@@ -126,6 +127,7 @@ return function(name, settings)
     },
     family = family,
     net = net,
+    carried = carried,
     tokenizer = tokenizer,
     unread_tokenizer = not settings.tokenizer and source or nil,
     quantize = quantize,

@@ -25,6 +25,7 @@ local vocabulary = require "npp.vocabulary"
 ---@field originals table<"config"|"generation_config", npp.Original>
 ---@field family npp.Family
 ---@field net npp.Net
+---@field carried npp.StoredTensor[] weights that only an export reads; see npp.Family
 ---@field modules table<string, npp.Module> by path
 ---@field tokenizer? npp.Tokenizer
 ---@field quantize? string

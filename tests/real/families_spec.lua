@@ -3,6 +3,7 @@
 local families = require "support.families"
 local fixtures = require "support.fixtures"
 local json = require "npp.json"
+local judge = require "support.judge"
 local npp = require "npp"
 local numbers = require "support.numbers"
 local shell = require "support.shell"
@@ -30,27 +31,23 @@ for _, case in ipairs(families.cases) do
 end
 
 for variable, cases in pairs(by_python) do
-  local python = os.getenv(variable) or variable == "NPP_PYTHON" and "python3"
+  local python = judge.python(variable)
   local test, saved = python and it or pending, {}
   describe("the reference that " .. variable .. " runs loads our files for", function()
-    lazy_setup(function() -- one process judges them all: Python is slow to start
+    lazy_setup(function()
       local folders = {}
       for _, case in ipairs(python and cases or {}) do
         saved[case] = select(2, pcall(train_and_save, case))
-        folders[#folders + 1] = saved[case].folder and shell.quote(saved[case].folder)
+        folders[#folders + 1] = saved[case].folder
       end
-      local command = "cd tests/reference && %s -m families.judge %s"
-      local output, status = shell.run(command:format(python or ":", table.concat(folders, " ")))
-      assert(status == 0, output)
+      judge.run(python or "true", folders)
     end)
 
     for _, case in ipairs(cases) do
       test(case.title .. " the adapter and the merged checkpoint", function()
-        local folder = assert(saved[case].folder, saved[case])
-        local problem <close> = io.open(folder .. "/problem.txt")
-        assert(not problem, problem and problem:read "a")
-        for name, logits in pairs(fixtures.lists(folder .. "/answer.safetensors")) do
-          numbers.assert_near(logits, saved[case].logits, families.TOLERANCE, name)
+        local answer = judge.answer(assert(saved[case].folder, saved[case]))
+        for _, name in ipairs { "logits", "merged_logits" } do
+          numbers.assert_near(answer[name], saved[case].logits, families.TOLERANCE, name)
         end
       end)
     end

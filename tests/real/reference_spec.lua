@@ -1,12 +1,12 @@
--- Adapters trained here, judged by a live transformers + peft: on tiny checkpoints of each family,
--- and on real models from the Hub. It is opt-in; see tests/reference/README.md.
+-- Real models from the Hub learn here, and a live transformers + peft then loads the adapter and
+-- gives the same numbers. So do tiny ones, under other LoRA options. It is opt-in; see
+-- tests/reference/README.md.
+local families = require "support.families"
 local fixtures = require "support.fixtures"
 local json = require "npp.json"
+local judge = require "support.judge"
 local npp = require "npp"
 local numbers = require "support.numbers"
-local shell = require "support.shell"
-
-local python = os.getenv "NPP_PYTHON" or "python3"
 
 local TEXTS = {
   "The river ran low that summer, and the mill stood still until the first rains of October.",
@@ -17,6 +17,16 @@ TEXTS[4] = table.concat(TEXTS, "\n"):rep(7, "\n\n") -- over 300 tokens: several 
 
 local ALL_LINEAR = { r = 4, lora_alpha = 8, lora_dropout = 0.1, target_modules = "all-linear" }
 
+local function text_rows(tokenizer)
+  local rows = {}
+  for i, row in ipairs(npp.data.from(TEXTS, { tokenizer = tokenizer }):batches(#TEXTS)()) do
+    rows[i] = { input_ids = row.input_ids, labels = row.input_ids }
+  end
+  return rows
+end
+
+-- A case that is no causal LM has its `task`, the `class` of transformers that loads it, and
+-- `rows`: a function of the tokenizer, whose rows have the model's own input names.
 local CASES = {
   { "opt", lora = { bias = "all" } },
   { "opt-postnorm", quantize = "int8" },
@@ -31,6 +41,9 @@ local CASES = {
     "llama-untied",
     lora = { target_modules = [[.*\.(q|up)_proj|lm_head]], exclude_modules = { "1.mlp.up_proj" } },
   },
+  { "openai-community/gpt2" },
+  { "EleutherAI/gpt-neo-125m" },
+  { "EleutherAI/pythia-70m" },
   { "distilbert/distilgpt2" },
   { "distilbert/distilgpt2", quantize = "int8" },
   { "distilbert/distilgpt2", quantize = "nf4", double_quant = true },
@@ -38,17 +51,6 @@ local CASES = {
   { "HuggingFaceTB/SmolLM2-135M-Instruct", quantize = "int8" },
   { "HuggingFaceTB/SmolLM2-135M-Instruct", quantize = "nf4" },
 }
-
-local function judge(folder, request)
-  json.write(folder .. "/request.json", request)
-  local output, status =
-    shell.run(("%s tests/reference/judge.py %s"):format(python, shell.quote(folder)))
-  assert(status == 0, output)
-  local answer = fixtures.lists(folder .. "/answer.safetensors")
-  local loss, logits = answer.loss[1], answer.logits
-  answer.loss, answer.logits = nil, nil
-  return loss, logits, answer
-end
 
 describe("peft loads our adapter and gives our numbers:", function()
   for _, case in ipairs(CASES) do
@@ -60,42 +62,38 @@ describe("peft loads our adapter and gives our numbers:", function()
     it(title, function()
       local is_real = case[1]:find "/"
       local options = {
+        task = case.task,
         quantize = case.quantize,
         double_quant = case.double_quant,
         devices = { "cpu:0", "cpu:1" },
       }
       local model <close> = fixtures.model(case[1], options)
-      local rows = {}
-      for i, row in
-        ipairs(
-          is_real and npp.data.from(TEXTS, { tokenizer = model.tokenizer }):batches(#TEXTS)()
-            or fixtures.rows
-        )
-      do
-        rows[i] = { input_ids = row.input_ids, labels = row.labels or row.input_ids }
-      end
+      local rows = is_real and (case.rows or text_rows)(model.tokenizer) or fixtures.rows
       model:add_lora(case.lora or ALL_LINEAR)
       local untrained = npp.pipeline(model):evaluate(rows)
-      local _, folder =
-        fixtures.train(model, rows, { max_steps = 3, learning_rate = is_real and 5e-4 or 1e-2 })
-      local logits, step =
-        fixtures.logits(model, { rows[1] }), fixtures.step(model, rows, { dropout = false })
+      local rate = case.learning_rate or is_real and 5e-4 or 1e-2
+      local _, folder = fixtures.train(model, rows, { max_steps = 3, learning_rate = rate })
+      local logits = families.logits(model, { rows[1] })
+      local step = fixtures.step(model, rows, { dropout = false })
       assert(step.loss < untrained - 0.01, "the adapter has learnt nothing")
 
-      local request = {
+      model:save_adapter(folder .. "/adapter")
+      json.write(folder .. "/request.json", {
         model = model.name,
+        class = case.class or "AutoModelForCausalLM",
+        task = model.net.task.name,
         quantize = case.quantize,
         double_quant = case.double_quant,
         rows = rows,
-      }
-      local their_loss, their_logits, their_gradients = judge(folder, request)
-      local tolerance = is_real and 1e-3 or 1e-4
-      assert.near(their_loss, step.loss, tolerance)
-      local logits_error = numbers.assert_near(their_logits, logits, 1e-4, "logits")
-      local gradient_error = fixtures.assert_gradients(their_gradients, step.gradients, tolerance)
-      local figures =
-        "\n%s: loss %.6f against %.6f; relative error of logits %.1e, of gradients %.1e"
-      print(figures:format(title, step.loss, their_loss, logits_error, gradient_error))
+      })
+      judge.run(judge.python "NPP_PYTHON", { folder })
+      local theirs, tolerance = judge.answer(folder), is_real and 1e-3 or 1e-4
+      assert.near(theirs.loss, step.loss, tolerance)
+      local logits_error = numbers.assert_near(theirs.logits, logits, 1e-4, "logits")
+      local gradient_error = families.assert_step(theirs, step, tolerance)
+      local figures = "\n%s: loss from %.6f to %.6f, against %.6f; "
+        .. "relative error of logits %.1e, of gradients %.1e"
+      print(figures:format(title, untrained, step.loss, theirs.loss, logits_error, gradient_error))
     end)
   end
 end)

@@ -127,8 +127,10 @@ def collate(rows):
 
 def gradients(model):
     """Of a peft model, by the keys of its adapter file without their common prefix."""
-    return {
-        key.removeprefix("base_model.model.").replace(".default", ""): parameter.grad
-        for key, parameter in model.named_parameters()
-        if parameter.requires_grad
-    }
+    found = {}
+    for key, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            key = key.removeprefix("base_model.model.").replace(".modules_to_save.default", "")
+            slope = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            found[key.replace(".default", "")] = slope
+    return found

@@ -1,40 +1,81 @@
-"""Loads adapters that npplua saved, with peft, and writes what the reference computes with them.
+"""Has the reference load what npplua saved, and writes what it computes with that.
 
 usage: judge.py FOLDER...
 
-Each folder holds an adapter and request.json: `model`, `quantize`, `double_quant` and `rows`. The
-answer, answer.safetensors, holds `loss`, the first row's `logits`, and the gradients by name."""
+A folder holds adapter/, perhaps merged/, and request.json. That names a case of the table of families
+by `group` and `name`, or else has `model`, `class`, `task`, `rows`, `quantize` and `double_quant`.
+The answer is answer.safetensors, or else problem.txt. It holds `loss` and the gradients by name, and
+the `logits` and `merged_logits` of the targets: of only the first row, for a model outside the table."""
 
+import dataclasses
+import importlib
 import sys
+import traceback
 from pathlib import Path
 
 import peft
 import safetensors.torch
 import torch
+import transformers
 
-from common import collate, gradients, load_model, read_json
+from common import gradients, read_json
+from families import TABLE, Case, without_dropout
+
+
+class RealCase(Case):
+    def loss(self, output, batch):
+        """torch's f32 softmax over a real vocabulary moves gradients by up to 1e-3; this is f64."""
+        if not self.task.endswith("_lm"):
+            return output.loss
+        labels = batch["labels"][:, 1:] if self.task == "causal_lm" else batch["labels"]
+        logits = self.logits(output, batch).double()
+        return torch.nn.functional.cross_entropy(logits, labels[labels != -100])
+
+
+def check_keys(model, adapter):
+    ours = set(safetensors.torch.load_file(adapter / "adapter_model.safetensors"))
+    theirs = set(peft.get_peft_model_state_dict(model, save_embedding_layers=False))
+    different = {key for key in ours ^ theirs if not key.endswith("base_layer.weight")}
+    assert not different, f"keys that only one side has: {sorted(different)}"
+
+
+@torch.no_grad()
+def logits_of(case, model, config):
+    batch = case.collate(config)
+    return case.logits(case.forward(model.eval(), batch), batch).clone()
 
 
 def judge(folder):
     request = read_json(folder / "request.json")
-    base, _ = load_model(
-        request["model"], request.get("quantize"), request.get("double_quant", False)
-    )
-    model = peft.PeftModel.from_pretrained(base, folder, is_trainable=True).eval()
-    ours = set(safetensors.torch.load_file(folder / "adapter_model.safetensors"))
-    theirs = set(peft.get_peft_model_state_dict(model, save_embedding_layers=False))
-    if different := {key for key in ours ^ theirs if not key.endswith("base_layer.weight")}:
-        sys.exit(f"{folder}: keys that only one side has: {sorted(different)}")
-    batch = collate(request["rows"])
-    output = model(**batch)
-    # torch's f32 softmax over a real vocabulary moves gradients by up to 1e-3, so these use f64.
-    predictions = output.logits[:, :-1].flatten(0, 1).double()
-    torch.nn.functional.cross_entropy(predictions, batch["labels"][:, 1:].flatten()).backward()
-    logits = output.logits[0, : len(request["rows"][0]["input_ids"])]
-    answer = gradients(model) | dict(loss=output.loss.detach()[None], logits=logits.detach())
+    if "group" in request:
+        cases = importlib.import_module(f"families.cases.{request['group']}").CASES
+        case = shown = next(case for case in cases if case.name == request["name"])
+        base, _ = case.load_base(TABLE / case.name)
+    else:
+        model_class = getattr(transformers, request["class"])
+        case = RealCase(request["model"], model_class, task=request["task"], rows=request["rows"])
+        case.double_quant = request.get("double_quant", False)
+        shown = dataclasses.replace(case, rows=case.rows[:1])
+        base, _ = case.load_base(case.name, request.get("quantize"))
+
+    model = peft.PeftModel.from_pretrained(base, folder / "adapter", is_trainable=True)
+    check_keys(model, folder / "adapter")
+    batch = case.collate(base.config)
+    with without_dropout():
+        loss = case.loss(case.forward(model.train(case.train_mode), batch), batch)
+    loss.backward()
+    answer = gradients(model) | dict(loss=loss.detach().float().reshape(1))
+    answer["logits"] = logits_of(shown, model, base.config)
+    if (folder / "merged").exists():
+        merged, report = case.load(folder / "merged", output_loading_info=True)
+        assert not any(report.values()), report
+        answer["merged_logits"] = logits_of(shown, merged, base.config)
     safetensors.torch.save_file(answer, folder / "answer.safetensors")
 
 
 if __name__ == "__main__":
-    for argument in sys.argv[1:]:
-        judge(Path(argument))
+    for argument in map(Path, sys.argv[1:]):
+        try:
+            judge(argument)
+        except Exception:
+            (argument / "problem.txt").write_text(traceback.format_exc(limit=-3))

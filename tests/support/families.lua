@@ -9,12 +9,16 @@ local losses = require "npp.pipeline.loss"
 local micro_batches = require "npp.pipeline.micro_batches"
 local npp = require "npp"
 local numbers = require "support.numbers"
+local pages = require "support.pages"
 local scope = require "npp.scope"
 
 local ROOT = fixtures.root .. "families/"
 
 -- Relative to the largest element of each tensor.
 local families = { TOLERANCE = 1e-4, cases = {} }
+
+-- One case is of a family from outside the project: the one in the docs.
+npp.register_family("olmo2", assert(load(pages.listings("own-family.md")[1], "=olmo2.lua"))())
 
 local names = files.list(ROOT)
 table.sort(names)

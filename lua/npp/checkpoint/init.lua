@@ -164,6 +164,24 @@ function Checkpoint:get(parameter)
   return errors.check(self:find(parameter), absent)
 end
 
+---Claims all that lies under some modules, with or without the prefix.
+---@param modules string[]
+---@return npp.StoredTensor[]
+function Checkpoint:take_under(modules)
+  local taken = {}
+  for _, name in ipairs(modules[1] and errors.names(self.stored) or {}) do
+    for _, module in ipairs(modules) do
+      if
+        name:find(module .. ".", 1, true) == 1
+        or name:find(self.prefix .. module .. ".", 1, true) == 1
+      then
+        taken[#taken + 1], self.claimed[name] = self.stored[name], true
+      end
+    end
+  end
+  return taken
+end
+
 -- Masks and tables that older versions of transformers saved, and that follow from the config.
 local BUFFERS = {
   "%.attn%.bias$",

@@ -68,6 +68,10 @@ function configs.write(model, folder, facts)
   config.torch_dtype = config.dtype -- its name before transformers 4.56
   config.tie_word_embeddings = facts.tied
   config.vocab_size = model.net.head.out_features
+  if type(config.text_config) == "table" then
+    config.text_config.vocab_size, config.text_config.tie_word_embeddings =
+      config.vocab_size, facts.tied
+  end
   config.quantization_config = facts.quantization and bitsandbytes.write_config(facts.quantization)
   json.write(folder .. "/config.json", config)
 

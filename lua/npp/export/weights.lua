@@ -107,6 +107,20 @@ function weights.list(model, settings)
         or nil
     end
   end
+  for _, stored in ipairs(model.carried) do
+    local function make()
+      local values = stored_tensors.read(stored, HOST)
+      return convert(
+        values.dtype == settings.dtype and values or convert(values, "f32"),
+        settings.dtype
+      )
+    end
+    list[#list + 1] =
+      { name = stored.name, dtype = settings.dtype, shape = stored.shape, make = make }
+  end
+  for _, name in ipairs(model.family.carried or {}) do -- as transformers 4 and 5 know them
+    table.move({ name, model.family.prefix .. "." .. name }, 1, 2, #skipped + 1, skipped)
+  end
   return list, tied, skipped
 end
 

@@ -228,7 +228,9 @@ end
 ---@param config npp.LoraConfig
 function targets.complete(model, config)
   local defaults = next(config.target_parameters or {}) and {} or model.family.lora_targets
-  config.target_modules = config.target_modules or { table.unpack(defaults) }
+  config.target_modules = config.target_modules
+    or type(defaults) == "table" and { table.unpack(defaults) }
+    or defaults
   check_fields(config)
   experts.convert(model, config, function(path, module)
     return is_target(config, path, module)

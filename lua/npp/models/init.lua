@@ -9,11 +9,15 @@ local tasks = require "npp.tasks"
 ---@field model_types? string[] default: the name of its file
 ---@field prefix string the module that holds all but the head
 ---@field tasks? string[] that `build` makes heads for, by `net.task`; default: only "causal_lm"
----@field lora_targets string[] PEFT's default
+---@field lora_targets string[]|string PEFT's default
+---@field carried? string[] modules that it does not compute, and that an export keeps
 ---@field config table<string, npp.Option> the fields that it reads, with transformers' defaults
 ---@field build fun(config: table, net: npp.Net, ...) more arguments are for its kin
 
 local models = {}
+
+local REQUIRED =
+  { prefix = "string", lora_targets = "table|string", config = "table", build = "function" }
 
 local by_type ---@type table<string, npp.Family>?
 
@@ -63,13 +67,9 @@ function models.register(name, family)
   local label = "npp.register_family: "
   options.value(label .. "the model_type", name, { "string", required = true })
   options.value(label .. "the family", family, { "table", required = true })
-  for _, field in ipairs { "prefix", "lora_targets", "config", "build" } do
-    local kind = field == "prefix" and "string" or field == "build" and "function" or "table"
-    options.value(
-      ("%sthe family's '%s'"):format(label, field),
-      family[field],
-      { kind, required = true }
-    )
+  for _, field in ipairs(errors.names(REQUIRED)) do
+    local subject = ("%sthe family's '%s'"):format(label, field)
+    options.value(subject, family[field], { REQUIRED[field], required = true })
   end
   known_families()[name] = family
 end
@@ -88,6 +88,9 @@ function models.build(config, task, written)
   fields.read(config, family.config, written or config)
   local net = Net.new(tasks.choose(config, family.tasks or { "causal_lm" }, task))
   family.build(config, net)
+  if not net.head then
+    errors.raise("the family of '%s' built no head", config.model_type)
+  end
   return net, family
 end
 

@@ -12,7 +12,7 @@ local tasks = {}
 
 -- Each is a file here. The patterns are those of transformers' classes.
 local CLASSES = {
-  causal_lm = { "ForCausalLM$", "LMHeadModel$" },
+  causal_lm = { "ForCausalLM$", "LMHeadModel$", "^Gemma3ForConditionalGeneration$" },
 }
 
 ---@type string[]

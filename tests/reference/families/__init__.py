@@ -88,6 +88,8 @@ class Case:
     train_mode: bool = False  # whether the loss and gradients are those of model.train()
     python: str = "NPP_PYTHON"  # the variable that names a Python which can run its reference
 
+    double_quant = False
+
     def build(self):
         """The model with random weights, to be saved."""
         model = self.model(self.model.config_class(**self.config))
@@ -102,7 +104,9 @@ class Case:
     def load_base(self, folder, quantize=None):
         """The f32 model, and the paths of the modules that hold dequantized weights."""
         model = self.load(folder)
-        weights = dequantized_weights(folder, quantize, load=self.load) if quantize else {}
+        weights = {}
+        if quantize:
+            weights = dequantized_weights(folder, quantize, self.double_quant, self.load)
         hold_weights(model, weights)
         return model, sorted(weights)
 

@@ -22,7 +22,7 @@ import peft
 import safetensors.torch
 import torch
 
-from common import read_json, write_json
+from common import gradients, read_json, write_json
 from families import TABLE, reference_versions, without_dropout
 
 DRAWS = 20
@@ -72,11 +72,6 @@ def write_adapter(case, folder):
     write_json(folder / "adapter/adapter_config.json", config)
 
 
-def adapter_name(key):
-    key = key.removeprefix("base_model.model.").replace(".modules_to_save.default", "")
-    return key.replace(".default", "")
-
-
 def step(case, model, batch):
     """The loss and the gradients by name."""
     for module in model.modules():
@@ -85,11 +80,7 @@ def step(case, model, batch):
     with without_dropout():
         loss = case.loss(case.forward(model.train(case.train_mode), batch), batch)
     loss.backward()
-    return loss.item(), {
-        adapter_name(key): torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        for key, parameter in sorted(model.named_parameters())
-        if parameter.requires_grad
-    }
+    return loss.item(), dict(sorted(gradients(model).items()))
 
 
 def generations(case, model):
@@ -169,6 +160,7 @@ def main(words):
                 write(group, case)
             except Exception:
                 traceback.print_exc(limit=-4)
+                shutil.rmtree(TABLE / case.name)
                 failed.append(case.name)
     sys.exit(f"failed: {' '.join(failed)}" if failed else 0)
 

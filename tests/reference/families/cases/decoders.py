@@ -42,6 +42,17 @@ class RowByRow(Case):
         return super().generated(model, prompt, options | dict(use_cache=False))
 
 
+class WithVision(Case):
+    def load_base(self, folder, quantize=None):
+        model, quantized = super().load_base(folder, quantize)
+        return model, [path for path in quantized if "language_model" in path]
+
+    def collate(self, config):
+        batch = super().collate(config)
+        return batch | dict(token_type_ids=torch.zeros_like(batch["input_ids"]))
+
+
+VISION = dict(hidden_size=4, intermediate_size=4, num_hidden_layers=1, num_attention_heads=1)
 LONG_ROPE = dict(short_factor=[1.0, 1.3, 2.0], long_factor=[1.5, 4.0, 9.0])
 NEOX = dict(SHAPE, num_attention_heads=2, hidden_dropout=0.3)
 
@@ -108,6 +119,17 @@ CASES = [
             rope_parameters=None,
             rope_scaling=dict(rope_type="linear", factor=8.0),
         ),
+    ),
+    WithVision(
+        "gemma3-vision",
+        tf.Gemma3ForConditionalGeneration,
+        dict(
+            text_config=dict(GEMMA, sliding_window_pattern=2),
+            vision_config=dict(VISION, image_size=4, patch_size=2, vision_use_head=False),
+            mm_tokens_per_image=4,
+        ),
+        lora=dict(target_modules=r".*language_model\..*\.(q_proj|v_proj)"),
+        quantize=("nf4",),
     ),
     Case(
         "phi3",
@@ -193,4 +215,6 @@ CASES = [
         dict(NEOX, intermediate_multiple_size=2, **rope()),
         lora=dict(ALL_LINEAR, bias="all"),
     ),
+    # The family of this one is in docs/own-family.md.
+    Case("olmo2", tf.Olmo2ForCausalLM, dict(GROUPED, **rope()), lora=ALL_LINEAR),
 ]

@@ -68,14 +68,15 @@ local function cut(decoder, live, size, rows)
   for _, sequence in ipairs(live) do
     local first, length = sequence.cached + 1, #sequence.input_ids
     while first <= length do
-      if not current or current.tokens == size or current.rows == rows then
+      local needed = decoder.whole_prompts and length - first + 1 or 1
+      if not current or current.tokens + needed > size or current.rows == rows then
         if #micro_batches == decoder.micro_batches then
           return micro_batches
         end
         current = { tokens = 0, rows = 0, targets = 0, parts = {} }
         table.insert(micro_batches, current)
       end
-      local last = math.min(length, first + size - current.tokens - 1)
+      local last = math.min(length, first + math.max(size - current.tokens, needed) - 1)
       local part =
         { row = sequence, first = first, last = last, cache_start = sequence.cache_start }
       part.targets = { last == length and last or nil }

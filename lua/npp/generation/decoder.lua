@@ -40,6 +40,7 @@ end
 ---@field program npp.Program each micro-batch gives ids or logits, and then the sum of the logits
 ---@field cache npp.Cache
 ---@field is_plain boolean
+---@field whole_prompts? boolean
 ---@field rows integer the most at once
 ---@field tokens integer the most in a micro-batch
 ---@field micro_batches integer the most in a run
@@ -64,11 +65,13 @@ function Decoder.new(model, job, rows, chunk)
   -- The longest row, and beside it rows of the others' mean length.
   local longest = lengths[#lengths]
   local capacity = longest + (total - longest) * (rows - 1) // math.max(#lengths - 1, 1)
+  chunk = math.max(chunk or PROMPT_CHUNK, model.net.whole_prompts and longest or 1)
   local self = setmetatable({
+    whole_prompts = model.net.whole_prompts,
     cache = setmetatable({ capacity = capacity, tensors = {} }, Cache),
     is_plain = job.is_plain or false,
     rows = rows,
-    tokens = math.max(math.min(job.prompt_tokens, capacity, chunk or PROMPT_CHUNK), rows),
+    tokens = math.max(math.min(job.prompt_tokens, capacity, chunk), rows),
     version = model.version,
   }, Decoder)
   local recording = { extents = { tokens = self.tokens, rows = rows, targets = rows } }

@@ -6,6 +6,7 @@ local CONTEXT_TOKENS = 32
 
 ---@class npp.Sequence: npp.Row
 ---@field prompt integer which one it continues
+---@field given any that prompt, as it was given; beside ids it may have other inputs of the model
 ---@field sample integer which of that prompt's sequences it is
 ---@field prompt_length integer
 ---@field longest integer the most tokens that it may get to
@@ -38,6 +39,7 @@ function Sequence.new(prompt, sample, seed, settings, tokenizer)
   return setmetatable({
     input_ids = table.move(prompt.ids, 1, #prompt.ids, 1, {}),
     prompt = prompt.index,
+    given = prompt.given,
     sample = sample,
     prompt_length = #prompt.ids,
     longest = prompt.longest,

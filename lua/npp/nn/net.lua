@@ -20,6 +20,7 @@ local scope = require "npp.scope"
 ---@field max_length_field? string the field of config.json that says so
 ---@field long_length? integer a row this long computes even its first tokens otherwise, so one
 ---  that grows to it cannot keep its KV cache
+---@field whole_prompts? boolean whether generation must not cut a prompt into pieces
 ---@field private pass? npp.Pass
 local Net = {}
 Net.__index = Net

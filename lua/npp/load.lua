@@ -7,7 +7,9 @@ local configs = require "npp.export.configs"
 local devices = require "npp.devices"
 local errors = require "npp.errors"
 local files = require "npp.files"
+local labels = require "npp.tasks.labels"
 local models = require "npp.models"
+local new_weights = require "npp.checkpoint.new_weights"
 local options = require "npp.options"
 local placement = require "npp.placement"
 local sources = require "npp.source"
@@ -15,13 +17,15 @@ local stored_tensors = require "npp.checkpoint.stored"
 local tasks = require "npp.tasks"
 local tokenizers = require "npp.tokenizer"
 
-local OPTIONS = options.join(bitsandbytes.OPTIONS, {
+local OPTIONS = options.join(bitsandbytes.OPTIONS, labels.OPTIONS, {
   dtype = { "string", default = "auto", choices = { "auto", "f32", "bf16", "f16" } },
   devices = { "string|table" },
   device_map = { "string|table|function", default = "auto" },
   max_memory = { "table", default = {} },
   offload_folder = { "string", path = true },
   task = { "string", choices = tasks.NAMES },
+  ignore_mismatched_sizes = { "boolean", default = false },
+  seed = { "integer", default = 42 },
   revision = { "string" },
   tokenizer = { "boolean", default = true },
   weights = { "boolean", default = true },
@@ -68,12 +72,12 @@ local function quantized_type(wanted, stored)
 end
 
 ---@param source npp.Source
----@param task string?
+---@param settings table
 ---@return table config
 ---@return npp.Net
 ---@return npp.Family
 ---@return npp.Quantization?
-local function read_config(source, task)
+local function read_config(source, settings)
   if not source:find "config.json" and source:find "adapter_config.json" then
     errors.raise("%s is an adapter: load its base model, then use model:load_adapter", source.name)
   end
@@ -84,7 +88,7 @@ local function read_config(source, task)
     if config.quantization_config ~= nil then
       quantization = bitsandbytes.read_config(config.quantization_config)
     end
-    return models.build(config, task, source:json("config.json", { keep_nulls = true }))
+    return models.build(config, settings, source:json("config.json", { keep_nulls = true }))
   end)
   if not ok then
     errors.raise("%s: %s", path, net)
@@ -103,14 +107,15 @@ return function(name, settings)
   local among = devices.list(settings.devices, settings.max_memory)
   local max_memory = devices.limits(settings.max_memory, among)
   local source = sources.open(name, { revision = settings.revision })
-  local config, net, family, quantization = read_config(source, settings.task)
+  local config, net, family, quantization = read_config(source, settings)
   local quantize = quantized_type(wanted, quantization)
   local tokenizer = settings.tokenizer and tokenizers.load(source) or nil
-  local checkpoint = settings.weights and Checkpoint.open(source, family.prefix, quantization)
+  local checkpoint = settings.weights and Checkpoint.open(source, family, quantization)
     or Checkpoint.assume(source, config, net, quantization)
+  new_weights.make(name, net, checkpoint, settings)
   find_weights(net, checkpoint, quantization ~= nil)
   local carried = checkpoint:take_under(family.carried or {})
-  local unused = checkpoint:unclaimed()
+  local unused = checkpoint:unclaimed(family.unused)
   if #unused > 0 then
     errors.warn("%s: config.json has no use for %d weights, such as '%s'", name, #unused, unused[1])
   end
@@ -135,6 +140,10 @@ return function(name, settings)
     max_memory = max_memory,
     offload_folder = settings.offload_folder or files.scratch_folder(),
   }
+  if tokenizer then
+    tasks.of_tokenizer[tokenizer] =
+      { task = net.task, config = config, max_length = net.max_length }
+  end
   if settings.dtype == "auto" and quantization and quantization.compute then
     settings.dtype = assert(quantization.compute)
   end

@@ -8,6 +8,7 @@ local errors = require "npp.errors"
 local export = require "npp.export"
 local format = require "npp.format"
 local generation = require "npp.generation"
+local logits = require "npp.prediction.logits"
 local lora = require "npp.lora"
 local lora_files = require "npp.lora.files"
 local methods = require "npp.methods"
@@ -56,7 +57,7 @@ local Model = {
   trains_base = trainable.trains_base,
   sum_tied_gradients = trainable.sum_tied_gradients,
   generate = generation.generate,
-  logits = generation.logits,
+  logits = logits.of,
 }
 Model.__index = Model
 for name, method in pairs(placed) do
@@ -154,6 +155,7 @@ end
 ---@field dropout? boolean
 ---@field recompute? boolean
 ---@field cache? npp.Cache
+---@field stops_before? npp.Unit
 
 ---Records a pass through the model, and lets `finish` end and compile it.
 ---@param settings npp.Recording
@@ -167,6 +169,7 @@ function Model:record(settings, finish)
     compute = self.dtype,
     dropout = settings.dropout,
     cache = settings.cache,
+    stops_before = settings.stops_before,
   })
   return self.net:record(pass, settings.recompute or false, function(state)
     return finish(state, pass)

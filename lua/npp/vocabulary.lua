@@ -17,7 +17,7 @@ local SPREAD, SAMPLE = 1e-9, 2048
 ---@param model npp.Model
 ---@return npp.Module[] modules whose parameters have a row for each token
 function vocabulary.modules(model)
-  return { model.net.embedding, model.net.head }
+  return { model.net.embedding, model.net.output_embedding }
 end
 
 ---@param model npp.Model
@@ -113,7 +113,7 @@ end
 ---@param new_rows npp.NewRows
 function vocabulary.set_size(model, size, new_rows)
   trainable.settle(model)
-  local head, made = model.net.head, {}
+  local head, made = model.net.output_embedding or {}, {}
   local parameters = { model.net.embedding.weight, head.weight, head.bias }
   for _, parameter in ipairs(parameters) do
     if trainable.is_weightless(model) and not parameter.tied then
@@ -184,7 +184,7 @@ function vocabulary.resize(model, size, settings)
   )
   settings = options.check(label, settings, OPTIONS)
   size = size + -size % settings.pad_to_multiple_of
-  if size ~= model.net.head.out_features then
+  if size ~= model.net:vocabulary() then
     vocabulary.check_resizable(model, label)
     vocabulary.set_size(model, size, first_rows(model, settings))
   end

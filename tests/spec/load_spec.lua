@@ -92,7 +92,7 @@ describe("npp.load", function()
     refused(path, { quantize = "int8", double_quant = true }, "'double_quant' needs")
     refused(path, { devices = { 1, "cpu:1" } }, "names cpu:1 twice")
     refused(path, { max_memory = { [0] = "much" } }, "'much' is not a size")
-    refused(path, { task = "masked_lm" }, "option 'task' cannot be 'masked_lm'")
+    refused(path, { task = "masked" }, "option 'task' cannot be 'masked'")
   end)
 
   it("names a missing file", function()

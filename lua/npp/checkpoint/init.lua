@@ -10,7 +10,7 @@ local stored_tensors = require "npp.checkpoint.stored"
 
 ---@class npp.Checkpoint
 ---@field private name string
----@field private prefix string
+---@field private prefixes string[] that a name may have, lack, or have another of
 ---@field private stored table<string, npp.StoredTensor>
 ---@field private claimed table<string, boolean>
 local Checkpoint = {}
@@ -65,10 +65,10 @@ end
 
 ---Reads the headers.
 ---@param source npp.Source
----@param prefix string that a checkpoint saved without its head leaves off its names: "model"
+---@param family npp.Family a checkpoint saved without its head leaves the prefix off its names
 ---@param quantization npp.Quantization? what config.json says
 ---@return npp.Checkpoint
-function Checkpoint.open(source, prefix, quantization)
+function Checkpoint.open(source, family, quantization)
   local stored = read_headers(source)
   local matrices = bitsandbytes.gather(stored)
   for _, matrix in ipairs(matrices) do
@@ -84,7 +84,11 @@ function Checkpoint.open(source, prefix, quantization)
       source.name
     )
   end
-  local self = { name = source.name, prefix = prefix .. ".", stored = stored, claimed = {} }
+  local prefixes = { family.prefix .. ".", "" }
+  for _, task in ipairs(errors.names(family.prefixes or {})) do
+    table.insert(prefixes, 1, family.prefixes[task] .. ".")
+  end
+  local self = { name = source.name, prefixes = prefixes, stored = stored, claimed = {} }
   return setmetatable(self, Checkpoint)
 end
 
@@ -115,7 +119,7 @@ function Checkpoint.assume(source, config, net, quantization)
       end
     end
   end
-  local self = { name = source.name, prefix = ".", stored = stored, claimed = {} }
+  local self = { name = source.name, prefixes = { "" }, stored = stored, claimed = {} }
   return setmetatable(self, Checkpoint)
 end
 
@@ -123,12 +127,35 @@ end
 ---@param name string
 ---@return npp.StoredTensor?
 function Checkpoint:claim(name)
-  local has_prefix = name:sub(1, #self.prefix) == self.prefix
-  local stored = self.stored[name] or has_prefix and self.stored[name:sub(#self.prefix + 1)]
+  local stored = self.stored[name]
+  for _, own in ipairs(self.prefixes) do
+    for _, other in ipairs(own ~= "" and name:sub(1, #own) == own and self.prefixes or {}) do
+      stored = stored or self.stored[other .. name:sub(#own + 1)]
+    end
+  end
   if stored then
     self.claimed[stored.name] = true
   end
-  return stored or nil
+  return stored
+end
+
+-- What BERT's first checkpoints call the parameters of a norm.
+local OLD_NAMES = { weight = "LayerNorm.gamma", bias = "LayerNorm.beta" }
+
+---The tensor that has one of a parameter's names, whatever its shape and type.
+---@param parameter npp.Parameter
+---@return npp.StoredTensor?
+function Checkpoint:look_up(parameter)
+  local names, found =
+    { parameter.name, (parameter.name:gsub("LayerNorm%.(%a+)$", OLD_NAMES)) }, nil
+  names[#names + 1] = parameter.stored_name
+  names[#names + 1] = parameter.twin
+  table.move(parameter.aliases or {}, 1, #(parameter.aliases or {}), #names + 1, names)
+  for _, name in ipairs(names) do
+    local stored = self:claim(name)
+    found = found or stored
+  end
+  return found
 end
 
 ---@param parameter npp.Parameter
@@ -139,8 +166,7 @@ function Checkpoint:find(parameter)
       return self:claim(name)
     end)
   end
-  local name = parameter.name
-  local stored = self:claim(name) or parameter.stored_name and self:claim(parameter.stored_name)
+  local name, stored = parameter.name, self:look_up(parameter)
   if not stored then
     return nil
   end
@@ -191,13 +217,30 @@ local BUFFERS = {
   "%.rotary_emb%.inv_freq$",
 }
 
+-- The same for encoders, and the heads of other tasks.
+local BYSTANDERS = {
+  "%.position_ids$",
+  "%.token_type_ids$",
+  "pooler%.dense%.",
+  "^cls%.",
+  "^lm_head%.",
+  "^embed_out%.",
+  "^classifier%.",
+  "^classification_head%.",
+  "^score%.",
+  "^qa_outputs%.",
+}
+
+---@param unused? string[] more patterns of names that need no mention
 ---@return string[] names of the weights that nothing has asked for
-function Checkpoint:unclaimed()
+function Checkpoint:unclaimed(unused)
   local names = {}
   for _, name in ipairs(errors.names(self.stored)) do
     local expected = self.claimed[name]
-    for _, pattern in ipairs(BUFFERS) do
-      expected = expected or name:find(pattern) ~= nil
+    for _, patterns in ipairs { BUFFERS, BYSTANDERS, unused } do
+      for _, pattern in ipairs(patterns) do
+        expected = expected or name:find(pattern) ~= nil
+      end
     end
     names[#names + 1] = not expected and name or nil
   end

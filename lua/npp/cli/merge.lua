@@ -1,10 +1,12 @@
 -- `npplua merge`: folds an adapter into its base model, and writes a checkpoint of its own.
 local argparse = require "argparse"
 local errors = require "npp.errors"
+local head = require "npp.lora.head"
 local npp = require "npp"
 local options = require "npp.options"
 local safetensors = require "npp.safetensors"
 local sources = require "npp.source"
+local tasks = require "npp.tasks"
 
 local merge = {}
 
@@ -26,6 +28,8 @@ local function parse(words)
   parser:flag("--double-quant", "and quantize its scales too")
   parser:option("--dtype", "of the float weights", "auto"):choices { "auto", "f32", "bf16", "f16" }
   parser:option("--max-shard-size", "as in 500MB or 2GiB", "5GB")
+  parser:option("--task", "the head, if the adapter does not say"):choices(tasks.NAMES)
+  parser:option("--num-labels", "of a classifier, likewise"):convert(tonumber)
   parser:option("--prompt", "the text that the logit drift is measured on")
   parser:flag("--copy-tokenizer", "copy the tokenizer's files without reading them")
   function parser:error(problem)
@@ -65,7 +69,14 @@ function merge.main(words)
   end
   local trained_on = args.trained_on or adapter and recorded_type(source)
   local quantize, nesting = (trained_on or "float"):match "^([^_]*)(.*)$"
+  local weights = adapter and source:find "adapter_model.safetensors"
+  local recorded = weights and head.recorded(safetensors.metadata(weights), weights) or {}
   local model <close> = npp.load(base, {
+    task = args.task or recorded.task or adapter and tasks.of_peft_type(adapter.task_type),
+    num_labels = args.num_labels,
+    id2label = recorded.id2label,
+    problem_type = recorded.problem_type,
+    ignore_mismatched_sizes = adapter ~= nil,
     revision = args.revision or not args.base and adapter and adapter.revision or nil,
     quantize = quantize ~= "float" and quantize or nil,
     double_quant = nesting ~= "",

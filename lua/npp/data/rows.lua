@@ -12,7 +12,11 @@ local errors = require "npp.errors"
 ---@field place? string its file and line, for messages
 ---@field [string] any
 
-local rows = { IGNORED = -100 }
+local rows = {
+  IGNORED = -100,
+  ---Fields that have an item for each of the `input_ids`, and are cut with them.
+  PER_TOKEN = { "token_type_ids", "special_tokens_mask", "global_attention_mask", "bbox" },
+}
 
 local IGNORED = rows.IGNORED
 local TARGET_MASKS = { "completion_mask", "assistant_masks" }
@@ -86,7 +90,7 @@ end
 ---@return integer tokens the most in a row, or in a piece of a packed one
 function rows.limits(model)
   local net = model and model.net
-  return net and net.head.out_features or math.maxinteger, net and net.max_length or math.maxinteger
+  return net and net:vocabulary() or math.maxinteger, net and net.max_length or math.maxinteger
 end
 
 ---Raises unless the row is well formed and, if there is a model, within its vocabulary and length.
@@ -107,6 +111,16 @@ function rows.check(row, model, label)
     if #row.labels ~= length then
       errors.raise("%s has %d 'input_ids' but %d 'labels'", label, length, #row.labels)
     end
+  end
+  local types = model and model.net.token_types and row.token_type_ids
+  if types and (type(types) ~= "table" or #types ~= length) then
+    errors.raise("%s: 'token_type_ids' must have an item for each of the 'input_ids'", label)
+  elseif types and not core.survey_ids(types, model.net.token_types, false) then
+    errors.raise(
+      "%s: this model's 'token_type_ids' go from 0 to %d",
+      label,
+      model.net.token_types - 1
+    )
   end
   if model and length > most_tokens then
     local text = "%s has %d tokens, and the model's %s is %d%s"
@@ -234,6 +248,11 @@ function rows.slice(row, first, last)
   local copy = copy_of(row)
   copy.input_ids = table.move(row.input_ids, first, last, 1, {})
   copy.labels = row.labels and table.move(row.labels, first, last, 1, {})
+  for _, name in ipairs(rows.PER_TOKEN) do
+    if type(row[name]) == "table" and #row[name] == #row.input_ids then
+      copy[name] = table.move(row[name], first, last, 1, {})
+    end
+  end
   if row.seq_lengths then
     local lengths, pieces, before = {}, row.pieces and {}, 0
     for i, length in ipairs(row.seq_lengths) do

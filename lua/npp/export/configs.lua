@@ -4,6 +4,7 @@ local core = require "npp.core"
 local files = require "npp.files"
 local json = require "npp.json"
 local stored_tensors = require "npp.checkpoint.stored"
+local tasks = require "npp.tasks"
 
 local configs = {}
 
@@ -66,11 +67,26 @@ function configs.write(model, folder, facts)
   local config = updated(model.originals.config, model.config)
   config.dtype = stored_tensors.torch_name(facts.dtype)
   config.torch_dtype = config.dtype -- its name before transformers 4.56
-  config.tie_word_embeddings = facts.tied
-  config.vocab_size = model.net.head.out_features
+  local net = model.net
+  config.vocab_size = net:vocabulary()
+  if net.output_embedding then
+    config.tie_word_embeddings = facts.tied
+  end
+  if not tasks.is_saved(model.config, net.task) then
+    config.architectures = { tasks.class(model) }
+  end
+  if net.task.has_labels or net.task.outputs then
+    for _, name in ipairs { "id2label", "label2id", "problem_type" } do
+      config[name] = net.task.has_labels and model.config[name] or nil
+    end
+    config.num_labels = nil -- transformers counts the names
+  end
+  for name, value in pairs(net.settled) do
+    config[name] = value
+  end
   if type(config.text_config) == "table" then
     config.text_config.vocab_size, config.text_config.tie_word_embeddings =
-      config.vocab_size, facts.tied
+      config.vocab_size, config.tie_word_embeddings
   end
   config.quantization_config = facts.quantization and bitsandbytes.write_config(facts.quantization)
   json.write(folder .. "/config.json", config)

@@ -3,6 +3,7 @@ local Tensor = require "npp.tensor"
 local core = require "npp.core"
 local dora = require "npp.lora.dora"
 local errors = require "npp.errors"
+local logits = require "npp.prediction.logits"
 local rows = require "npp.data.rows"
 local scope = require "npp.scope"
 
@@ -17,7 +18,7 @@ local MOST_TOKENS = 32 -- of the default prompt
 ---@param prompt? string|integer[]
 ---@return npp.Row row that both models are run on
 function drift.row(model, caller, prompt)
-  local ids, vocabulary = prompt, model.net.head.out_features
+  local ids, vocabulary = prompt, model.net:vocabulary()
   if type(prompt) == "string" then
     ids = errors.check(model.tokenizer, caller .. ": with no tokenizer, give ids"):encode(prompt)
   elseif not prompt then
@@ -33,30 +34,56 @@ function drift.row(model, caller, prompt)
   return row
 end
 
+---@param value any
+---@return boolean
+local function is_float(value)
+  return Tensor.is(value) and Tensor.KINDS[value.dtype] == "float"
+end
+
+---Records one unit by itself: what the earlier ones have put in the state comes from the host.
+---@param model npp.Model
+---@param unit npp.Unit
+---@param extents table<string, integer>
+---@param carried table<string, string> f32 bytes, by the state's keys
+---@return npp.Program program
+---@return string[] keys of its outputs: what the unit has changed, or else the logits
+local function record_unit(model, unit, extents, carried)
+  return model:record({ extents = extents, stops_before = unit }, function(state, pass)
+    local before, keys, outputs = {}, {}, {}
+    pass.graph:use_device(unit.device)
+    for key, value in pairs(state) do
+      if is_float(value) then
+        local input = pass.graph:input("carried " .. key, "f32", value.shape, function()
+          return core.unpack("f32", carried[key])
+        end)
+        state[key] = input:cast(value.dtype)
+        before[key] = state[key]
+      end
+    end
+    unit.forward(state, pass)
+    if unit == model.net.head.unit then
+      state = { logits = model.net:logits(state, pass) }
+    end
+    for key, value in pairs(state) do
+      if is_float(value) and value ~= before[key] then
+        keys[#keys + 1], outputs[#keys + 1] = key, value:cast "f32"
+      end
+    end
+    return pass.graph:compile(outputs), keys
+  end)
+end
+
 ---Runs one unit, and frees the weights that had to be read for it.
 ---@param model npp.Model
 ---@param unit npp.Unit
----@param row npp.Row
----@param hidden npp.Tensor? what the unit before it gave
----@return npp.Tensor hidden from the head, the logits
-local function run_unit(model, unit, row, hidden)
-  local length = #row.input_ids
-  local extents = { tokens = length, rows = 1, targets = 1 }
-  -- The whole model is recorded for what else its state holds, such as the table of rotations.
-  -- Compiling drops the rest.
-  local program <close> = model:record({ extents = extents }, function(state, pass)
-    pass.graph:use_device(unit.device)
-    if hidden then
-      state.hidden = pass.graph:input("hidden", "f32", { "tokens", hidden.shape[2] }, function()
-        return hidden:tolist()
-      end)
-    end
-    unit.forward(state, pass)
-    local head = model.net.head
-    local output = unit == head.unit and head(state.hidden, { dtype = "f32" })
-      or state.hidden:cast "f32"
-    return pass.graph:compile { output }
-  end)
+---@param micro_batch npp.MicroBatch
+---@param extents table<string, integer>
+---@param carried table<string, string> gets what it gives
+local function run_unit(model, unit, micro_batch, extents, carried)
+  local program <close>, keys = record_unit(model, unit, extents, carried)
+  if #keys == 0 then
+    return
+  end
   local borrowed = {}
   local _ <close> = scope.on_exit(function()
     for _, parameter in ipairs(borrowed) do
@@ -73,22 +100,23 @@ local function run_unit(model, unit, row, hidden)
     end
   end
   dora.update_unit(model, unit)
-  local part = { row = row, first = 1, last = length, targets = { length } }
-  local bytes = program:run({ { tokens = length, rows = 1, targets = 1, parts = { part } } })[1][1]
-  return Tensor.from_bytes(bytes, "cpu:0", "f32", { length, #bytes // (4 * length) })
+  for i, bytes in ipairs(program:run({ micro_batch })[1]) do
+    carried[keys[i]] = bytes
+  end
 end
 
 ---A row's logits, with no more than one unit's weights in memory beside those already there.
 ---@param model npp.Model
 ---@param row npp.Row
----@return npp.Tensor f32 [tokens, vocabulary], on the host
+---@return npp.Tensor f32 [targets, the head's outputs], on the host
 function drift.logits(model, row)
-  local hidden
+  local micro_batch, extents = logits.micro_batch(model, row, "the prompt")
+  local carried = {}
   for _, unit in ipairs(model.net.units) do
-    local input <close> = hidden
-    hidden = run_unit(model, unit, row, input)
+    run_unit(model, unit, micro_batch, extents, carried)
   end
-  return hidden
+  local shape = { micro_batch.targets, model.net.head.out_features }
+  return Tensor.from_bytes(carried.logits, "cpu:0", "f32", shape)
 end
 
 ---@class npp.Drift

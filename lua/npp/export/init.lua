@@ -94,13 +94,14 @@ end
 
 ---Loads the written files as any user would, and runs them.
 ---@param folder string
----@param dtype string the compute type
+---@param model npp.Model
 ---@param row npp.Row
 ---@return npp.Tensor
-local function written_logits(folder, dtype, row)
+local function written_logits(folder, model, row)
   local load = require "npp.load" -- which needs this module in turn
   local written <close> = load(folder, {
-    dtype = dtype,
+    task = model.net.task.name,
+    dtype = model.dtype,
     devices = { "cpu:0" },
     device_map = { [""] = "cpu:0" }, -- a policy would want room for all of it
     tokenizer = false,
@@ -148,7 +149,7 @@ function export.save_merged(model, folder, settings)
   end
   local report = { dtype = dtype, quantize = quantize }
   report.bytes, report.shards = shards.write(staging.path, list, dtype, settings.max_shard_size)
-  local after <close> = written_logits(staging.path, model.dtype, row)
+  local after <close> = written_logits(staging.path, model, row)
   report.drift = drift.compare(before, after)
   if report.drift.max == math.huge then
     local hint = dtype == "f16" and '; f16 ends at 65504, so try dtype = "bf16"' or ""

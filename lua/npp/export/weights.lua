@@ -98,7 +98,9 @@ function weights.list(model, settings)
           local dtype = parameter.quantizable and not parameter.pieces and settings.quantize
             or settings.dtype
           local name = parameter.stored_name or parameter.name
-          list[#list + 1] = outgoing(model, parameter, name, dtype, original)
+          for _, each in ipairs { name, parameter.twin } do
+            list[#list + 1] = outgoing(model, parameter, each, dtype, original)
+          end
         end
       end
       skipped[#skipped + 1] = module.kind == "linear"

@@ -77,7 +77,7 @@ function Decoder.new(model, job, rows, chunk)
   local recording = { extents = { tokens = self.tokens, rows = rows, targets = rows } }
   recording.cache = self.cache
   self.program = model:record(recording, function(state, pass)
-    local logits = model.net.head(state.hidden:gather(pass:target_tokens()), { dtype = "f32" })
+    local logits = model.net:logits(state, pass)
     return pass.graph:compile { self.is_plain and logits:argmax() or logits, logits:sum() }
   end)
   self.micro_batches = MICRO_BATCHES_PER_STAGE * #self.program.devices

@@ -1,7 +1,6 @@
--- Generation in batches with a KV cache, and the logits of one row. Both are forward-only steps.
+-- Generation in batches with a KV cache, by forward-only steps.
 local Decoder = require "npp.generation.decoder"
 local Sequence = require "npp.generation.sequence"
-local Tensor = require "npp.tensor"
 local batch = require "npp.generation.batch"
 local errors = require "npp.errors"
 local options = require "npp.options"
@@ -202,25 +201,6 @@ function generation.bytes(model, shape)
   end
   local decoder <close> = Decoder.new(model, job, shape.rows)
   return decoder:bytes()
-end
-
----The logits of every token of one row.
----@param model npp.Model
----@param prompt string|table
----@return npp.Tensor logits f32 [tokens, vocabulary], on the head's device
-function generation.logits(model, prompt)
-  model:check_open()
-  model:follow_map()
-  local row = { input_ids = prompts.encode(model, prompt, "model:logits: the prompt", {}) }
-  local length, head = #row.input_ids, model.net.head
-  local extents = { tokens = length, rows = 1, targets = 1 }
-  local program <close> = model:record({ extents = extents }, function(state, pass)
-    return pass.graph:compile { head(state.hidden, { dtype = "f32" }) }
-  end)
-  model:load_weights()
-  local part = { row = row, first = 1, last = length, targets = { length } }
-  local bytes = program:run({ { tokens = length, rows = 1, targets = 1, parts = { part } } })[1][1]
-  return Tensor.from_bytes(bytes, head.unit.device, "f32", { length, head.out_features })
 end
 
 return generation

@@ -138,6 +138,13 @@ end
 ---@param given table?
 ---@return table settings with `stops`, the set of the ids that end a row
 function settings.read(caller, model, given)
+  if not model.net.task.generates then
+    errors.raise(
+      "%s: a model for %s cannot generate; see model:predict",
+      caller,
+      model.net.task.name
+    )
+  end
   local config, known = model.generation_config, {}
   given = options.value(caller .. ": the options", given, { "table", default = {} })
   for name, value in pairs(given) do

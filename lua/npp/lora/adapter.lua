@@ -57,7 +57,7 @@ end
 ---@return integer[] shape of the base's parameter, at the number of tokens that the adapter is for
 function Adapter:base_shape(module, field)
   local shape = module[field].shape
-  local has_tokens = module == module.net.embedding or module == module.net.head
+  local has_tokens = module == module.net.embedding or module == module.net.output_embedding
   return { has_tokens and self.tokens or shape[1], shape[2] }
 end
 
@@ -81,6 +81,11 @@ function Adapter:copy(module, field, fields)
     local copy =
       self:declare(module, self:base_name(module, field), self:base_shape(module, field), fields)
     self.copies[base], copy.transposed = copy, base.transposed
+    local is_whole = self.config.bias == "all" or targets.is_saved(self.config, base.twin or "")
+    copy.twin = is_whole and base.twin or nil
+    if module.kind == "linear" and base.name ~= module.path .. "." .. field then
+      copy.name = base.name -- in transformers it belongs to the module around this one
+    end
     copy.name = module.kind == "parameter" and base.name or copy.name
   end
 end
@@ -127,10 +132,10 @@ end
 ---@param tokens? integer how many the model will have; default: as now
 ---@return npp.Adapter
 function Adapter.new(model, config, tokens)
-  local embedding, head = model.net.embedding, model.net.head
+  local embedding, head = model.net.embedding, model.net.output_embedding
   local self =
     { config = config, modules = {}, layers = {}, copies = {}, parameters = {}, units = {} }
-  self.tokens = tokens or head.out_features
+  self.tokens = tokens or model.net:vocabulary()
   setmetatable(self, Adapter)
   local chosen = targets.select(model, config, self.tokens)
   for _, module in ipairs(chosen.lora) do
@@ -196,7 +201,7 @@ function Adapter:initialize(model)
       end
     end
   end
-  for _, module in ipairs { model.net.embedding, model.net.head } do
+  for _, module in ipairs { model.net.embedding, model.net.output_embedding } do
     local added = self.layers[module]
     if added and added.rows and not added.rows.tied then
       local weight <close> = trainable.exact_values(assert(module.weight))

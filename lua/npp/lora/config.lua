@@ -2,6 +2,7 @@
 local errors = require "npp.errors"
 local json = require "npp.json"
 local options = require "npp.options"
+local tasks = require "npp.tasks"
 
 ---@class npp.LoraConfig
 ---@field r integer
@@ -22,6 +23,7 @@ local options = require "npp.options"
 ---@field trainable_token_indices? integer[]|table<string, integer[]>
 ---@field ensure_weight_tying boolean
 ---@field init_lora_weights boolean|string
+---@field task_type? string
 ---@field inference_mode? boolean
 ---@field seed integer of the initial values; ours, not PEFT's
 
@@ -46,7 +48,10 @@ local FIELDS = {
   trainable_token_indices = { "table" },
   ensure_weight_tying = { "boolean", default = false },
   init_lora_weights = { "boolean|string", default = true, choices = { "gaussian" } },
-  task_type = { "string", choices = { "CAUSAL_LM" } },
+  task_type = {
+    "string",
+    choices = { "CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS" },
+  },
   peft_type = { "string", choices = { "LORA" } },
   fan_in_fan_out = { "boolean" }, -- as in PEFT, the layer's type decides
   inference_mode = { "boolean" }, -- true freezes a new adapter
@@ -160,7 +165,10 @@ end
 function config.to_saved(adapter, model)
   local saved = {
     peft_type = "LORA",
-    task_type = "CAUSAL_LM",
+    auto_mapping = not adapter.config.task_type and {
+      base_model_class = tasks.class(model),
+      parent_library = "transformers",
+    } or nil,
     base_model_name_or_path = model.name,
     revision = model.revision or json.null,
     inference_mode = true,

@@ -7,6 +7,7 @@ local core = require "npp.core"
 local errors = require "npp.errors"
 local experts = require "npp.lora.experts"
 local files = require "npp.files"
+local head = require "npp.lora.head"
 local json = require "npp.json"
 local lora = require "npp.lora"
 local ops = require "npp.ops"
@@ -62,6 +63,9 @@ function lora_files.save(model, directory, settings)
   for _, named in ipairs { tables.to_save(model, adapter), contents(adapter) } do
     for name, parameter in pairs(named) do
       tensors[PREFIX .. name] = storable(parameter)
+      if parameter.adapter and parameter.twin then
+        tensors[PREFIX .. parameter.twin] = storable(parameter)
+      end
     end
   end
   files.make_directories(directory)
@@ -69,7 +73,7 @@ function lora_files.save(model, directory, settings)
   safetensors.write(
     directory .. "/" .. WEIGHTS,
     tensors,
-    { base_weights = model.quantize or "float" }
+    { base_weights = model.quantize or "float", head = head.describe(model) }
   )
   if model.tokenizer then
     model.tokenizer:save(directory)
@@ -119,7 +123,7 @@ local function is_redundant(adapter, name)
   for _, half in ipairs { "original_module", "modules_to_save%.[^.]+", "modules_to_save" } do
     local plain = name:gsub("%." .. half .. "%.", ".")
     for _, parameter in ipairs(adapter.parameters) do
-      if parameter.name == plain then
+      if parameter.name == plain or parameter.twin == plain then
         return true
       end
     end
@@ -173,6 +177,9 @@ function lora_files.load(model, name, settings)
   local config =
     configs.from_saved(source:path(CONFIG), assert(source:json(CONFIG, { keep_order = true })))
   local index, path = read_index(source)
+  local metadata = path:find "%.safetensors$" and safetensors.metadata(path) or {}
+  local adopt_labels = head.check_recorded(model, head.recorded(metadata, path), path)
+  head.follow_task_type(model, source:path(CONFIG), config)
   local tokens = tables.count_tokens(model, index)
   local adapter <close> = Adapter.new(model, config, tokens)
   experts.modernize(adapter, index)
@@ -183,7 +190,7 @@ function lora_files.load(model, name, settings)
       errors.raise("%s: this model and %s have no place for '%s'", path, CONFIG, index[key].name)
     end
   end
-  local is_resizing = tokens ~= model.net.head.out_features
+  local is_resizing = tokens ~= model.net:vocabulary()
   if is_resizing then
     local label = ("%s is for %d tokens"):format(path, tokens)
     vocabulary.check_resizable(model, label, model.adapters[settings.adapter_name])
@@ -205,6 +212,12 @@ function lora_files.load(model, name, settings)
   end
   tables.adopt(model, adapter, base_tables)
   lora.attach(model, settings.adapter_name, adapter, settings.trainable)
+  adopt_labels()
+  local untrained = head.unsaved(model, config)
+  if untrained[1] then
+    local text = "neither %s nor its base has '%s', so that layer is not what it was trained with"
+    errors.warn(text, name, untrained[1])
+  end
   if tokenizer and model.tokenizer then
     become(model.tokenizer, tokenizer)
   end

@@ -2,6 +2,7 @@
 local Adapter = require "npp.lora.adapter"
 local configs = require "npp.lora.config"
 local errors = require "npp.errors"
+local head = require "npp.lora.head"
 local merge = require "npp.lora.merge"
 local options = require "npp.options"
 local scope = require "npp.scope"
@@ -71,6 +72,7 @@ end
 local function add(model, label, name, settings)
   model:check_open()
   local config = configs.check(label, settings)
+  head.prepare(model, label, config)
   targets.check_spelling(model, config)
   local adapter <close> = Adapter.new(model, config)
   if model.adapters[name] then

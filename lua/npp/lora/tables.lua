@@ -14,8 +14,9 @@ local tables = {}
 ---@param model npp.Model
 ---@return { [1]: npp.Module, [2]: "weight"|"bias" }[]
 local function places(model)
-  local head = model.net.head
-  return { { model.net.embedding, "weight" }, { head, "weight" }, head.bias and { head, "bias" } }
+  local head = model.net.output_embedding
+  local bias = head and head.bias and { head, "bias" }
+  return { { model.net.embedding, "weight" }, head and { head, "weight" }, bias }
 end
 
 ---@param model npp.Model
@@ -47,7 +48,7 @@ function tables.count_tokens(model, index)
       end
     end
   end
-  return model.net.head.out_features
+  return model.net:vocabulary()
 end
 
 ---Takes the base's tables out of an index, from which the adapter's own parameters have been taken.

@@ -4,7 +4,14 @@ local errors = require "npp.errors"
 local experts = require "npp.lora.experts"
 local json = require "npp.json"
 
-local targets = {}
+local targets = {
+  ---What PEFT adds to `modules_to_save` for these task types, whether or not the model has it.
+  HEADS = {
+    classifier = { SEQ_CLS = true, TOKEN_CLS = true },
+    score = { SEQ_CLS = true, TOKEN_CLS = true },
+    qa_outputs = { QUESTION_ANS = true },
+  },
+}
 
 ---@param value any
 ---@return any[]
@@ -91,7 +98,7 @@ local function list_paths(model)
 end
 
 ---@param config npp.LoraConfig
-local function check_fields(config)
+function targets.check_fields(config)
   local kinds = {
     target_modules = "string",
     target_parameters = "string",
@@ -166,7 +173,7 @@ function targets.check_spelling(model, config)
   end
   for _, field in ipairs { "target_modules", "exclude_modules", "modules_to_save" } do
     for _, entry in ipairs(type(config[field]) == "table" and config[field] or {}) do
-      if not exists(entry) then
+      if not exists(entry) and not (field == "modules_to_save" and targets.HEADS[entry]) then
         errors.raise("%s: the model has no '%s'; its linear layers are %s", field, entry, names)
       end
     end
@@ -176,7 +183,7 @@ function targets.check_spelling(model, config)
       errors.raise("layers_to_transform: the model has no layer %s; they count from 0", layer)
     end
   end
-  local adapted = targets.select(model, config, model.net.head.out_features).lora
+  local adapted = targets.select(model, config, model.net:vocabulary()).lora
   for _, field in ipairs { "rank_pattern", "alpha_pattern" } do
     for key in pairs(config[field]) do
       local is_used = false
@@ -202,6 +209,8 @@ local function is_saved(config, path)
   return false
 end
 
+targets.is_saved = is_saved
+
 ---@param config npp.LoraConfig
 ---@param path string
 ---@param module npp.Module? nil if the path only holds others
@@ -212,7 +221,7 @@ local function is_target(config, path, module)
   if module and (module.former_names or experts.is_target(config, module)) then
     return experts.is_target(config, module) -- PEFT applies no other field to those
   elseif type(selector) == "string" and selector:lower() == "all-linear" then
-    is_named = module and module.kind == "linear" and module ~= module.net.head
+    is_named = module and module.kind == "linear" and module ~= module.net.output_embedding
   else
     is_named = matches(config, "target_modules", path)
   end
@@ -231,7 +240,7 @@ function targets.complete(model, config)
   config.target_modules = config.target_modules
     or type(defaults) == "table" and { table.unpack(defaults) }
     or defaults
-  check_fields(config)
+  targets.check_fields(config)
   experts.convert(model, config, function(path, module)
     return is_target(config, path, module)
   end)
@@ -291,7 +300,7 @@ local function select_tokens(net, config, tokens)
   local given, ids = config.trainable_token_indices or {}, {}
   for name, list in pairs(given[1] ~= nil and { [net.embedding.path] = given } or given) do
     local module = ends_with(net.embedding.path, tostring(name)) and net.embedding
-      or ends_with(net.head.path, tostring(name)) and net.head
+      or ends_with(net.head.path, tostring(name)) and net.output_embedding
       or errors.raise(
         "trainable_token_indices: %s is neither '%s' nor '%s'",
         errors.show(name),

@@ -2,6 +2,7 @@
 local Net = require "npp.nn.net"
 local errors = require "npp.errors"
 local fields = require "npp.models.fields"
+local labels = require "npp.tasks.labels"
 local options = require "npp.options"
 local tasks = require "npp.tasks"
 
@@ -9,6 +10,9 @@ local tasks = require "npp.tasks"
 ---@field model_types? string[] default: the name of its file
 ---@field prefix string the module that holds all but the head
 ---@field tasks? string[] that `build` makes heads for, by `net.task`; default: only "causal_lm"
+---@field prefixes? table<string, string> by task, where transformers' class has another
+---@field classes? table<string, string> by task, those whose names do not end as usual
+---@field unused? string[] patterns of the names in a checkpoint that mean nothing to it
 ---@field lora_targets string[]|string PEFT's default
 ---@field carried? string[] modules that it does not compute, and that an export keeps
 ---@field config table<string, npp.Option> the fields that it reads, with transformers' defaults
@@ -76,17 +80,27 @@ end
 
 ---Builds the net that a config describes. Defaults are written into `config`.
 ---@param config table
----@param task? string default: the one that it names
+---@param wanted? table npp.load's `task`, and its options for labels
 ---@param written? table the config with its nulls
 ---@return npp.Net
 ---@return npp.Family
-function models.build(config, task, written)
+function models.build(config, wanted, written)
   local family = find_family(config)
   if config.is_causal == false then
     errors.raise "'is_causal' = false is not supported"
   end
   fields.read(config, family.config, written or config)
-  local net = Net.new(tasks.choose(config, family.tasks or { "causal_lm" }, task))
+  wanted = wanted or {}
+  local task = tasks.choose(config, family.tasks or { "causal_lm" }, wanted.task)
+  if task.has_labels then
+    labels.settle(config, wanted)
+  else
+    for name in pairs(options.select(wanted, labels.OPTIONS)) do
+      errors.raise("the task is %s, which has no use for the option '%s'", task.name, name)
+    end
+  end
+  local net, prefix = Net.new(task, config), (family.prefixes or {})[task.name]
+  net.renamed = prefix and { from = family.prefix, to = prefix }
   family.build(config, net)
   if not net.head then
     errors.raise("the family of '%s' built no head", config.model_type)

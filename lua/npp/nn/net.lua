@@ -13,7 +13,14 @@ local scope = require "npp.scope"
 ---@field task npp.Task
 ---@field streams table<string, npp.Stream>
 ---@field units npp.Unit[]
----@field head npp.Linear
+---@field config table
+---@field settled table<string, any> config fields that an export has, whatever its source had
+---@field head npp.Linear the last layer
+---@field output_embedding? npp.Linear the head, if it has a row for each token
+---@field renamed? { from: string, to: string } a prefix that the task's class has for the family's
+---@field token_types? integer how many values `token_type_ids` has, if the model reads them
+---@field pooled_token fun(row: npp.Row): integer the token, from 1, at which a row is classified
+---@field read_row? fun(row: npp.Row, label: string): npp.Row a head task's, as the model reads it
 ---@field embedding npp.Embedding of the input tokens
 ---@field adapter? npp.Adapter what the layers are recorded with
 ---@field max_length? integer the longest row that the model can compute
@@ -26,15 +33,45 @@ local Net = {}
 Net.__index = Net
 
 ---@param task npp.Task
+---@param config table
 ---@return npp.Net
-function Net.new(task)
-  return setmetatable({ task = task, streams = {}, units = {} }, Net)
+function Net.new(task, config)
+  return setmetatable({ task = task, config = config, settled = {}, streams = {}, units = {} }, Net)
+end
+
+---@return integer
+function Net.pooled_token()
+  return 1
+end
+
+---@return integer count of the tokens
+function Net:vocabulary()
+  return self.embedding.weight.shape[1]
+end
+
+---What the head reads: the hidden state at the targets, unless a unit has made more of that.
+---@param state npp.State
+---@param pass npp.Pass
+---@return npp.Tensor [targets, width]
+function Net.head_input(_, state, pass)
+  return state.pooled or state.hidden:gather(pass:target_tokens())
+end
+
+---@param state npp.State
+---@param pass npp.Pass
+---@return npp.Tensor f32 [targets, the head's outputs]
+function Net:logits(state, pass)
+  return self.head(self:head_input(state, pass), { dtype = "f32" })
 end
 
 ---Appends a unit. Its name is its module path, which device maps use.
 ---@param name string
 ---@return npp.Unit
 function Net:unit(name)
+  local renamed = self.renamed
+  if renamed and name:sub(1, #renamed.from + 1) == renamed.from .. "." then
+    name = renamed.to .. name:sub(#renamed.from + 1)
+  end
   table.insert(self.units, Unit.new(self, name))
   return self.units[#self.units]
 end
@@ -77,6 +114,7 @@ function Net:lm_head(name, embedding, tied, settings)
   local vocabulary, width = table.unpack(embedding.weight.shape)
   self.head = unit:linear("", width, vocabulary, settings)
   self.head.is_head, self.head.softcap = true, settings and settings.softcap
+  self.output_embedding = self.head
   self.head.weight.quantizable = false -- as in transformers
   self.head.weight.tied = tied and embedding.weight or nil
   unit.forward = function() end
@@ -120,6 +158,9 @@ function Net:record(pass, recompute, finish)
   return pass.graph:record(function()
     local state, named = {}, type(recompute) == "table" and recompute or {}
     for _, unit in ipairs(self.units) do
+      if unit == pass.stops_before then
+        break
+      end
       pass.graph:use_device(unit.device)
       pass.graph:set_recompute(recompute == true and #unit.modules > 1 or named[unit.name] == true)
       unit.forward(state, pass)

@@ -12,6 +12,11 @@ local stored_tensors = require "npp.checkpoint.stored"
 ---@field tensor npp.Tensor it has no memory until `load`
 ---@field grad? npp.Tensor its tensor's, while that is trainable
 ---@field stored_name? string what checkpoints call it, if transformers renames it as it loads
+---@field aliases? string[] other names that a checkpoint may have it under
+---@field twin? string a second name that transformers has for it, so that files hold it twice
+---@field initial? { deviation?: number, value?: number, values?: number[] } what it is if the
+---  checkpoint lacks it; `values` follow from the config, and need no training
+---@field is_new? boolean whether it was made so
 ---@field stored? npp.StoredTensor
 ---@field transposed? boolean whether a checkpoint has its floats as [in, out]
 ---@field quantizable? boolean
@@ -23,7 +28,7 @@ local stored_tensors = require "npp.checkpoint.stored"
 ---@field trained? boolean whether it has ever been trainable
 ---@field resized? boolean
 ---@field adapter? npp.Adapter whose it is; nil if it is the base model's
----@field fixed? boolean an adapter's that never learns
+---@field fixed? boolean it never learns
 ---@field unsaved? boolean an adapter's that its file does not hold
 local Parameter = { __name = "parameter" }
 

@@ -29,6 +29,7 @@ local random = require "npp.random"
 ---@field compute string the type of matrix products and of the activations between them
 ---@field dropout boolean
 ---@field cache? npp.Cache
+---@field stops_before? npp.Unit the first that is not recorded
 ---@field terms { sum: npp.Tensor, count: string }[] that its layers add to the loss
 ---@field shares npp.Tensor[] whose totals over the whole step its layers read
 ---@field private narrowed table<npp.Tensor, npp.Tensor>
@@ -36,7 +37,8 @@ local Pass = {}
 Pass.__index = Pass
 
 ---@param graph npp.Graph
----@param settings { compute: string, dropout?: boolean, cache?: npp.Cache }
+---@param settings { compute: string, dropout?: boolean, cache?: npp.Cache,
+---  stops_before?: npp.Unit }
 ---@return npp.Pass
 function Pass.new(graph, settings)
   return setmetatable({
@@ -44,6 +46,7 @@ function Pass.new(graph, settings)
     compute = settings.compute,
     dropout = settings.dropout or false,
     cache = settings.cache,
+    stops_before = settings.stops_before,
     terms = {},
     shares = {},
     narrowed = {},

@@ -18,6 +18,7 @@ local ops = require "npp.ops"
 ---What one unit hands to the next. Families add what they need.
 ---@class npp.State
 ---@field hidden npp.Tensor [tokens, width]
+---@field pooled? npp.Tensor [targets, width], on its way through a head
 ---@field [string] any
 
 ---@class npp.Unit

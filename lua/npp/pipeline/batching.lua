@@ -27,13 +27,13 @@ end
 
 ---@param parts npp.Part[]
 ---@return integer tokens in all
----@return integer longest
+---@return integer longest of the parts, or of their groups
 ---@return number typical the length of the row that a token is in, on average
 function batching.measure(parts)
   local tokens, longest, squares = 0, 0, 0
   for _, part in ipairs(parts) do
-    tokens, longest, squares =
-      tokens + part.size, math.max(longest, part.size), squares + part.size ^ 2
+    tokens, squares = tokens + part.size, squares + part.size ^ 2
+    longest = math.max(longest, micro_batches.group_size(part))
   end
   return tokens, longest, squares / tokens
 end

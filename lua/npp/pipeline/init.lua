@@ -103,7 +103,8 @@ function Pipeline:prepare(planner, batch, loss)
   self.model:check_open()
   self.model:follow_map()
   loss = options.value("the loss", loss, { "function", default = losses.default })
-  local parts = micro_batches.parts(batch, self.model, random.mix(self.settings.seed, self.steps))
+  local cut = planner == self.trainer and micro_batches.learning_parts or micro_batches.parts
+  local parts = cut(batch, self.model, random.mix(self.settings.seed, self.steps))
   for index, part in ipairs(parts) do
     part.index = index
   end
@@ -205,15 +206,15 @@ end
 ---@param predicts? boolean whether the loss gives out predictions
 ---@return number[] sums
 ---@return number[] counts
----@return integer[][]? predictions
----@return integer[][]? labels
+---@return any[]? predictions
+---@return any[]? labels
 function Pipeline:forward(batch, loss, predicts)
   local round, counts = self:ready(self.evaluator, batch, loss)
   local outputs, timeline = round:run "program"
   self.last = report(round, outputs, timeline)
   local predictions, labels
   if predicts then
-    predictions, labels = losses.predictions(outputs, round:micro_batches())
+    predictions, labels = losses.predictions(self.model.net.task, outputs, round:micro_batches())
   end
   return Program.totals(outputs), counts, predictions, labels
 end
@@ -228,13 +229,13 @@ function Pipeline:measure(batch, loss)
   return sums, counts
 end
 
----As `measure`, with the likeliest id for each target. The logits stay in the arena.
+---As `measure`, with the task's predictions: for an LM, the likeliest id for each target.
 ---@param batch npp.Row[]
 ---@param loss? npp.Loss
 ---@return number[] sums
 ---@return number[] counts
----@return integer[][] predictions for each row, or for each piece of a packed one
----@return integer[][] labels the targets themselves
+---@return any[] predictions for each row, or for each piece of a packed one
+---@return any[] labels the targets themselves
 function Pipeline:predict(batch, loss)
   loss = losses.predicting(loss or losses.default)
   return self.replicas:call("an evaluation", self.forward, self, batch, loss, true)

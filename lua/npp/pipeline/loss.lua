@@ -12,7 +12,7 @@ local options = require "npp.options"
 
 ---What a loss is given: the model's output for one micro-batch.
 ---@class npp.Output
----@field hidden npp.Tensor [tokens, width], the input of the head
+---@field hidden npp.Tensor [tokens, width], before the head
 ---@field net npp.Net
 ---@field state npp.State all that the last unit handed on
 ---@field pass npp.Pass
@@ -21,9 +21,9 @@ local options = require "npp.options"
 local Output = {}
 Output.__index = Output
 
----@return npp.Tensor hidden [targets, width], at the tokens whose successor is a target
+---@return npp.Tensor hidden [targets, width], what the head's last layer reads
 function Output:target_hidden()
-  return self.hidden:gather(self.pass:target_tokens())
+  return self.net:head_input(self.state, self.pass)
 end
 
 ---The log-probability of each target. It is fused with the head: no logits are held.
@@ -34,9 +34,9 @@ function Output:token_logprobs()
   return self.logprobs
 end
 
----@return npp.Tensor f32 [targets, vocabulary]
+---@return npp.Tensor f32 [targets, the head's outputs]
 function Output:logits()
-  return self.net.head(self:target_hidden(), { dtype = "f32" })
+  return self.net:logits(self.state, self.pass)
 end
 
 ---@param values npp.Tensor [targets]
@@ -76,35 +76,44 @@ function loss.default(output)
   return output.net.task.loss(output)
 end
 
----A loss that also has the step give out the likeliest id for each target; see `loss.predictions`.
+---A loss that also has the step give out what the task predicts; see `loss.predictions`.
 ---@param loss_function npp.Loss
 ---@return npp.Loss
 function loss.predicting(loss_function)
   return function(output)
-    output.predicted = output:logits():argmax()
+    local predicted = output.net.task.predicted
+    output.predicted = predicted and predicted(output) or output:logits():argmax()
     return loss_function(output)
   end
 end
 
 ---Takes the predictions out of a run's outputs.
+---@param task npp.Task
 ---@param outputs string[][]
 ---@param micro_batches npp.MicroBatch[]
----@return integer[][] predictions for each part, in the order of the batch
----@return integer[][] labels
-function loss.predictions(outputs, micro_batches)
-  local predictions, labels = {}, {}
+---@return any[] predictions in the order of the batch
+---@return any[] labels
+function loss.predictions(task, outputs, micro_batches)
+  local parts, values, labels = {}, {}, {}
   for m, micro_batch in ipairs(micro_batches) do
-    local ids, taken = core.unpack("i32", table.remove(outputs[m])), 0
+    local all, taken = core.unpack(task.predicted and "f32" or "i32", table.remove(outputs[m])), 0
+    local targets = 0
     for _, part in ipairs(micro_batch.parts) do
-      local wanted = {}
+      targets = targets + #part.targets
+    end
+    for _, part in ipairs(micro_batch.parts) do
+      local wanted, count = {}, #part.targets * #all // math.max(targets, 1)
       for i in ipairs(part.targets) do
         wanted[i] = Pass.label(part, i)
       end
-      predictions[part.index] = table.move(ids, taken + 1, taken + #wanted, 1, {})
-      labels[part.index], taken = wanted, taken + #wanted
+      values[part.index] = table.move(all, taken + 1, taken + count, 1, {})
+      parts[part.index], labels[part.index], taken = part, wanted, taken + count
     end
   end
-  return predictions, labels
+  if task.predictions then
+    return task.predictions(parts, values)
+  end
+  return values, labels
 end
 
 ---The counts of a loss's terms. Any that the model's layers add come after the first `own`.

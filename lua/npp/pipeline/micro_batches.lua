@@ -5,12 +5,14 @@ local random = require "npp.random"
 
 local micro_batches = {}
 
-local NO_STREAMS = {}
+local NONE = {}
 
 ---@class npp.Part
 ---@field batch_row? integer which of the batch's rows it is, or is a piece of
 ---@field size? integer its tokens and the items of its other streams: what it costs
 ---@field lengths? table<string, integer> of those streams
+---@field group? npp.Part[] itself and the next ones of its row, if they must share a micro-batch
+---@field follows? boolean whether it is one of those others
 
 ---Gives a part its `size` and its `lengths`.
 ---@param part npp.Part
@@ -36,7 +38,8 @@ function micro_batches.parts(batch, model, key)
   end
   local parts, count = {}, 0
   for i, given in ipairs(batch) do
-    for _, part in ipairs(model.net.task.parts(given, model, ("row %d of the batch"):format(i))) do
+    local label = ("row %d of the batch"):format(i)
+    for _, part in ipairs(model.net.task.parts(given, model, label, key)) do
       count = count + 1
       part.key, part.batch_row = random.mix(key, count), i
       parts[#parts + 1] = part.last > 0 and micro_batches.measure(part, model.net) or nil
@@ -44,6 +47,36 @@ function micro_batches.parts(batch, model, key)
   end
   errors.check(#parts > 0, "the batch has no tokens")
   return parts
+end
+
+local MOST_DRAWS = 10000
+
+---As `parts`. Targets that are drawn at random are drawn again until the batch has one.
+---@param batch any
+---@param model npp.Model
+---@param key integer
+---@return npp.Part[]
+function micro_batches.learning_parts(batch, model, key)
+  local parts = micro_batches.parts(batch, model, key)
+  for draw = 1, model.net.task.draws_targets and MOST_DRAWS or 0 do
+    for _, part in ipairs(parts) do
+      if part.targets[1] then
+        return parts
+      end
+    end
+    parts = micro_batches.parts(batch, model, random.mix(key, draw))
+  end
+  return parts
+end
+
+---@param part npp.Part measured
+---@return integer size of all that must run with it; 0 if that is counted with another
+function micro_batches.group_size(part)
+  local size = 0
+  for _, member in ipairs(part.group or NONE) do
+    size = size + member.size
+  end
+  return (part.group or part.follows) and size or part.size
 end
 
 ---@param count integer
@@ -64,7 +97,7 @@ local function add(micro_batch, part)
   micro_batch.size = micro_batch.size + part.size
   micro_batch.tokens = micro_batch.tokens + part.last - part.first + 1
   micro_batch.targets = micro_batch.targets + #part.targets
-  for name, length in next, part.lengths or NO_STREAMS do
+  for name, length in next, part.lengths or NONE do
     micro_batch[name] = (micro_batch[name] or 0) + length
   end
 end
@@ -119,14 +152,15 @@ end
 ---@param limit integer
 ---@return npp.MicroBatch[]
 function micro_batches.by_tokens(parts, count, limit)
-  local order, total = {}, 0
+  local order, sizes, total = {}, {}, 0
   for i, part in ipairs(parts) do
-    order[i], total = i, total + math.min(part.size, limit)
+    sizes[i] = micro_batches.group_size(part)
+    order[#order + 1], total = not part.follows and i or nil, total + math.min(sizes[i], limit)
   end
   table.sort(order, function(a, b)
-    return parts[a].size > parts[b].size or parts[a].size == parts[b].size and a < b
+    return sizes[a] > sizes[b] or sizes[a] == sizes[b] and a < b
   end)
-  local list = empty(math.min(#parts, math.max(count, (total - 1) // limit + 1)))
+  local list = empty(math.min(#order, math.max(count, (total - 1) // limit + 1)))
   local heap = {}
   for i = 1, #list do
     heap[i] = i
@@ -134,11 +168,13 @@ function micro_batches.by_tokens(parts, count, limit)
   for _, index in ipairs(order) do
     core.check_interrupt()
     local at, lightest = 1, list[heap[1]]
-    if lightest.size > 0 and lightest.size + parts[index].size > limit then
+    if lightest.size > 0 and lightest.size + sizes[index] > limit then
       at = #list + 1
       list[at], heap[at] = empty(1)[1], at
     end
-    add(list[heap[at]], parts[index])
+    for _, part in ipairs(parts[index].group or { parts[index] }) do
+      add(list[heap[at]], part)
+    end
     settle(heap, at, list)
   end
   return list

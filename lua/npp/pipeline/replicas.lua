@@ -8,6 +8,7 @@ local Tensor = require "npp.tensor"
 local core = require "npp.core"
 local devices = require "npp.devices"
 local errors = require "npp.errors"
+local json = require "npp.json"
 local layout = require "npp.pipeline.layout"
 local mirrors = require "npp.mirrors"
 local placement = require "npp.placement"
@@ -99,7 +100,9 @@ local function digest_rows(parts)
   local rows = {}
   for i, part in ipairs(parts) do
     local ids, labels = part.row.input_ids, part.row.labels
-    rows[i] = { core.pack("i32", ids), labels and core.pack("i32", labels) or "", part.last }
+    labels = part.labels and json.encode(part.answer or part.labels)
+      or labels and core.pack("i32", labels)
+    rows[i] = { core.pack("i32", ids), labels or "", part.last }
   end
   return ranks.digest(rows)
 end

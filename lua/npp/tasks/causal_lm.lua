@@ -1,9 +1,14 @@
 -- Each token predicts the next one.
+local inputs = require "npp.tasks.inputs"
 local rows = require "npp.data.rows"
 
 ---@type npp.Task
 return {
   name = "causal_lm",
+  peft_type = "CAUSAL_LM",
+  generates = true,
+  perplexity = true,
+  data = "npp.data.preparer",
   parts = function(given, model, label)
     local parts = {}
     rows.check(given, nil, label)
@@ -13,10 +18,9 @@ return {
     end
     return parts
   end,
+  unlabelled = inputs.every_token,
   sample = function(_, length)
     return { input_ids = rows.filled(length, 0) }
   end,
-  loss = function(output)
-    return -output:token_logprobs():sum(), "targets"
-  end,
+  loss = inputs.cross_entropy,
 }

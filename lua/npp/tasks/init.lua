@@ -3,16 +3,36 @@ local errors = require "npp.errors"
 
 ---@class npp.Task
 ---@field name string
----@field parts fun(row: npp.Row, model: npp.Model, label: string): npp.Part[] checks a row, and
----  gives what runs of it; `label` is what to call a row that does not know its place
+---@field parts fun(row: npp.Row, model: npp.Model, label: string, key?: integer): npp.Part[] checks
+---  a row, and gives what runs of it; `label` is what to call a row that does not know its place
+---@field unlabelled fun(row: npp.Row, model: npp.Model, label: string): npp.Part[] the same for a
+---  row with no labels: there is a target wherever the model gives logits
 ---@field sample fun(net: npp.Net, length: integer): npp.Row one that needs the most for its length
 ---@field loss npp.Loss
+---@field data string the module whose class prepares its rows
+---@field peft_type? string PEFT's `task_type`
+---@field generates? boolean
+---@field perplexity? boolean whether its loss is the logarithm of one
+---@field draws_targets? boolean whether they depend on `key`: on the seed and the step
+---@field has_labels? boolean whether its head has an output for each of the config's labels
+---@field outputs? integer of its head, if they are fixed
+---@field predicted? fun(output: npp.Output): npp.Tensor what evaluation reads of each target;
+---  default: the likeliest id
+---@field predictions? fun(parts: npp.Part[], values: number[][]): any[], any[] turns that into a
+---  prediction and a label for each row; default: each part's values and labels
+---@field scorer? string its entry in metrics/scorers.lua
+---@field predict? string its entry in prediction/readers.lua
 
 local tasks = {}
 
--- Each is a file here. The patterns are those of transformers' classes.
+-- Each is a file here. The patterns are those of transformers' classes; an export gets the first.
 local CLASSES = {
   causal_lm = { "ForCausalLM$", "LMHeadModel$", "^Gemma3ForConditionalGeneration$" },
+  masked_lm = { "ForMaskedLM$", "ForPreTraining$" },
+  sequence_classification = { "ForSequenceClassification$" },
+  token_classification = { "ForTokenClassification$" },
+  question_answering = { "ForQuestionAnswering$" },
+  multiple_choice = { "ForMultipleChoice$" },
 }
 
 ---@type string[]
@@ -22,6 +42,16 @@ tasks.NAMES = errors.names(CLASSES)
 ---@return npp.Task
 function tasks.named(name)
   return (require("npp.tasks." .. name))
+end
+
+---@param peft_type any
+---@return string? name
+function tasks.of_peft_type(peft_type)
+  for _, name in ipairs(peft_type and tasks.NAMES or {}) do
+    if tasks.named(name).peft_type == peft_type then
+      return name
+    end
+  end
 end
 
 ---@param class string
@@ -37,6 +67,37 @@ local function of_class(class, among)
   end
 end
 
+---@param config table
+---@return string class that the checkpoint was saved from, or ""
+local function saved_class(config)
+  return type(config.architectures) == "table" and tostring(config.architectures[1]) or ""
+end
+
+---@param config table
+---@param task npp.Task
+---@return boolean whether the checkpoint says that it has the task's head
+function tasks.is_saved(config, task)
+  return of_class(saved_class(config), { task.name }) ~= nil
+end
+
+---@param model npp.Model
+---@return string class of transformers that has the model's head
+function tasks.class(model)
+  local saved, task = saved_class(model.config), model.net.task
+  if tasks.is_saved(model.config, task) then
+    return saved
+  end
+  local stem = saved:match "^(.+)For%u"
+    or saved:match "^(.+)LMHeadModel$"
+    or saved:match "^(.+)Model$"
+  stem = stem or (("-" .. model.config.model_type):gsub("[-_]+(.)", string.upper))
+  return (model.family.classes or {})[task.name] or stem .. CLASSES[task.name][1]:sub(1, -2)
+end
+
+---The task and the config of the model that each tokenizer was loaded with, for npp.data.
+---@type table<npp.Tokenizer, { task: npp.Task, config: table, max_length?: integer }>
+tasks.of_tokenizer = setmetatable({}, { __mode = "k" })
+
 ---The task that was asked for, or else the one that the checkpoint was saved with. A checkpoint
 ---with no head has the family's first.
 ---@param config table
@@ -44,7 +105,7 @@ end
 ---@param wanted? string
 ---@return npp.Task
 function tasks.choose(config, offered, wanted)
-  local class = type(config.architectures) == "table" and tostring(config.architectures[1]) or ""
+  local class = saved_class(config)
   local has_head = class:find "For" or class:find "Heads?Model$"
   local name = wanted or of_class(class, offered) or not has_head and offered[1]
   for _, known in ipairs(offered) do

@@ -128,7 +128,17 @@ class Case:
         return model(**batch)
 
     def loss(self, output, batch):
-        return output.loss
+        if "start_logits" not in output:
+            return output.loss
+        # The softmax of transformers takes in the padding, so that a row's loss depends on its batch.
+        padding = batch["attention_mask"] == 0
+        return sum(
+            torch.nn.functional.cross_entropy(
+                output[f"{side}_logits"].masked_fill(padding, -torch.inf), batch[f"{side}_positions"]
+            )
+            / 2
+            for side in ("start", "end")
+        )
 
     def logits(self, output, batch):
         """Those of the targets, row after row, without padding."""

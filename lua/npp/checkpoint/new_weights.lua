@@ -1,0 +1,75 @@
+-- The weights of a head that a checkpoint lacks. They depend on the seed and their names alone, so
+-- every process and every rank makes the same.
+local core = require "npp.core"
+local errors = require "npp.errors"
+local random = require "npp.random"
+local tasks = require "npp.tasks"
+
+local new_weights = {}
+
+---@param parameter npp.Parameter
+---@param seed integer
+---@return npp.StoredTensor
+local function draw(parameter, seed)
+  local initial, bytes = assert(parameter.initial), core.size_of("f32", parameter.shape)
+  local count = parameter.shape[1] * (parameter.shape[2] or 1)
+  local text = initial.values and core.pack("f32", initial.values)
+    or initial.value and string.pack("f", initial.value):rep(count)
+    or core.random(count, random.of_name(seed, parameter.name), true, initial.deviation)
+  return {
+    name = parameter.name,
+    dtype = "f32",
+    shape = parameter.shape,
+    bytes = bytes,
+    text = text,
+  }
+end
+
+---@param parameter npp.Parameter
+---@param checkpoint npp.Checkpoint
+---@param ignores_sizes boolean
+---@return "absent"|"mismatched"|nil
+local function find_fault(parameter, checkpoint, ignores_sizes)
+  local stored = checkpoint:look_up(parameter)
+  if not stored then
+    return "absent"
+  end
+  local found = table.concat(stored.shape, ", ")
+  local wanted = table.concat(parameter:stored_shape(stored.dtype), ", ")
+  if found ~= wanted and not ignores_sizes then
+    local text = "%s: '%s' is [%s], but this head needs [%s]; "
+      .. "ignore_mismatched_sizes = true replaces it with a new one"
+    errors.raise(text, stored.path, parameter.name, found, wanted)
+  end
+  return found ~= wanted and "mismatched" or nil
+end
+
+---A checkpoint that says it has the head and lacks some of it is damaged, and gets nothing new.
+---@param name string the model's
+---@param net npp.Net
+---@param checkpoint npp.Checkpoint
+---@param settings { seed: integer, ignore_mismatched_sizes: boolean }
+function new_weights.make(name, net, checkpoint, settings)
+  local is_promised, paths = tasks.is_saved(net.config, net.task), {}
+  for _, unit in ipairs(net.units) do
+    for _, module in ipairs(unit.modules) do
+      for _, parameter in pairs { module.weight, module.bias } do
+        local fault = parameter.initial
+          and not parameter.tied
+          and find_fault(parameter, checkpoint, settings.ignore_mismatched_sizes)
+        if fault and parameter.initial.values then
+          parameter.stored = draw(parameter, settings.seed)
+        elseif fault == "mismatched" or fault and not is_promised then
+          parameter.stored = draw(parameter, settings.seed)
+          parameter.is_new, parameter.quantizable, paths[module.path] = true, false, true
+        end
+      end
+    end
+  end
+  if next(paths) then
+    local text = "%s has no weights that fit %s; they are new, and need training or an adapter"
+    errors.warn(text, name, table.concat(errors.names(paths), ", "))
+  end
+end
+
+return new_weights

@@ -197,11 +197,10 @@ function Checkpoint:take_under(modules)
   local taken = {}
   for _, name in ipairs(modules[1] and errors.names(self.stored) or {}) do
     for _, module in ipairs(modules) do
-      if
-        name:find(module .. ".", 1, true) == 1
-        or name:find(self.prefix .. module .. ".", 1, true) == 1
-      then
-        taken[#taken + 1], self.claimed[name] = self.stored[name], true
+      for _, prefix in ipairs(self.prefixes) do
+        if name:find(prefix .. module .. ".", 1, true) == 1 then
+          taken[#taken + 1], self.claimed[name] = self.stored[name], true
+        end
       end
     end
   end

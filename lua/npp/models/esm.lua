@@ -57,7 +57,8 @@ local function rotations(config, unit)
   local frequencies = unit:parameter("inv_freq", { #exact })
   local weight = assert(frequencies.weight)
   weight.initial, weight.fixed = { values = exact }, true
-  weight.aliases = { "esm.encoder.layer.0.attention.self.rotary_embeddings.inv_freq" }
+  local in_layer = "esm.encoder.layer.%s.attention.self.rotary_embeddings.inv_freq"
+  weight.aliases = { in_layer:format "0", in_layer:format "*" } -- transformers 5 writes the star
   function unit.forward(state, pass)
     state.rope = ops.apply("rope_table", { pass:positions(), frequencies() }, { scale = 1 })
   end

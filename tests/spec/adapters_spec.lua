@@ -337,6 +337,49 @@ describe("an adapter's file", function()
     assert(bytes == files.read(folder .. WEIGHTS))
   end)
 
+  it("is never one adapter's config beside another's weights, whenever a save ends", function()
+    local model <close> = fixtures.model("llama"):add_lora { lora_alpha = 1 }
+    model:add_adapter("other", { lora_alpha = 2, seed = 1 })
+    model:add_adapter("later", { lora_alpha = 1, seed = 2 })
+    local folder, rename = shell.scratch(), files.rename
+    finally(function()
+      files.rename = rename
+    end)
+    local function held(path)
+      local is_there, config = pcall(files.read, path .. "/adapter_config.json")
+      return is_there and config .. files.read(path .. WEIGHTS)
+    end
+    -- Only the weights differ in "later", so the folder is never without an adapter.
+    for name, renames in pairs { other = 4, later = 1 } do
+      model:save_adapter(folder)
+      local before, seen = held(folder), {}
+      function files.rename(from, to)
+        seen[#seen + 1] = shell.scratch()
+        files.copy(folder, seen[#seen])
+        rename(from, to)
+      end
+      model:save_adapter(folder, { adapter_name = name })
+      files.rename = rename
+      assert(#seen == renames and held(folder) ~= before)
+      for i, killed in ipairs(seen) do
+        assert(held(killed) == (i == 1 and before))
+        require("npp.export.staging").recover(killed)
+        assert(held(killed) == before)
+      end
+    end
+  end)
+
+  it("is not put beside a model, and says what it leaves out", function()
+    local model <close> = fixtures.model("llama"):add_lora {}
+    local merged = shell.scratch()
+    model:save_merged(merged, { verbose = false })
+    refuses(model, "save_adapter", merged, "holds a model")
+    local warnings = fixtures.warnings(function()
+      model:set_trainable({ "norm" }):save_adapter(shell.scratch())
+    end)
+    assert.matches("trained weights are no part of an adapter", warnings)
+  end)
+
   it("with lora_bias cannot be merged into a layer that has no bias", function()
     local model <close> = fixtures.model("llama"):add_lora { lora_bias = true }
     refuses(model, "save_merged", shell.scratch(), "lora_bias", "q_proj")

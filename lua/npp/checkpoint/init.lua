@@ -49,6 +49,17 @@ local FILES = {
   "pytorch_model.bin.index.json",
 }
 
+---@param folder string
+---@return boolean whether it holds a model's weights
+function Checkpoint.is_in(folder)
+  for _, file in ipairs(FILES) do
+    if core.file_kind(folder .. "/" .. file) then
+      return true
+    end
+  end
+  return false
+end
+
 ---@param source npp.Source
 ---@return table<string, npp.StoredTensor>
 local function read_headers(source)

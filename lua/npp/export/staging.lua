@@ -1,16 +1,17 @@
--- Replaces the model in a folder, and nothing else there, all at once or not at all.
+-- Replaces the model or the adapter in a folder, and nothing else there, all at once or not at all.
 --
 --   FOLDER/.export/new/    the files being written
 --   FOLDER/.export/names   their names, from the moment that they start to move
 --   FOLDER/.export/old/    the files that they replace
 --
--- config.json leaves first and comes last, so that no loader can take a mixture for a model.
+-- The config leaves first and comes last, so that no loader can take a mixture for a whole.
 local core = require "npp.core"
 local errors = require "npp.errors"
 local files = require "npp.files"
 local scope = require "npp.scope"
 
-local CONFIG = "config.json"
+local CONFIGS = { ["config.json"] = true, ["adapter_config.json"] = true }
+local ROOT = "/.export"
 
 ---@class npp.Staging
 ---@field path string where the new files go
@@ -25,7 +26,10 @@ Staging.__index = Staging
 ---@return string[] names
 local function config_last(names)
   table.sort(names, function(a, b)
-    return a ~= CONFIG and (b == CONFIG or a < b)
+    if CONFIGS[a] ~= CONFIGS[b] then
+      return CONFIGS[b] == true
+    end
+    return a < b
   end)
   return names
 end
@@ -33,8 +37,9 @@ end
 ---Undoes a commit that did not finish, this process's or a killed one's, and clears the stage.
 function Staging:clear()
   local folder, root, new = self.folder, self.root, self.path
-  if core.file_kind(root .. "/names") and core.file_kind(new .. "/" .. CONFIG) then
-    for name in files.read(root .. "/names"):gmatch "[^/]+" do
+  local names = core.file_kind(root .. "/names") and files.read(root .. "/names")
+  if names and core.file_kind(new .. "/" .. names:match "[^/]*$") then
+    for name in names:gmatch "[^/]+" do
       if not core.file_kind(new .. "/" .. name) then
         files.rename(folder .. "/" .. name, new .. "/" .. name)
       end
@@ -52,7 +57,7 @@ end
 ---@param folder string made if need be
 ---@return npp.Staging
 function Staging.open(folder)
-  local root = folder .. "/.export"
+  local root = folder .. ROOT
   local self = setmetatable({ folder = folder, root = root, path = root .. "/new" }, Staging)
   self.made = not core.file_kind(folder) and folder or nil
   files.make_directories(root)
@@ -66,11 +71,35 @@ function Staging.open(folder)
   -- Some cluster file systems have no locks, which is no reason to lose a model.
   local has_locks, is_locked = pcall(core.try_lock, lock, root .. "/lock")
   if has_locks and not is_locked then
-    errors.raise("another process is writing a model to %s", folder)
+    errors.raise("another process is writing to %s", folder)
   end
   self:clear()
   files.make_directories(self.path)
   return self
+end
+
+---Puts back what a killed process was replacing.
+---@param folder string
+function Staging.recover(folder)
+  local _ <close> = core.file_kind(folder .. ROOT) and Staging.open(folder) or nil
+end
+
+---@private
+---@param leaving string[]
+---@return string? name of the one file of weights, if nothing else would change
+function Staging:sole_change(leaving)
+  local weights = {}
+  for _, name in ipairs(leaving) do
+    local old, new = self.folder .. "/" .. name, self.path .. "/" .. name
+    if core.file_kind(old) ~= "file" or core.file_kind(new) ~= "file" then
+      return nil
+    elseif name:find "%.safetensors$" then
+      weights[#weights + 1] = name
+    elseif files.read(old) ~= files.read(new) then
+      return nil
+    end
+  end
+  return #weights == 1 and #leaving == #files.list(self.path) and weights[1] or nil
 end
 
 ---Moves the new files into the folder.
@@ -82,7 +111,12 @@ function Staging:commit(is_stale)
     local is_replaced = core.file_kind(self.path .. "/" .. name) ~= nil
     leaving[#leaving + 1] = (is_replaced or is_stale(name)) and name or nil
   end
-  config_last(leaving)
+  local sole = self:sole_change(config_last(leaving))
+  if sole then -- as when a loop saves again and again: the folder can be loaded at every moment
+    files.rename(self.path .. "/" .. sole, folder .. "/" .. sole)
+    errors.check(core.sync_path(folder))
+    return
+  end
   files.make_directories(old)
   files.write(self.root .. "/names", table.concat(names, "/"))
   for i = #leaving, 1, -1 do

@@ -1,6 +1,7 @@
 -- Adapters in PEFT's format: adapter_config.json and adapter_model.safetensors, beside a tokenizer.
 local Adapter = require "npp.lora.adapter"
 local Checkpoint = require "npp.checkpoint"
+local Staging = require "npp.export.staging"
 local Tensor = require "npp.tensor"
 local configs = require "npp.lora.config"
 local core = require "npp.core"
@@ -47,18 +48,11 @@ local function storable(parameter)
   return { dtype = parameter.dtype, shape = parameter:stored_shape "f32", bytes = bytes }
 end
 
----model:save_adapter. Each file is replaced in one step, and the same values give the same bytes.
+---Writes the files into a folder that nothing reads yet. The same values give the same bytes.
 ---@param model npp.Model
----@param directory string made if need be
----@param settings? { adapter_name?: string }
-function lora_files.save(model, directory, settings)
-  local label = "model:save_adapter"
-  directory = options.value(label .. ": the folder", directory, options.PATH)
-  settings = options.check(label, settings, { adapter_name = { "string" } })
-  local adapter = lora.find(model, label, settings.adapter_name)
-  if trainable.is_weightless(model) then
-    errors.raise("%s: this model was loaded with weights = false, so it has no values", label)
-  end
+---@param adapter npp.Adapter
+---@param directory string
+function lora_files.write(model, adapter, directory)
   local tensors = {}
   for _, named in ipairs { tables.to_save(model, adapter), contents(adapter) } do
     for name, parameter in pairs(named) do
@@ -68,7 +62,6 @@ function lora_files.save(model, directory, settings)
       end
     end
   end
-  files.make_directories(directory)
   -- Merging must know the base's type, and PEFT would warn of a field for it in the config.
   safetensors.write(
     directory .. "/" .. WEIGHTS,
@@ -79,6 +72,36 @@ function lora_files.save(model, directory, settings)
     model.tokenizer:save(directory)
   end
   json.write(directory .. "/" .. CONFIG, configs.to_saved(adapter, model))
+end
+
+-- An earlier tokenizer's, which would overrule the new one's.
+local TEMPLATES = { ["chat_template.jinja"] = true, additional_chat_templates = true }
+
+---model:save_adapter. The files take the place of an earlier adapter's together.
+---@param model npp.Model
+---@param directory string made if need be
+---@param settings? { adapter_name?: string }
+function lora_files.save(model, directory, settings)
+  local label = "model:save_adapter"
+  directory = options.value(label .. ": the folder", directory, options.PATH)
+  settings = options.check(label, settings, { adapter_name = { "string" } })
+  local adapter = lora.find(model, label, settings.adapter_name)
+  if trainable.is_weightless(model) then
+    errors.raise("%s: this model was loaded with weights = false, so it has no values", label)
+  elseif files.muted then -- rank 0 writes, and needs what this rank holds
+    return lora_files.write(model, adapter, directory)
+  elseif Checkpoint.is_in(directory) then
+    local text = "%s holds a model, to which transformers would apply the adapter; "
+    errors.raise(text .. "choose another folder", directory)
+  elseif model:trains_base() then
+    local text = "%s: the base's own trained weights are no part of an adapter; "
+    errors.warn(text .. "model:save_merged writes them", label)
+  end
+  local staging <close> = Staging.open(directory)
+  lora_files.write(model, adapter, staging.path)
+  staging:commit(function(name)
+    return model.tokenizer ~= nil and TEMPLATES[name] == true
+  end)
 end
 
 ---@param source npp.Source

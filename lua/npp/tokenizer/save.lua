@@ -125,7 +125,7 @@ function save.write(folder, state)
     if name == "default" and type(template) == "string" then
       files.write(folder .. "/" .. filename, template)
     else
-      os.remove(folder .. "/" .. filename) -- one from an earlier save would overrule ours
+      files.remove(folder .. "/" .. filename) -- one from an earlier save would overrule ours
     end
   end
 end

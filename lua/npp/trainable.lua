@@ -118,6 +118,20 @@ function trainable.list(model)
   return parameters
 end
 
+---What `list` gives, and what is frozen now but has learnt: earlier, or in the adapter's files.
+---@param model npp.Model
+---@return npp.Parameter[]
+function trainable.learned(model)
+  local parameters = trainable.list(model)
+  for _, parameter in ipairs(in_effect(model)) do
+    local has_learnt = parameter.trained or parameter.adapter and not parameter.fixed
+    if has_learnt and not parameter.grad and not parameter.tied then
+      parameters[#parameters + 1] = parameter
+    end
+  end
+  return parameters
+end
+
 ---model:trains_base: whether the base's own weights learn, or have; save_adapter omits those.
 ---@param model npp.Model
 ---@return boolean

@@ -93,15 +93,17 @@ function stored_tensors.is_current(stored)
 end
 
 ---@param stored npp.StoredTensor
+---@param skip? integer bytes
 ---@return npp.core.Reader
-local function open(stored)
+local function open(stored, skip)
   if not stored.path then
     errors.raise "this model was loaded with weights = false, so it can only be planned"
   elseif not stored_tensors.is_current(stored) then
     errors.raise("%s has changed since its header was read; load it again", stored.path)
   end
-  return core.reader(stored.path, stored.member, stored.offset)
+  return core.reader(stored.path, stored.member, stored.offset + (skip or 0))
 end
+stored_tensors.open = open
 
 ---@param stored npp.StoredTensor one with no parts
 ---@return string elements row after row

@@ -2,10 +2,12 @@
 -- Format version 1 must open in every later release: docs/resume.md says what may change.
 local Model = require "npp.model"
 local Signals = require "npp.signals"
+local base = require "npp.train.base"
 local core = require "npp.core"
 local errors = require "npp.errors"
 local files = require "npp.files"
 local json = require "npp.json"
+local lora_files = require "npp.lora.files"
 local optim = require "npp.optim"
 local options = require "npp.options"
 local plain = require "npp.train.plain"
@@ -13,6 +15,7 @@ local safetensors = require "npp.safetensors"
 local saving = require "npp.ranks.saving"
 local store = require "npp.train.store"
 local stored_tensors = require "npp.checkpoint.stored"
+local trainable = require "npp.trainable"
 
 local checkpoint = {}
 
@@ -32,7 +35,6 @@ local ADAPTER_FIELDS = {
   "trainable_token_indices",
   "ensure_weight_tying",
 }
-local PROBED_VALUES = 4
 
 -- One table serves both calls, so loading takes `state` and `write`, and has no use for them.
 local LOAD = {
@@ -76,13 +78,15 @@ local function read_arguments(caller, folder, given, declared)
   return folder, parts
 end
 
----A tensor that is no parameter of the model is named by its place in its optimizer.
+---All that trains, and what is frozen but could not be read from the base again: weights that have
+---been trained, and the rest of the adapter. A tensor that is no parameter of the model is named by
+---its place in its optimizer.
 ---@param parts table
 ---@return table<string, npp.Tensor> weights
 ---@return table<string, npp.AdamW> owners the optimizer of each
 local function named_weights(parts)
   local weights, owners, names = {}, {}, {}
-  for _, parameter in ipairs(parts.model:trainable()) do
+  for _, parameter in ipairs(trainable.learned(parts.model)) do
     weights[parameter.name], names[parameter.tensor] = parameter.tensor, parameter.name
   end
   for o, optimizer in ipairs(parts.optimizers) do
@@ -110,31 +114,13 @@ local function named_moments(owners, weights)
   return moments
 end
 
----A few values of the frozen vectors, which are f32 under any quantization and compute type. They
----tell one base model from another of the same shape, wherever its folder has moved.
----@param model npp.Model
----@param wanted? table<string, any> names; default: the first vector and the last
----@return table<string, number[]>
-local function probe(model, wanted)
-  local vectors, values = {}, {}
-  for _, parameter in ipairs(model:parameters()) do
-    local is_frozen_vector = #parameter.shape == 1 and parameter.stored and not parameter.grad
-    vectors[#vectors + 1] = is_frozen_vector and parameter or nil
-  end
-  for i, vector in ipairs(vectors) do
-    if wanted and wanted[vector.name] or not wanted and (i == 1 or i == #vectors) then
-      values[vector.name] = table.move(vector:load():tolist(), 1, PROBED_VALUES, 1, {})
-    end
-  end
-  return values
-end
-
 ---What the model and the pipeline must be for a checkpoint to go on with them.
 ---@param parts table
 ---@return table<string, any> traits false for one that is not set
 local function traits(parts)
   local model = parts.model
   local found = { model_type = model.config.model_type, quantize = model.quantize or false }
+  found.task = model.net.task.name
   for _, field in ipairs(ADAPTER_FIELDS) do
     local value = model.adapter and model.adapter.config[field]
     found[field] = value and not plain.equal(value, {}) and value or false
@@ -152,7 +138,7 @@ local function save(path, parts)
   local record = {
     traits = traits(parts),
     fixed = parts.fixed or {},
-    base = { name = model.name, probe = probe(model) },
+    base = base.describe(model),
     compute = { dtype = model.dtype, devices = model:used_devices() },
     pipeline = parts.pipeline:state(),
     optimizers = {},
@@ -174,8 +160,8 @@ local function save(path, parts)
     if parts.write then
       parts.write(partial)
     end
-    if model.adapter then
-      model:save_adapter(partial)
+    if model.adapter and not model:trains_base() then -- else it would pass for all that was learnt
+      lora_files.write(model, model.adapter, partial)
     end
     safetensors.write(partial .. WEIGHTS, weights)
     safetensors.write(partial .. MOMENTS, named_moments(owners, weights))
@@ -238,10 +224,9 @@ local function mismatch(path, record, parts)
   local found = difference(record.traits, traits(parts))
     or weights_difference(safetensors.index(path .. WEIGHTS), weights, parts.optimizer ~= nil)
     or difference(record.fixed, parts.fixed or {})
+    or base.difference(record.base, base.describe(parts.model))
   if found then
     return found
-  elseif difference(record.base.probe, probe(parts.model, record.base.probe)) then
-    return ("the base model has other weights than %s had"):format(record.base.name)
   elseif parts.optimizer and #record.optimizers ~= #parts.optimizers then
     return ("it has %d optimizers, not %d"):format(#record.optimizers, #parts.optimizers)
   end
@@ -249,6 +234,11 @@ local function mismatch(path, record, parts)
   for _, name in ipairs(errors.names(owners)) do
     if not moments[name .. MOMENT_NAMES[1]] then
       return ("it has no optimizer state for '%s'"):format(name)
+    end
+  end
+  for _, name in ipairs(errors.names(parts.optimizer and weights or {})) do
+    if moments[name .. MOMENT_NAMES[1]] and not owners[name] then
+      return ("'%s' trained then, and does not now"):format(name)
     end
   end
 end
@@ -280,6 +270,10 @@ function checkpoint.load(folder, given)
   local record = plain.unpack(json.decode(files.read(path .. STATE), path .. STATE))
   local problem = mismatch(path, record, parts)
   errors.check(not problem, ("cannot resume from %s: %s"):format(path, problem))
+  local changed = base.changed_fields(record.base, base.describe(parts.model))
+  if #changed > 0 then
+    errors.warn("%s: the base's config.json now has another %s", path, table.concat(changed, ", "))
+  end
   if parts.pipeline then -- the weights are then read where the saved run had them
     parts.pipeline.trainer:restore(record.pipeline.choices)
   end

@@ -57,6 +57,11 @@ CASES = [
             gradient_accumulation_steps=2,
         ),
     ),
+    (
+        "llama",
+        "llama",
+        schedule("linear", label_smoothing_factor=0.2, gradient_accumulation_steps=2, **EVALUATING),
+    ),
     ("gpt2", "gpt2", schedule("constant", max_grad_norm=0.1, save_steps=6, save_total_limit=3)),
     ("llama", "llama", schedule("constant_with_warmup", eval_strategy="epoch", eval_delay=2)),
     (

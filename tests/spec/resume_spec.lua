@@ -239,12 +239,15 @@ describe("a checkpoint", function()
   it("refuses another job by name, and changes nothing", function()
     local folder, other_rows = stopped_at(2), tiny.rows(10)
     other_rows[7].input_ids[2] = 0
-    local other_base = tiny.copy "gpt2"
-    local tensors = npp.safetensors.load(other_base .. "/model.safetensors")
-    for name, tensor in pairs(tensors) do
-      tensors[name] = tensor * 1.5
+    local function base_with(lora, changed) -- a merged export: its norms are the same
+      local model <close>, merged = tiny.load("gpt2"):add_lora(lora), shell.scratch()
+      for _, parameter in ipairs(model:trainable()) do
+        parameter.tensor:assign(parameter.tensor:to() + (parameter.name:find(changed) and 1 or 0))
+      end
+      model:save_merged(merged, { verbose = false })
+      return fixtures.model(merged):add_lora { r = 2, lora_dropout = 0.2 }
     end
-    npp.safetensors.save(other_base .. "/model.safetensors", tensors)
+    local frozen_half = runs.model():set_trainable({ "lora_A" }, false)
     local listing = files.list(folder)
     for message, options in pairs {
       ["'data' was"] = { data = npp.data.from(other_rows) },
@@ -262,8 +265,12 @@ describe("a checkpoint", function()
       ["'quantize' was false, and is now \"nf4\""] = {
         model = runs.model(nil, { quantize = "nf4" }),
       },
-      ["the base model has other weights"] = {
-        model = fixtures.model(other_base):add_lora { r = 2, lora_dropout = 0.2 },
+      ["lora_A.weight' trained then"] = { model = frozen_half },
+      ["other weights than tests/fixtures/models/gpt2 had, such as 'transformer.h.1.mlp.c_fc."] = {
+        model = base_with({ target_modules = { "h.1.mlp.c_fc" } }, "lora_B"),
+      },
+      ["such as 'transformer.wte.weight'"] = {
+        model = base_with({ trainable_token_indices = { 11 } }, "tokens"),
       },
       ["is not a checkpoint; name one"] = { resume = folder },
       ["there is no such checkpoint"] = { resume = folder .. "/checkpoint-3" },
@@ -273,6 +280,53 @@ describe("a checkpoint", function()
     end
     assert.same(listing, files.list(folder))
     assert.equal(2, #runs.log(folder))
+  end)
+
+  it("knows its base in another folder, tells of a new config, and outlives the files", function()
+    local moved = tiny.copy("gpt2", { layer_norm_epsilon = 0.5, _name_or_path = "elsewhere" })
+    local model <close> = fixtures.model(moved):add_lora { r = 2, lora_dropout = 0.2 }
+    local cleaner = {
+      on_train_begin = function()
+        files.remove(moved)
+      end,
+    }
+    local folder = stopped_at(2)
+    local warnings, problem = resume(folder, { model = model, callbacks = { cleaner } })
+    assert.is_nil(problem)
+    assert.matches("^[^\n]*config.json now has another layer_norm_epsilon$", warnings)
+    local function digests(step)
+      return json.read(("%s/checkpoint-%d/state.json"):format(folder, step)).base.digests
+    end
+    assert.same(digests(2), digests(6))
+  end)
+
+  it("knows a base by its values, in a .bin file or quantized by bitsandbytes", function()
+    local function digests(path)
+      local model <close> = npp.load(fixtures.root .. path)
+      return require("npp.train.base").describe(model).digests
+    end
+    assert.same(digests "models/opt-postnorm", digests "checkpoints/bin/opt-postnorm")
+    local name = "transformer.h.0.attn.c_attn.weight"
+    local int8, nf4 =
+      digests "checkpoints/quantized/gpt2-int8", digests "checkpoints/quantized/gpt2-nf4"
+    assert(int8[name] and nf4[name] and int8[name] ~= nf4[name])
+  end)
+
+  it("keeps weights that are frozen, and are not the base's", function()
+    local function staged(seed) -- the norm has learnt in an earlier stage
+      local model = runs.model({ seed = seed }):set_trainable({ "lora_A" }, false)
+      local norm = model:set_trainable({ "ln_f.weight" }).modules["transformer.ln_f"].weight
+      norm:assign(norm:load():to() * seed)
+      return model:set_trainable({ "ln_f.weight" }, false)
+    end
+    local unbroken <close> = staged(2)
+    local first <close> = staged(2)
+    local second <close> = staged(3)
+    local _, whole = runs.train { model = unbroken }
+    local folder = stopped_at(2, { model = first })
+    assert.is_false((pcall(runs.adapter, folder .. "/checkpoint-2"))) -- it would lack the norm
+    resume(folder, { model = second })
+    assert.same(runs.log(whole), runs.log(folder))
   end)
 
   local function edit(change)
@@ -409,6 +463,27 @@ describe("an output folder", function()
       assert(first == files.read(folder .. "/previous-2/model.safetensors"))
     end
   )
+
+  for _, overwrite in ipairs { false, true } do
+    it("mixes no earlier model or template into the result: " .. tostring(overwrite), function()
+      local base, folder = tiny.with_tokenizer(), shell.scratch()
+      local earlier <close>, tokenizer = npp.load(base)
+      tokenizer.chat_template = "{{ messages }}"
+      earlier:save_merged(folder, { verbose = false })
+      files.write(folder .. "/notes.txt", "mine")
+      local model <close> = npp.load(base):add_lora {}
+      local options = { model = model, max_steps = 1, overwrite_output_dir = overwrite }
+      assert.matches("previous%-1", (resume(folder, options)))
+      assert.equal(
+        ".lock adapter_config.json adapter_model.safetensors checkpoint-1 metrics.jsonl "
+          .. "notes.txt previous-1 tokenizer.json tokenizer_config.json",
+        table.concat(files.list(folder), " ")
+      )
+      local kept <close> = npp.load(folder .. "/previous-1")
+      assert.equal("{{ messages }}", kept.tokenizer.chat_template)
+      assert.matches("holds the checkpoint that this model reads", select(2, resume(base, options)))
+    end)
+  end
 
   it("serves one run at a time", function()
     local output, status

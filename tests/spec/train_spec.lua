@@ -156,9 +156,30 @@ describe("npp.train", function()
     assert.equal("", runs.checkpoints(select(2, runs.train { save_strategy = "no" })))
   end)
 
+  it("evaluates several data sets, each under its name, and may follow any of them", function()
+    local model <close> = runs.model()
+    local sets = { news = npp.data.from(tiny.rows(2)), code = npp.data.from(tiny.rows(3, 9)) }
+    local summary, folder = runs.train {
+      model = model,
+      eval_data = sets,
+      eval_steps = 2,
+      metrics = "accuracy",
+      metric_for_best_model = "eval_code_loss",
+      load_best_model_at_end = true,
+    }
+    for name, data in pairs(sets) do
+      local alone = npp.evaluate { model = model, data = data, metrics = "accuracy" }
+      for figure, value in pairs(alone) do
+        expect.near(value, summary.eval[name .. "_" .. figure])
+      end
+    end
+    local losses = runs.column(runs.log(folder, "evaluations.jsonl"), "code_loss")
+    assert.same({ 3, math.min(table.unpack(losses)) }, { #losses, summary.best_metric })
+  end)
+
   it("writes TensorBoard's events on request", function()
     local logs = shell.scratch()
-    local _, folder = runs.train { report_to = { "tensorboard" }, logging_dir = logs }
+    local _, folder = runs.train { logging_dir = logs }
     expect.near(runs.column(runs.log(folder), "loss"), select(2, runs.plotted(logs, "train/loss")))
     assert.same({}, (runs.plotted(select(2, runs.train {}), "train/loss")))
   end)
@@ -177,7 +198,14 @@ describe("npp.train", function()
     ["option 'schedule' cannot be 'gpip'; did you mean 'gpipe'?"] = { schedule = "gpip" },
     ["option 'data' must come from npp.data"] = { data = tiny.rows(2) },
     ["'optim' cannot be 'paged_adamw_8bit': the optimizer is"] = { optim = "paged_adamw_8bit" },
-    ["'label_smoothing_factor' cannot be 0.1"] = { label_smoothing_factor = 0.1 },
+    ["'loss' or 'label_smoothing_factor'"] = { label_smoothing_factor = 0.1, loss = print },
+    ["'train_dataset' cannot be given: it is called 'data'"] = { train_dataset = {} },
+    ["option 'eval_data.news' must come from npp.data"] = { eval_data = { news = {} } },
+    ["'metric_for_best_model' cannot be 'loss'; "] = {
+      eval_data = { news = npp.data.from(tiny.rows(2)) },
+      eval_steps = 1,
+      load_best_model_at_end = true,
+    },
     ["'neftune_noise_alpha' cannot be 5"] = { neftune_noise_alpha = 5 },
     ["'packing' cannot be true: it is part of preparing the data"] = { packing = true },
     ["'lr_scheduler_type' cannot be 'greedy'"] = { lr_scheduler_type = "greedy" },

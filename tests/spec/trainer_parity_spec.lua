@@ -41,7 +41,10 @@ describe("npp.train equals Trainer:", function()
       assert.same(case.checkpoints, require("npp.train.store").steps(folder))
       assert.near(case.final_loss, summary.eval.loss, 1e-4)
       local saved <close> = fixtures.model(case.model, nil, folder)
-      assert.near(case.final_loss, npp.evaluate({ model = saved, data = rows(7, 8) }).loss, 1e-4)
+      local factor = case.options.label_smoothing_factor
+      local loss = factor and require "npp.train.smoothing"(factor)
+      local result = npp.evaluate { model = saved, data = rows(7, 8), loss = loss }
+      assert.near(case.final_loss, result.loss, 1e-4)
     end)
   end
 end)

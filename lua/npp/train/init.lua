@@ -6,7 +6,7 @@ local RunFolder = require "npp.train.output"
 local Signals = require "npp.signals"
 local core = require "npp.core"
 local errors = require "npp.errors"
-local evaluation = require "npp.evaluation"
+local held_out = require "npp.train.held_out"
 local job = require "npp.pipeline.job"
 local losses = require "npp.pipeline.loss"
 local optim = require "npp.optim"
@@ -134,14 +134,14 @@ end
 local function evaluate(loop, counts)
   local run, state = loop.run, loop.run.state
   loop.progress:close()
-  local metrics = loop.signals:allow(evaluation.run, run.settings.evaluation)
+  local metrics, description = loop.signals:allow(held_out.run, run.settings.held_out)
   if counts then
     run:rank(metrics)
   end
   state.evaluated, state.control.should_evaluate = { step = state.step, metrics = metrics }, false
   run.log:add("eval", state.step, metrics)
   if not run.settings.disable_tqdm then
-    io.stderr:write(("step %d: %s\n"):format(state.step, evaluation.describe(metrics)))
+    io.stderr:write(("step %d: %s\n"):format(state.step, description))
   end
   run.notify("on_evaluate", metrics)
   return metrics

@@ -1,6 +1,9 @@
 -- The folder that a run writes. It serves one run at a time, and holds one run's checkpoints and
 -- logs: those of an earlier run are moved into previous-N/.
+local Checkpoint = require "npp.checkpoint"
 local Log = require "npp.train.log"
+local Staging = require "npp.export.staging"
+local configs = require "npp.export.configs"
 local core = require "npp.core"
 local errors = require "npp.errors"
 local files = require "npp.files"
@@ -13,13 +16,14 @@ local team = require "npp.train.team"
 local RunFolder = {}
 RunFolder.__index = RunFolder
 
-local STAGING = "/result.partial"
-
 -- What a finished run leaves, as patterns of names.
 local ADAPTER = { "^adapter_config%.json$", "^adapter_model%." }
-local MODEL = { "^config%.json$", "^model[-.].*safetensors" }
-local TOKENIZER =
-  { "^tokenizer[._]", "^special_tokens_map%.", "^added_tokens%.", "^chat_template%." }
+local MODEL = {
+  "^config%.json$",
+  "^generation_config%.json$",
+  "^model[-.].*safetensors",
+  "^pytorch_model[-.].*bin",
+}
 
 ---@param path string
 ---@return npp.RunFolder
@@ -40,6 +44,7 @@ function RunFolder.open(path)
       files.remove(path .. "/" .. name) -- a log that a killed run was writing anew
     end
   end
+  Staging.recover(path)
   return setmetatable({ path = path, lock = lock }, RunFolder)
 end
 
@@ -47,12 +52,7 @@ end
 ---@param path string
 ---@return npp.RunFolder
 function RunFolder.followed(path)
-  return team.stand_in {
-    path = path,
-    finish = function(_, write)
-      write(path .. STAGING)
-    end,
-  }
+  return team.stand_in { path = path }
 end
 
 function RunFolder:__close()
@@ -130,7 +130,23 @@ local function extend(list, more)
   return table.move(more, 1, #more, #list + 1, list)
 end
 
----Makes way for a new run. An earlier adapter is copied, and so stays in use until this run ends.
+---@private
+---@return string[] names
+function RunFolder:tokenizer()
+  local names = {}
+  for _, name in ipairs(configs.TOKENIZER_FILES) do
+    names[#names + 1] = core.file_kind(self.path .. "/" .. name) and name or nil
+  end
+  return names
+end
+
+---@private
+---@return string[] names
+function RunFolder:model()
+  return Checkpoint.is_in(self.path) and self:matching(MODEL) or {}
+end
+
+---Makes way for a new run. An adapter that it will replace is copied, and stays in use till then.
 ---@param overwrite boolean removes the earlier checkpoints and logs instead
 ---@param writes_model boolean whether this run's result is a whole model
 function RunFolder:clear(overwrite, writes_model)
@@ -139,9 +155,11 @@ function RunFolder:clear(overwrite, writes_model)
     for _, name in ipairs(earlier) do
       store.discard(self.path .. "/" .. name)
     end
-  elseif #extend(earlier, writes_model and self:matching(MODEL) or {}) + #adapter > 0 then
+  elseif #extend(earlier, writes_model and self:matching(MODEL) or self:model()) + #adapter > 0 then
     local what = "%s held an earlier run, which is kept (resume = true continues a run)"
-    self:set_aside(earlier, extend(adapter, self:matching(TOKENIZER)), what:format(self.path))
+    local copied = self:tokenizer()
+    extend(writes_model and earlier or copied, adapter)
+    self:set_aside(earlier, copied, what:format(self.path))
   end
 end
 
@@ -169,32 +187,14 @@ function RunFolder:prune(limit, best)
   end
 end
 
----Writes the result apart, and only then moves it in, so a full disk harms no earlier one.
----@param write fun(folder: string)
----@param is_model boolean whether it is a whole model, rather than an adapter
-function RunFolder:finish(write, is_model)
-  local staging = self.path .. STAGING
-  files.remove(staging)
-  local written, problem = pcall(function()
-    write(staging)
-    store.sync(staging)
-  end)
-  if not written then
-    pcall(files.remove, staging)
-    error(problem, 0)
+---Sets aside a result of the other kind: transformers would take the two for one model.
+---@param writes_model boolean whether this run's result is a whole model
+function RunFolder:make_way(writes_model)
+  local other = writes_model and self:matching(ADAPTER) or self:model()
+  if #other > 0 then
+    local what = writes_model and "%s held an adapter" or "%s held a whole model"
+    self:set_aside(other, self:tokenizer(), what:format(self.path))
   end
-  -- transformers would take an adapter, or a shard, that is left beside a model for part of it.
-  for _, name in ipairs(is_model and extend(self:matching(ADAPTER), self:matching(MODEL)) or {}) do
-    files.remove(self.path .. "/" .. name)
-  end
-  for _, name in ipairs(files.list(staging)) do
-    if core.file_kind(staging .. "/" .. name) == "directory" then
-      files.remove(self.path .. "/" .. name)
-    end
-    files.rename(staging .. "/" .. name, self.path .. "/" .. name)
-  end
-  files.remove(staging)
-  errors.check(core.sync_path(self.path))
 end
 
 return RunFolder

@@ -25,6 +25,7 @@ local INERT = [[
 ]]
 
 local PREPARATION = { "it is part of preparing the data; see npp.data.load" }
+local OWN_TOKENIZER = { "the model's own tokenizer is saved with the result" }
 local SHARDING = { "the model is spread by its device map", "", {} }
 local EVALUATION_TYPE = { "evaluation computes in the type that training does" }
 
@@ -39,7 +40,6 @@ local REFUSED = {
   },
   optim_args = { "AdamW takes adam_beta1, adam_beta2, adam_epsilon and weight_decay", "" },
   optim_target_modules = { "AdamW updates all that is trainable" },
-  label_smoothing_factor = { "write it as a 'loss'", 0 },
   neftune_noise_alpha = { "no noise is added to the embeddings", 0 },
   group_by_length = { "rows are never padded, so grouping them would gain nothing" },
   ignore_data_skip = { "a resumed run goes on from the row where it stopped" },
@@ -60,6 +60,16 @@ local REFUSED = {
   max_length = PREPARATION,
   max_seq_length = PREPARATION,
   packing = PREPARATION,
+  train_dataset = { "it is called 'data'" },
+  eval_dataset = { "it is called 'eval_data'" },
+  data_collator = { "rows are never padded; data:map changes them" },
+  peft_config = { "give its fields to model:add_lora" },
+  processing_class = OWN_TOKENIZER,
+  tokenizer = OWN_TOKENIZER,
+  args = { "its fields are options of npp.train itself" },
+  adafactor = { "the optimizer is AdamW" },
+  no_cuda = { "give npp.load the option devices = { 'cpu' }" },
+  sortish_sampler = { "rows are never padded, so sorting them would gain nothing" },
 }
 -- For these two, false is a choice like any other.
 local FALSE_MATTERS = { assistant_only_loss = true, completion_only_loss = true }
@@ -81,7 +91,8 @@ function pasted.check(settings)
       passes = passes or plain.equal(value, rule[i])
     end
     if not passes then
-      errors.raise("npp.train: option '%s' cannot be %s: %s", name, errors.show(value), rule[1])
+      local shown = type(value) == "table" and "given" or errors.show(value)
+      errors.raise("npp.train: option '%s' cannot be %s: %s", name, shown, rule[1])
     end
   end
 end

@@ -1,11 +1,13 @@
 -- A run of npp.train between its steps: how it starts or resumes, saves, ranks its evaluations and
 -- ends. All that must outlive the process is in `state`, which checkpoints hold.
 local Log = require "npp.train.log"
+local base = require "npp.train.base"
 local callbacks = require "npp.train.callbacks"
 local checkpoint = require "npp.train.checkpoint"
 local core = require "npp.core"
 local errors = require "npp.errors"
 local files = require "npp.files"
+local held_out = require "npp.train.held_out"
 local optim = require "npp.optim"
 local options = require "npp.options"
 local plain = require "npp.train.plain"
@@ -50,7 +52,8 @@ local function changeable_options(settings)
   chosen.lr_scheduler_kwargs = settings.lr_scheduler_kwargs or {}
   chosen.max_steps, chosen.warmup_steps = settings.steps, settings.warmup
   chosen.dtype, chosen.dropout = settings.dtype, settings.dropout
-  chosen.eval_data = settings.eval_data and settings.eval_data:fingerprint() or false
+  chosen.label_smoothing_factor = settings.label_smoothing_factor
+  chosen.eval_data = held_out.fingerprint(settings.eval_data)
   chosen.metric_for_best_model = settings.metric or false
   chosen.greater_is_better = settings.metric and settings.greater_is_better or false
   return chosen
@@ -94,7 +97,8 @@ function Run:take_new_options()
   if changed.learning_rate or changed.lr_scheduler_type then
     state.control.learning_rate = now.learning_rate
   end
-  if changed.eval_data or changed.metric_for_best_model or changed.greater_is_better then
+  local measures_anew = changed.eval_data or changed.label_smoothing_factor
+  if measures_anew or changed.metric_for_best_model or changed.greater_is_better then
     state.evaluated, state.best, state.misses, state.plateau = nil, nil, 0, {}
   end
   if #changed > 0 then
@@ -150,6 +154,7 @@ function Run.open(parts)
     end
   else
     settings.model:load_weights()
+    base.describe(settings.model) -- while its files are there
     self.state = {
       name = new_name(),
       step = 0,
@@ -276,13 +281,12 @@ function Run:finish()
   if best and state.best.step ~= state.step then
     checkpoint.load(best, { model = model })
   end
-  self.folder:finish(function(path)
-    if settings.writes_model then
-      model:save_merged(path, { verbose = false })
-    else
-      model:save_adapter(path)
-    end
-  end, settings.writes_model)
+  self.folder:make_way(settings.writes_model)
+  if settings.writes_model then
+    model:save_merged(self.folder.path, { verbose = false })
+  else
+    model:save_adapter(self.folder.path)
+  end
   self:prune()
   local evaluated = best and state.best or state.evaluated
   return evaluated and (best or evaluated.step == state.step) and evaluated.metrics or nil

@@ -7,12 +7,14 @@ local callbacks = require "npp.train.callbacks"
 local errors = require "npp.errors"
 local evaluation = require "npp.evaluation"
 local export = require "npp.export"
+local held_out = require "npp.train.held_out"
 local lora = require "npp.lora"
 local optim = require "npp.optim"
 local options = require "npp.options"
 local pasted = require "npp.train.pasted"
 local rates = require "npp.train.rates"
 local saving = require "npp.ranks.saving"
+local smoothing = require "npp.train.smoothing"
 local team = require "npp.train.team"
 
 local COUNT = { "integer", min = 1, max = 1 << 30 }
@@ -25,6 +27,7 @@ local OPTIONS = options.join(pasted.OPTIONS, Pipeline.OPTIONS, optim.OPTIONS, ev
   data = { "table", required = true },
   eval_data = { "table" },
   loss = { "function" },
+  label_smoothing_factor = { "number", default = 0, min = 0, max = 1 },
   callbacks = { "table", default = {} },
   output_dir = { "string", default = "trainer_output", path = true },
   overwrite_output_dir = FLAG,
@@ -70,7 +73,7 @@ local OPTIONS = options.join(pasted.OPTIONS, Pipeline.OPTIONS, optim.OPTIONS, ev
 
   disable_tqdm = FLAG,
   logging_steps = STEPS, -- every step is logged, which serves any interval
-  report_to = { "string|table", default = "none" },
+  report_to = { "string|table" },
   logging_dir = { "string", path = true },
 })
 
@@ -104,9 +107,13 @@ local function read_model(settings)
   elseif not settings.average_tokens_across_devices then
     errors.raise "npp.train: 'average_tokens_across_devices' cannot be false: all targets count"
   end
+  if settings.label_smoothing_factor > 0 then
+    errors.check(not settings.loss, "npp.train: give 'loss' or 'label_smoothing_factor', not both")
+    settings.loss = smoothing(settings.label_smoothing_factor)
+  end
   settings.writes_model = model:trains_base()
+  export.check_source(model, settings.output_dir)
   if settings.writes_model then
-    export.check_source(model, settings.output_dir)
     lora.check_mergeable(model)
   end
   settings.dtype = settings.fp16 and "f16" or settings.bf16 and "bf16" or model.dtype
@@ -179,10 +186,10 @@ local function read_evaluation(settings)
     return
   end
   local given = settings.prediction_loss_only and {} or options.select(settings, evaluation.METRICS)
-  given.model, given.data, given.loss = settings.model, settings.eval_data, settings.loss
+  given.model, given.loss = settings.model, settings.loss
   given.batch_size, given.disable_tqdm = settings.per_device_eval_batch_size, settings.disable_tqdm
   given.data_parallel = settings.replicas.count
-  settings.evaluation = evaluation.read("npp.train", given, "eval_data")
+  settings.held_out, settings.evaluation = held_out.read(settings.eval_data, given)
 end
 
 ---@param settings table
@@ -199,7 +206,7 @@ local function read_best(settings)
     return
   end
   settings.metric = metric:gsub("^eval_", "")
-  local known = evaluation.names(settings.evaluation)
+  local known = held_out.names(settings.held_out)
   if known then
     local label = "npp.train: option 'metric_for_best_model'"
     options.value(label, settings.metric, { "string", choices = known })
@@ -222,7 +229,7 @@ local function read_output(settings)
     local path = options.value("npp.train: the checkpoint", settings.resume, options.PATH)
     settings.resume = path:gsub("(.)/+$", "%1")
   end
-  local targets = settings.report_to
+  local targets = settings.report_to or settings.logging_dir and "tensorboard" or "none"
   for _, target in ipairs(type(targets) == "table" and targets or { targets }) do
     if target == "tensorboard" or target == "all" then
       settings.events_dir = settings.logging_dir or settings.output_dir .. "/runs"
@@ -234,8 +241,8 @@ local function read_output(settings)
 end
 
 ---Checks the options, and adds what follows from them: `steps`, `steps_per_epoch`, `rows_per_step`,
----`rows_per_epoch`, `rate`, `dtype`, `evaluation`, `metric`, `plateau`, `events_dir`, `replicas`,
----`shares` and `follows`.
+---`rows_per_epoch`, `rate`, `dtype`, `held_out`, `evaluation`, `metric`, `plateau`, `events_dir`,
+---`replicas`, `shares` and `follows`.
 ---@param given table
 ---@return table
 return function(given)

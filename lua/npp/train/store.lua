@@ -21,18 +21,16 @@ end
 
 ---Flushes a folder and all in it to the disk.
 ---@param folder string
----@param visit? fun(name: string) is told each file, by its path within the folder
-function store.sync(folder, visit)
+---@param visit fun(name: string) is told each file, by its path within the folder
+local function sync(folder, visit)
   for _, name in ipairs(files.list(folder)) do
     if core.file_kind(folder .. "/" .. name) == "directory" then
-      store.sync(folder .. "/" .. name, visit and function(inner)
+      sync(folder .. "/" .. name, function(inner)
         visit(name .. "/" .. inner)
       end)
     else
       errors.check(core.sync_path(folder .. "/" .. name))
-      if visit then
-        visit(name)
-      end
+      visit(name)
     end
   end
   errors.check(core.sync_path(folder))
@@ -76,7 +74,7 @@ function store.commit(folder, fill)
   fill(partial)
   files.remove(partial .. "/" .. store.MANIFEST)
   local manifest = { format = FORMAT, version = VERSION, written_by = core.version, files = {} }
-  store.sync(partial, function(name)
+  sync(partial, function(name)
     local path = partial .. "/" .. name
     local _, bytes = core.file_kind(path)
     manifest.files[name] = { bytes = bytes, sha256 = core.hash_file(path, "sha256", "") }

@@ -3,6 +3,7 @@
 local core = require "npp.core"
 local errors = require "npp.errors"
 local files = require "npp.files"
+local held_out = require "npp.train.held_out"
 local json = require "npp.json"
 local plain = require "npp.train.plain"
 local ranks = require "npp.ranks"
@@ -22,8 +23,9 @@ function team.ask(settings, purpose, find)
   return find()
 end
 
--- They change nothing that another rank could notice.
-local FREE = { disable_tqdm = true, report_to = true, logging_dir = true, local_rank = true }
+-- They change nothing that another rank could notice; and a message must not show a token.
+local FREE =
+  { disable_tqdm = true, report_to = true, logging_dir = true, local_rank = true, hub_token = true }
 
 ---Raises unless the ranks have the same options and data.
 ---@param settings table as the script gave them, with the defaults
@@ -36,9 +38,8 @@ function team.compare(settings)
     local is_plain = type(value) ~= "table" and type(value) ~= "function"
     facts[("option '%s'"):format(name)] = is_plain and not FREE[name] and tostring(value) or nil
   end
-  for _, name in ipairs { "data", "eval_data" } do
-    facts[("the rows of '%s'"):format(name)] = { settings[name] and settings[name]:fingerprint() }
-  end
+  facts["the rows of 'data'"] = settings.data:fingerprint()
+  facts["the rows of 'eval_data'"] = held_out.fingerprint(settings.eval_data)
   ranks.agree("npp.train", facts)
 end
 

@@ -373,6 +373,17 @@ describe("a checkpoint", function()
     assert.matches("every checkpoint in .* is damaged", select(2, resume(folder)))
   end)
 
+  it("is not taken for damaged if Ctrl-C comes while it is checked", function()
+    local folder, decode = stopped_at(2), json.decode
+    finally(function()
+      json.decode = decode
+    end)
+    function json.decode()
+      error("interrupted", 0)
+    end
+    assert.same({ false, "interrupted" }, { pcall(npp.checkpoint.latest, folder) })
+  end)
+
   it("must exist for resume_from_checkpoint, and need not for resume", function()
     expect.failure(function()
       runs.train { resume_from_checkpoint = true }

@@ -105,6 +105,7 @@ function store.damage(folder)
     return store.MANIFEST .. " is missing"
   end
   local _, manifest = pcall(json.decode, files.read(path), path)
+  errors.check(manifest ~= "interrupted", manifest)
   if type(manifest) ~= "table" or manifest.format ~= FORMAT then
     return store.MANIFEST .. " cannot be read"
   elseif math.type(manifest.version) == "integer" and manifest.version > VERSION then

@@ -7,6 +7,7 @@ local configs = require "npp.export.configs"
 local devices = require "npp.devices"
 local errors = require "npp.errors"
 local files = require "npp.files"
+local generation_settings = require "npp.generation.settings"
 local labels = require "npp.tasks.labels"
 local models = require "npp.models"
 local new_weights = require "npp.checkpoint.new_weights"
@@ -31,21 +32,37 @@ local OPTIONS = options.join(bitsandbytes.OPTIONS, labels.OPTIONS, {
   weights = { "boolean", default = true },
 })
 
----Finds each parameter in the checkpoint. Either half of a tied pair may be absent; if both are
----there and differ, each is read for itself, as in transformers.
+---Any one of the uses of a tied weight may stand for all. One that is there and differs is read for
+---itself, as in transformers.
+---@param net npp.Net
+---@param checkpoint npp.Checkpoint
+local function find_tied(net, checkpoint)
+  local owner, followers, found = net.embedding.weight, net:tied_modules(), {}
+  local stored = checkpoint:find(owner)
+  for i, module in ipairs(followers) do
+    found[i] = checkpoint:find(module.weight)
+    stored = stored or found[i]
+  end
+  owner.stored = stored or checkpoint:get(owner)
+  for i, module in ipairs(followers) do
+    if found[i] and found[i] ~= stored and not stored_tensors.are_equal(found[i], owner.stored) then
+      module.weight.tied = nil
+    else
+      module.weight.stored = stored
+    end
+  end
+end
+
+---Finds each parameter in the checkpoint.
 ---@param net npp.Net
 ---@param checkpoint npp.Checkpoint
 ---@param is_quantized boolean then what it has as floats stays so
 local function find_weights(net, checkpoint, is_quantized)
-  local head = net.head.weight
-  if head.tied then
-    local own, embedding = checkpoint:find(head), checkpoint:find(head.tied)
-    if own and embedding and not stored_tensors.are_equal(own, embedding) then
-      head.tied = nil
-    else
-      head.stored = embedding or own or checkpoint:get(head.tied)
-      head.tied.stored = head.stored
-    end
+  find_tied(net, checkpoint)
+  local bias = net.head.bias
+  if bias and bias.is_buffer and not checkpoint:look_up(bias) then -- then it is all zeros
+    net.head.bias = nil
+    table.remove(net.head.unit.parameters)
   end
   for _, unit in ipairs(net.units) do
     for _, parameter in ipairs(unit.parameters) do
@@ -120,7 +137,8 @@ return function(name, settings)
     errors.warn("%s: config.json has no use for %d weights, such as '%s'", name, #unused, unused[1])
   end
 
-  local generation_config = source:json "generation_config.json" or {}
+  local generation_config = source:json "generation_config.json"
+    or generation_settings.from_model_config(config)
   local model = Model.new {
     name = name,
     revision = settings.revision,

@@ -155,6 +155,7 @@ end
 ---@field dropout? boolean
 ---@field recompute? boolean
 ---@field cache? npp.Cache
+---@field sources? npp.Cache
 ---@field stops_before? npp.Unit
 
 ---Records a pass through the model, and lets `finish` end and compile it.
@@ -169,6 +170,7 @@ function Model:record(settings, finish)
     compute = self.dtype,
     dropout = settings.dropout,
     cache = settings.cache,
+    sources = settings.sources,
     stops_before = settings.stops_before,
   })
   return self.net:record(pass, settings.recompute or false, function(state)

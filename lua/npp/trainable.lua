@@ -24,10 +24,12 @@ function trainable.replace(model, parameter, tensor, is_filled)
   parameter.tensor:close()
   parameter.tensor, parameter.loaded = tensor, is_filled or nil
   parameter.dtype, parameter.shape, parameter.edited = tensor.dtype, tensor.shape, true
-  local head = model.net.head.weight
-  if head.tied == parameter then
-    head.dtype, head.shape, head.edited = tensor.dtype, tensor.shape, true
-    head:unload()
+  for _, module in ipairs(model.net:tied_modules()) do
+    local follower = assert(module.weight)
+    if follower.tied == parameter then
+      follower.dtype, follower.shape, follower.edited = tensor.dtype, tensor.shape, true
+      follower:unload()
+    end
   end
   model.version = model.version + 1
 end

@@ -17,7 +17,7 @@ local SPREAD, SAMPLE = 1e-9, 2048
 ---@param model npp.Model
 ---@return npp.Module[] modules whose parameters have a row for each token
 function vocabulary.modules(model)
-  return { model.net.embedding, model.net.output_embedding }
+  return model.net:token_modules()
 end
 
 ---@param model npp.Model
@@ -114,7 +114,11 @@ end
 function vocabulary.set_size(model, size, new_rows)
   trainable.settle(model)
   local head, made = model.net.output_embedding or {}, {}
-  local parameters = { model.net.embedding.weight, head.weight, head.bias }
+  local parameters = {}
+  for i, module in ipairs(vocabulary.modules(model)) do
+    parameters[i] = module.weight
+  end
+  parameters[#parameters + 1] = head.bias
   for _, parameter in ipairs(parameters) do
     if trainable.is_weightless(model) and not parameter.tied then
       local shape = { size, parameter.shape[2] }
@@ -150,7 +154,7 @@ local OPTIONS = {
 local function first_rows(model, settings)
   return function(parameter, old, count)
     local seed = random.of_name(settings.seed, parameter.name)
-    if settings.mean_resizing then
+    if settings.mean_resizing and not parameter.is_buffer then
       return around_mean(old, count, seed)
     end
     local deviation = tonumber(model.config.initializer_range or model.config.init_std) or 0.02

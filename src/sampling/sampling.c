@@ -171,3 +171,37 @@ int32_t npp_candidates_draw(const NppCandidate *candidates, size_t count, uint64
     }
     return winner;
 }
+
+void npp_candidates_log_softmax(NppCandidate *candidates, size_t count) {
+    float largest = -INFINITY;
+    for (size_t i = 0; i < count; i++) {
+        largest = candidates[i].value > largest ? candidates[i].value : largest;
+    }
+    if (largest == -INFINITY) {
+        return;
+    }
+    double total = 0;
+    for (size_t i = 0; i < count; i++) {
+        total += expf(candidates[i].value - largest);
+    }
+    float log_total = (float)log(total);
+    for (size_t i = 0; i < count; i++) {
+        candidates[i].value = candidates[i].value - largest - log_total;
+    }
+}
+
+size_t npp_candidates_best(NppCandidate *candidates, size_t count, size_t most) {
+    size_t kept = 0;
+    for (size_t i = 0; i < count; i++) {
+        NppCandidate next = candidates[i];
+        if (next.value <= (kept == most ? candidates[kept - 1].value : -INFINITY)) {
+            continue;
+        }
+        size_t at = kept < most ? kept++ : kept - 1;
+        for (; at > 0 && candidates[at - 1].value < next.value; at--) {
+            candidates[at] = candidates[at - 1];
+        }
+        candidates[at] = next;
+    }
+    return kept;
+}

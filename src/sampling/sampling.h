@@ -26,4 +26,11 @@ size_t npp_candidates_filter(NppCandidate *candidates, size_t count, const NppSa
  * differ by rounding give the same token unless two nearly tie for it. */
 int32_t npp_candidates_draw(const NppCandidate *candidates, size_t count, uint64_t key);
 
+/* For beam search: turns logits into log-probabilities. If all are minus infinity they stay so. */
+void npp_candidates_log_softmax(NppCandidate *candidates, size_t count);
+
+/* Leaves the highest values at the front in falling order, and returns their count: at most `most`,
+ * and none is minus infinity. Equal ones keep their order. The rest of the array is lost. */
+size_t npp_candidates_best(NppCandidate *candidates, size_t count, size_t most);
+
 #endif

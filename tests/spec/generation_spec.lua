@@ -74,7 +74,7 @@ describe("model:generate", function()
     local model <close> = tiny.load "llama"
     for cause, settings in pairs {
       ["did you mean 'min_p'?"] = { minp = 0.1 },
-      ["'num_beams' is not supported"] = { num_beams = 2 },
+      ["'num_beam_groups' is not supported"] = { num_beam_groups = 2 },
       ["needs do_sample"] = { num_return_sequences = 2 },
       ["'eos_token_id', item 2, must be an integer"] = { eos_token_id = { 1, "a" } },
       ["'bad_words_ids', item 1, must be a table"] = { bad_words_ids = { 4 } },
@@ -102,7 +102,7 @@ describe("model:generate", function()
 
   it("follows generation_config.json unless told otherwise, or refuses it", function()
     local folder = tiny.copy "llama"
-    local config = { do_sample = true, temperature = 5, max_new_tokens = 12, num_beams = 1 }
+    local config = { do_sample = true, temperature = 5, max_new_tokens = 12, num_beam_groups = 1 }
     json.write(folder .. "/generation_config.json", config)
     local model <close> = npp.load(folder, { dtype = "f32" })
     local function ids(settings)
@@ -114,9 +114,9 @@ describe("model:generate", function()
     assert.same(greedy, ids { top_k = 1 })
     assert.not_same(ids {}, ids {})
     assert.same(ids { seed = 1 }, ids { seed = 1 })
-    model.generation_config.num_beams = 4
+    model.generation_config.num_beam_groups = 4
     expect.failure(function()
       ids {}
-    end, "'num_beams' is not supported")
+    end, "'num_beam_groups' is not supported")
   end)
 end)

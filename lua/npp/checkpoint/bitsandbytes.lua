@@ -108,7 +108,7 @@ function bitsandbytes.converts(quantization, layer)
     end
   end
   local is_spared = layer.is_head and (not quantization.skipped or layer.weight.tied)
-  return layer.kind == "linear" and not is_spared
+  return layer.kind == "linear" and not is_spared and (layer.is_head or layer.weight.quantizable)
 end
 
 ---@param quantization npp.Quantization

@@ -3,6 +3,7 @@ local Tensor = require "npp.tensor"
 local bitsandbytes = require "npp.checkpoint.bitsandbytes"
 local core = require "npp.core"
 local errors = require "npp.errors"
+local options = require "npp.options"
 local pytorch = require "npp.checkpoint.pytorch"
 local safetensors = require "npp.safetensors"
 local stacks = require "npp.checkpoint.stacks"
@@ -188,6 +189,10 @@ function Checkpoint:find(parameter)
     errors.raise("%s: '%s' is %s, not f32, bf16 or f16", stored.path, name, stored.dtype)
   elseif found ~= wanted then
     errors.raise("%s: '%s' is [%s], but config.json implies [%s]", stored.path, name, found, wanted)
+  end
+  if parameter.is_buffer then
+    local strides = stored.strides and { stored.strides[2] }
+    return options.join(stored, { shape = parameter.shape, strides = strides })
   end
   local must_be_float = kind == "quantized" and not parameter.quantizable -- the head
   return must_be_float and stored_tensors.dequantized(stored) or stored

@@ -85,6 +85,8 @@ local function check_ids(list, name, limit, label)
   end
 end
 
+rows.check_ids = check_ids
+
 ---@param model npp.Model?
 ---@return integer ids how many there are
 ---@return integer tokens the most in a row, or in a piece of a packed one

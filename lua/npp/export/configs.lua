@@ -72,6 +72,9 @@ function configs.write(model, folder, facts)
   if net.output_embedding then
     config.tie_word_embeddings = facts.tied
   end
+  if net.head_scale and not facts.tied then
+    config.scale_decoder_outputs = false
+  end
   if not tasks.is_saved(model.config, net.task) then
     config.architectures = { tasks.class(model) }
   end

@@ -66,6 +66,11 @@ end
 local function outgoing(model, parameter, name, dtype, original)
   local function make()
     local values = merged(model, parameter, original)
+    local factor = parameter == model.net.head.weight and model.net.head_scale
+    if factor then -- only a tied head's input is scaled, so one that is written must do it itself
+      local unscaled <close> = values
+      values = ops.run_now("unary", { unscaled }, { scale = factor, dtype = "f32" })[1]
+    end
     if values.dtype ~= dtype and Tensor.KINDS[values.dtype] == "quantized" then
       values = convert(values, "f32")
     end
@@ -81,19 +86,37 @@ local function outgoing(model, parameter, name, dtype, original)
   return { name = name, dtype = dtype, shape = shape, make = make, entries = entries }
 end
 
+---transformers ties all the uses of the embedding, or none; but T5's stacks follow it in any case.
+---@param model npp.Model
+---@return table<npp.Parameter, boolean> omitted the weights that a file has as the embedding
+---@return boolean tied whether those are all that can be
+local function find_repeats(model)
+  local net, omitted = model.net, {}
+  local tied = net.output_embedding ~= nil or model.config.tie_word_embeddings ~= false
+  local others = { table.unpack(net:token_modules(), 2) }
+  for _, module in ipairs(others) do
+    omitted[module.weight] = lora.stays_tied(model, module)
+    tied = tied and omitted[module.weight]
+  end
+  for _, module in ipairs(tied and {} or others) do
+    omitted[module.weight] = omitted[module.weight] and module.is_guest and net.always_ties_stacks
+  end
+  return omitted, tied
+end
+
 ---@param model npp.Model
 ---@param settings { dtype: string, quantize?: string, original_weights: boolean }
 ---@return npp.Outgoing[] all in the order of the modules
 ---@return boolean tied whether the head is left out, being the embedding
 ---@return string[] skipped the linear layers that are written as floats
 function weights.list(model, settings)
-  local head, original = model.net.head.weight, settings.original_weights
-  local list, tied, skipped = {}, lora.stays_tied(model), {}
+  local list, skipped, original = {}, {}, settings.original_weights
+  local omitted, tied = find_repeats(model)
   for _, unit in ipairs(model.net.units) do
     for _, module in ipairs(unit.modules) do
       for _, field in ipairs { "weight", "bias" } do
         local parameter = module[field]
-        if parameter and not (tied and parameter == head) then
+        if parameter and not omitted[parameter] then
           -- transformers reads a stack of experts only as floats.
           local dtype = parameter.quantizable and not parameter.pieces and settings.quantize
             or settings.dtype

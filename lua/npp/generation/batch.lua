@@ -10,24 +10,45 @@ local batch = {}
 -- A micro-batch reads all of a stage's weights, which takes about as long as this many tokens do.
 local FIXED_COST = { cpu = 8, cuda = 64, offloaded = 1024 }
 
----Finds a sequence a run of free places in the cache.
----@param live npp.Sequence[] in the order of their places; it is added
----@param sequence npp.Sequence
----@param capacity integer
+---What starts and ends as one: a sequence, or the beams of a search.
+---@class npp.RowGroup
+---@field places integer that it needs in the cache
+---@field source_ids? integer[]
+---@field rows npp.Sequence[] that run now
+---@field finish_reason? string
+---@field start fun(self: npp.RowGroup, cache_start: integer, source_start?: integer)
+
+---Places of the cache to copy before the next round. None is both read and written.
+---@alias npp.Moves { from: integer[], to: integer[] }
+
+---Finds a group runs of free places in the caches.
+---@param group npp.RowGroup
+---@param cache npp.Cache
 ---@return boolean placed
-local function admit(live, sequence, capacity)
-  local start = 0
-  for i = 1, #live + 1 do
-    local neighbour = live[i]
-    if (neighbour and neighbour.cache_start or capacity) - start >= sequence.longest - 1 then
-      sequence.cache_start = start
-      table.insert(live, i, sequence)
-      return true
-    elseif neighbour then
-      start = neighbour.cache_start + neighbour.longest - 1 -- the last token is never fed back
-    end
+local function admit(group, cache)
+  local start = cache:take(group, group.places)
+  local source_start = cache.sources and cache.sources:take(group, #group.source_ids)
+  if not start or cache.sources and not source_start then
+    cache:vacate(group)
+    return false
   end
-  return false
+  group:start(start, source_start)
+  return true
+end
+
+---@param decoder npp.Decoder
+---@param moves npp.Moves
+local function move(decoder, moves)
+  local list = {}
+  for first = 1, #moves.from, decoder.MOVES do
+    local last = math.min(first + decoder.MOVES - 1, #moves.from)
+    list[#list + 1] = {
+      moves = last - first + 1,
+      from = table.move(moves.from, first, last, 1, {}),
+      to = table.move(moves.to, first, last, 1, {}),
+    }
+  end
+  decoder:serve(decoder.mover, list)
 end
 
 ---@param model npp.Model
@@ -88,14 +109,14 @@ local function cut(decoder, live, size, rows)
   return micro_batches
 end
 
----Picks a sequence's next token from a micro-batch's output, in which it has the given row.
----@alias npp.Chooser fun(output: string, row: integer, sequence: npp.Sequence): integer
+---Goes on with a sequence, from a micro-batch's output in which it has the given row.
+---@alias npp.Follower fun(sequence: npp.Sequence, output: string, row: integer, moves: npp.Moves)
 
 ---@param micro_batch npp.MicroBatch
 ---@param outputs string[]
----@param choose npp.Chooser
----@param net npp.Net
-local function advance(micro_batch, outputs, choose, net)
+---@param follow npp.Follower
+---@param moves npp.Moves
+local function advance(micro_batch, outputs, follow, moves)
   if not losses.is_finite(string.unpack("f", outputs[2])) then
     errors.raise "model:generate: the logits are not finite; are the weights damaged?"
   end
@@ -105,38 +126,47 @@ local function advance(micro_batch, outputs, choose, net)
     sequence.cached = part.last
     if part.targets[1] then
       row = row + 1
-      sequence:append(choose(outputs[1], row, sequence))
-      sequence.cached = #sequence.input_ids == net.long_length and 0 or part.last
+      follow(sequence, outputs[1], row, moves)
     end
   end
 end
 
----Runs until every sequence has ended.
+---Runs until every group has ended.
 ---@param model npp.Model
----@param decoder npp.Decoder allocated, with room for the longest sequence
----@param sequences npp.Sequence[]
----@param choose npp.Chooser
+---@param decoder npp.Decoder allocated, with room for the largest group
+---@param groups npp.RowGroup[]
+---@param follow npp.Follower
 ---@param rows? integer the most in a micro-batch; default: by their cost
-function batch.run(model, decoder, sequences, choose, rows)
-  local live, admitted, fixed = {}, 0, fixed_cost(model)
-  while live[1] or admitted < #sequences do
+function batch.run(model, decoder, groups, follow, rows)
+  local running, admitted, fixed = {}, 0, fixed_cost(model)
+  decoder.cache:vacate()
+  while running[1] or admitted < #groups do
     core.check_interrupt()
     errors.check(model.version == decoder.version, "model:generate: on_token changed the model")
-    while admitted < #sequences and #live < decoder.rows do
-      if not admit(live, sequences[admitted + 1], decoder.cache.capacity) then
+    local new, live, moves = {}, {}, { from = {}, to = {} }
+    while admitted < #groups and #running < decoder.rows do
+      local group = groups[admitted + 1]
+      if not admit(group, decoder.cache) then
         break
       end
-      admitted = admitted + 1
+      admitted, running[#running + 1], new[#new + 1] = admitted + 1, group, group.rows[1]
+    end
+    if decoder.encoder then
+      decoder:serve(decoder.encoder.program, decoder.encoder:cut(new))
+    end
+    for _, group in ipairs(running) do
+      table.move(group.rows, 1, #group.rows, #live + 1, live)
     end
     local size = rows and decoder.tokens or best_size(decoder, live, fixed)
-    local micro_batches = cut(decoder, live, size, rows or decoder.rows)
+    local micro_batches = cut(decoder, live, size, rows or decoder.rows * decoder.beams)
     for m, outputs in ipairs((decoder.program:run(micro_batches))) do
-      advance(micro_batches[m], outputs, choose, model.net)
+      advance(micro_batches[m], outputs, follow, moves)
     end
     model:check_open()
-    for i = #live, 1, -1 do
-      if live[i].finish_reason then
-        table.remove(live, i)
+    move(decoder, moves)
+    for i = #running, 1, -1 do
+      if running[i].finish_reason then
+        decoder.cache:vacate(table.remove(running, i))
       end
     end
   end

@@ -1,5 +1,6 @@
--- A forward-only step with a KV cache, and the memory that the two take.
-local Tensor = require "npp.tensor"
+-- A forward-only step with a KV cache, the steps that serve it, and the memory that they take.
+local Cache = require "npp.generation.cache"
+local Encoder = require "npp.generation.encoder"
 local core = require "npp.core"
 local devices = require "npp.devices"
 local errors = require "npp.errors"
@@ -11,27 +12,11 @@ local PROMPT_CHUNK, LEAST_CHUNK = 256, 16 -- tokens in a micro-batch
 local DEFAULT_ROWS = 64
 local MICRO_BATCHES_PER_STAGE = 4
 
----The keys and values of the tokens so far, on the devices of their layers. Each row has a run of
----the places.
----@class npp.Cache
----@field capacity integer tokens
----@field tensors npp.Tensor[]
-local Cache = {}
-Cache.__index = Cache
-
----Records the storing of new tokens' values.
----@param values npp.Tensor [tokens, width]
----@param places npp.Tensor i32 [tokens]
----@return npp.Tensor all [capacity, width]
-function Cache:append(values, places)
-  local tensor = Tensor.declare(values.device, values.dtype, { self.capacity, values.shape[2] })
-  table.insert(self.tensors, tensor)
-  return (ops.apply("scatter", { values, places }, { into = { tensor } }))
-end
-
 ---What generation must make room for.
 ---@class npp.GenerationJob
----@field lengths integer[] the places that each row needs in the cache
+---@field lengths integer[] the places that each row needs in the cache, for all its beams
+---@field beams? integer of each row
+---@field sources? npp.Row[] each row as an encoder reads it
 ---@field prompt_tokens integer of all rows together
 ---@field is_plain? boolean only the likeliest token is wanted, not the logits
 ---@field batch_size? integer
@@ -41,11 +26,14 @@ end
 ---@field cache npp.Cache
 ---@field is_plain boolean
 ---@field whole_prompts? boolean
+---@field encoder? npp.Encoder
+---@field mover? npp.Program copies places of the cache, for beams
 ---@field rows integer the most at once
+---@field beams integer of each
 ---@field tokens integer the most in a micro-batch
 ---@field micro_batches integer the most in a run
 ---@field version integer the model's, when it was recorded
-local Decoder = {}
+local Decoder = { MOVES = 128 } -- places that a micro-batch of the mover copies
 Decoder.__index = Decoder
 
 ---Records it, and allocates nothing.
@@ -55,33 +43,70 @@ Decoder.__index = Decoder
 ---@param chunk? integer
 ---@return npp.Decoder
 function Decoder.new(model, job, rows, chunk)
-  local lengths = table.move(job.lengths, 1, #job.lengths, 1, {})
-  table.sort(lengths)
-  rows = rows or math.min(#lengths, job.batch_size or DEFAULT_ROWS)
-  local total = 0
-  for _, length in ipairs(lengths) do
-    total = total + length
+  local beams = job.beams or 1
+  local longest = 1
+  for _, length in ipairs(model.net.whole_prompts and job.lengths or {}) do
+    longest = math.max(longest, length // beams)
   end
-  -- The longest row, and beside it rows of the others' mean length.
-  local longest = lengths[#lengths]
-  local capacity = longest + (total - longest) * (rows - 1) // math.max(#lengths - 1, 1)
-  chunk = math.max(chunk or PROMPT_CHUNK, model.net.whole_prompts and longest or 1)
+  chunk = math.max(chunk or PROMPT_CHUNK, longest)
+  rows = rows or math.min(#job.lengths, math.max((job.batch_size or DEFAULT_ROWS) // beams, 1))
+  local cache, most = Cache.new(job.lengths, rows), rows * beams
   local self = setmetatable({
-    whole_prompts = model.net.whole_prompts,
-    cache = setmetatable({ capacity = capacity, tensors = {} }, Cache),
+    cache = cache,
+    encoder = job.sources and Encoder.new(model, job.sources, rows, chunk),
     is_plain = job.is_plain or false,
     rows = rows,
-    tokens = math.max(math.min(job.prompt_tokens, capacity, chunk), rows),
+    beams = beams,
+    whole_prompts = model.net.whole_prompts,
+    tokens = math.max(math.min(job.prompt_tokens, cache.capacity, chunk), most),
     version = model.version,
   }, Decoder)
-  local recording = { extents = { tokens = self.tokens, rows = rows, targets = rows } }
+  cache.sources = self.encoder and self.encoder.cache
+  local recording = { extents = { tokens = self.tokens, rows = most, targets = most } }
   recording.cache = self.cache
   self.program = model:record(recording, function(state, pass)
     local logits = model.net:logits(state, pass)
     return pass.graph:compile { self.is_plain and logits:argmax() or logits, logits:sum() }
   end)
   self.micro_batches = MICRO_BATCHES_PER_STAGE * #self.program.devices
+  self.mover = beams > 1 and cache:mover(Decoder.MOVES) or nil
   return self
+end
+
+---@private
+---@return npp.Program[]
+function Decoder:programs()
+  local programs = { self.program, self.mover }
+  programs[#programs + 1] = self.encoder and self.encoder.program
+  return programs
+end
+
+---@private
+---@return npp.Tensor[] of the caches
+function Decoder:tensors()
+  local own, others = self.cache.tensors, self.cache.sources and self.cache.sources.tensors or {}
+  return table.move(others, 1, #others, #own + 1, table.move(own, 1, #own, 1, {}))
+end
+
+---@private
+---@return table<string, integer> arenas that serve all its steps, by device
+function Decoder:arenas()
+  local arenas = {}
+  for _, program in ipairs(self:programs()) do
+    for device, bytes in pairs(program:arenas(self.micro_batches)) do
+      arenas[device] = math.max(arenas[device] or 0, bytes)
+    end
+  end
+  return arenas
+end
+
+---Runs one of the steps that give no outputs, on no more micro-batches at once than were planned.
+---@param program npp.Program
+---@param list table[]
+function Decoder:serve(program, list)
+  for first = 1, #list, self.micro_batches do
+    program:run(table.move(list, first, math.min(first + self.micro_batches - 1, #list), 1, {}))
+  end
 end
 
 ---@class npp.GenerationBytes
@@ -91,10 +116,10 @@ end
 ---@return table<string, npp.GenerationBytes> by device
 function Decoder:bytes()
   local bytes = {}
-  for device, arena in pairs(self.program:arenas(self.micro_batches)) do
+  for device, arena in pairs(self:arenas()) do
     bytes[device] = { cache = 0, arena = arena }
   end
-  for _, tensor in ipairs(self.cache.tensors) do
+  for _, tensor in ipairs(self:tensors()) do
     bytes[tensor.device].cache = bytes[tensor.device].cache + tensor:size()
   end
   return bytes
@@ -159,10 +184,10 @@ end
 
 function Decoder:allocate()
   core.release_arenas() -- a training step's may be larger than ours, and in the cache's way
-  for _, tensor in ipairs(self.cache.tensors) do
+  for _, tensor in ipairs(self:tensors()) do
     ops.apply("fill", {}, { shape = tensor.shape, into = { tensor:allocate() } })
   end
-  for device, bytes in pairs(self.program:arenas(self.micro_batches)) do -- as planned, at once
+  for device, bytes in pairs(self:arenas()) do -- as planned, at once
     if not devices.is_remote(device) then
       core.reserve_arena(device, bytes)
     end
@@ -170,8 +195,10 @@ function Decoder:allocate()
 end
 
 function Decoder:close()
-  self.program:close()
-  for _, tensor in ipairs(self.cache.tensors) do
+  for _, program in ipairs(self:programs()) do
+    program:close()
+  end
+  for _, tensor in ipairs(self:tensors()) do
     tensor:close()
   end
 end

@@ -1,11 +1,13 @@
 -- Generation in batches with a KV cache, by forward-only steps.
 local Decoder = require "npp.generation.decoder"
+local Search = require "npp.generation.beams"
 local Sequence = require "npp.generation.sequence"
 local batch = require "npp.generation.batch"
 local errors = require "npp.errors"
 local options = require "npp.options"
 local prompts = require "npp.generation.prompts"
 local random = require "npp.random"
+local rows = require "npp.data.rows"
 local sampling = require "npp.generation.sampling"
 local scope = require "npp.scope"
 local settings_of = require "npp.generation.settings"
@@ -89,17 +91,53 @@ end
 ---@param model npp.Model
 ---@param sequences npp.Sequence[]
 ---@param settings table
+---@return npp.RowGroup[] groups that have tokens to make
+---@return npp.GenerationJob
+local function gather(model, sequences, settings)
+  local groups, beams = {}, settings.num_beams
+  local job = { lengths = {}, prompt_tokens = 0, beams = beams, batch_size = settings.batch_size }
+  job.is_plain, job.sources = sampling.is_plain(settings), model.net.streams.source and {}
+  local size = beams > 1 and settings.num_return_sequences or 1
+  for first = 1, #sequences, size do
+    local sequence = sequences[first]
+    if not sequence.finish_reason then
+      groups[#groups + 1] = beams == 1 and sequence
+        or Search.new(table.move(sequences, first, first + size - 1, 1, {}), settings, model)
+      job.lengths[#groups] = groups[#groups].places
+      job.prompt_tokens = job.prompt_tokens + sequence.prompt_length
+      table.insert(job.sources or {}, sequence)
+    end
+  end
+  return groups, job
+end
+
+---@param model npp.Model
+---@param settings table
+---@return npp.Follower
+local function follower(model, settings)
+  local vocabulary, is_plain = model.net.head.out_features, sampling.is_plain(settings)
+  return function(sequence, output, row, moves)
+    if settings.num_beams > 1 then
+      ---@cast sequence npp.Beam
+      return sequence.search:offer(sequence, output, row, vocabulary, moves)
+    end
+    sequence:append(
+      is_plain and string.unpack("i4", output, 4 * row - 3)
+        or sampling.choose(output, row, vocabulary, sequence, settings)
+    )
+    sequence.cached = #sequence.input_ids == model.net.long_length and 0 or sequence.cached
+  end
+end
+
+---@param model npp.Model
+---@param sequences npp.Sequence[]
+---@param settings table
 ---@param kept? npp.GenerationMemory
 local function run(model, sequences, settings, kept)
-  local waiting, is_plain = {}, sampling.is_plain(settings)
-  local job =
-    { lengths = {}, prompt_tokens = 0, is_plain = is_plain, batch_size = settings.batch_size }
-  for _, sequence in ipairs(sequences) do
-    if not sequence.finish_reason then
-      table.insert(waiting, sequence)
-      table.insert(job.lengths, sequence.longest - 1)
-      job.prompt_tokens = job.prompt_tokens + sequence.prompt_length
-    end
+  local waiting, job = gather(model, sequences, settings)
+  if kept and (job.sources or job.beams > 1) then -- nothing of theirs serves the next call
+    generation.forget(kept)
+    kept = nil
   end
   if not waiting[1] then
     return
@@ -115,11 +153,7 @@ local function run(model, sequences, settings, kept)
     memory.decoder:allocate()
   end
   memory.sequence = #waiting == 1 and waiting[1] or nil
-  local vocabulary = model.net.head.out_features
-  batch.run(model, memory.decoder, waiting, function(output, row, sequence)
-    return is_plain and string.unpack("i4", output, 4 * row - 3)
-      or sampling.choose(output, row, vocabulary, sequence, settings)
-  end, settings.micro_batch_size)
+  batch.run(model, memory.decoder, waiting, follower(model, settings), settings.micro_batch_size)
 end
 
 ---@param prompt npp.Prompt
@@ -132,11 +166,13 @@ local function result_of(prompt, sequence, settings, has_text)
   local new = table.move(ids, sequence.prompt_length + 1, #ids, 1, {})
   local is_full = settings.return_full_text
   if settings.details then
-    return { ids = new, text = has_text and text or nil, finish_reason = sequence.finish_reason }
+    local details = { ids = new, finish_reason = sequence.finish_reason, score = sequence.score }
+    details.text = has_text and text or nil
+    return details
   elseif prompt.kind == "ids" then
     return is_full == false and new or table.move(ids, 1, #ids, 1, {})
   elseif prompt.kind == "text" then
-    return is_full == false and text or given .. text
+    return (is_full == false or prompt.source_ids) and text or given .. text
   elseif not is_full then
     return text
   end
@@ -185,6 +221,7 @@ local JOB = {
   prompt_length = { "integer", required = true, min = 1 },
   max_new_tokens = { "integer", default = 20, min = 0 },
   do_sample = { "boolean", default = true },
+  num_beams = { "integer", default = 1, min = 1 },
 }
 
 ---What generating so many rows at once takes on each device, beside the weights. Reads no weights.
@@ -193,11 +230,16 @@ local JOB = {
 ---@return table<string, npp.GenerationBytes>
 function generation.bytes(model, shape)
   shape = options.check("generation.bytes", shape, JOB)
-  local length = shape.prompt_length + math.max(shape.max_new_tokens, 1) - 1
-  local job = { lengths = {}, prompt_tokens = shape.rows * shape.prompt_length }
-  job.is_plain = not shape.do_sample
+  local has_source = model.net.streams.source ~= nil
+  local first = has_source and 1 or shape.prompt_length
+  local length = first + math.max(shape.max_new_tokens, 1) - 1
+  local job = { lengths = {}, prompt_tokens = shape.rows * first, beams = shape.num_beams }
+  job.is_plain, job.sources = not shape.do_sample and job.beams == 1, has_source and {} or nil
+  local source = has_source
+    and { input_ids = { 0 }, source_ids = rows.filled(shape.prompt_length, 0) }
   for i = 1, shape.rows do
-    job.lengths[i] = math.min(length, model.net.max_length or length)
+    job.lengths[i] = job.beams * math.min(length, model.net.max_length or length)
+    table.insert(job.sources or {}, source)
   end
   local decoder <close> = Decoder.new(model, job, shape.rows)
   return decoder:bytes()

@@ -12,7 +12,8 @@ local DEFAULT_NEW_TOKENS = 20
 ---@field given any
 ---@field kind "text"|"ids"|"messages"
 ---@field index integer
----@field ids integer[]
+---@field ids integer[] for an encoder-decoder, those that its decoder starts with
+---@field source_ids? integer[] and then the prompt's own
 ---@field longest integer the most tokens that it may get to
 ---@field stops table<integer, boolean>
 ---@field is_answer boolean what follows is a new message
@@ -69,13 +70,18 @@ end
 ---@return npp.Prompt
 function prompts.read(model, given, index, label, settings)
   local ids, kind = prompts.encode(model, given, label, settings), prompts.kind(given)
+  local source_ids = settings.decoder_input_ids and ids
+  if source_ids then
+    ids, label = settings.decoder_input_ids, label .. ", for the decoder,"
+    rows.check({ input_ids = ids }, model, label)
+  end
   local most = not settings.max_new_tokens and settings.max_length
   if most and #ids >= most then
     errors.raise("%s has %d tokens, and max_length is %d; give max_new_tokens", label, #ids, most)
   end
   local longest = most or #ids + (settings.max_new_tokens or DEFAULT_NEW_TOKENS)
   local stops = settings.stops
-  if kind == "messages" and not settings.has_own_stops then
+  if kind == "messages" and not settings.has_own_stops and not source_ids then
     stops = {}
     for id in pairs(settings.stops) do
       stops[id] = true
@@ -87,10 +93,11 @@ function prompts.read(model, given, index, label, settings)
     kind = kind,
     index = index,
     ids = ids,
+    source_ids = source_ids,
     -- The last token is never fed back, so it needs no position.
     longest = math.min(longest, (model.net.max_length or (1 << 24)) + 1),
     stops = stops,
-    is_answer = kind == "messages" and not settings.continue_final_message,
+    is_answer = source_ids ~= nil or kind == "messages" and not settings.continue_final_message,
   }
 end
 

@@ -23,6 +23,8 @@ function sampling.is_plain(settings)
     end
   end
   return not settings.do_sample
+    and settings.num_beams == 1
+    and settings.encoder_no_repeat_ngram_size == 0
     and settings.repetition_penalty == 1
     and settings.no_repeat_ngram_size == 0
     and (settings.min_new_tokens or settings.min_length) == 0
@@ -73,6 +75,14 @@ function sampling.changes(sequence, settings)
       biases[ids[first + size - 1]] = BANNED
     end
   end
+  size = settings.encoder_no_repeat_ngram_size
+  local source = sequence.source_ids or ids
+  local length = sequence.source_ids and #source or sequence.prompt_length
+  for first = 1, size > 0 and length - size + 1 or 0 do
+    if ends_with(ids, source, first, size - 1) then
+      biases[source[first + size - 1]] = BANNED
+    end
+  end
   if new < (settings.min_new_tokens or settings.min_length - sequence.prompt_length) then
     for id in pairs(sequence.stops) do
       biases[id] = BANNED
@@ -84,7 +94,14 @@ function sampling.changes(sequence, settings)
   set_all(biases, settings.suppress_tokens, BANNED)
   local is_start = new == (sequence.prompt_length == 1 and #settings.forced_bos_token_id or 0)
   set_all(biases, is_start and settings.begin_suppress_tokens or {}, BANNED)
-  return { biases = biases, penalties = not forced[1] and penalties or nil }
+  if not forced[1] then
+    return { biases = biases, penalties = penalties }
+  end
+  local allowed = {}
+  for _, id in ipairs(forced) do
+    allowed[#allowed + 1] = biases[id] == FORCED and id or nil
+  end
+  return { biases = biases, forced = allowed }
 end
 
 ---@param logits string f32 [rows, vocabulary]

@@ -4,7 +4,7 @@ local random = require "npp.random"
 -- The tokens before the new ones decide their spacing, and a stop string may begin among them.
 local CONTEXT_TOKENS = 32
 
----@class npp.Sequence: npp.Row
+---@class npp.Sequence: npp.Row, npp.RowGroup
 ---@field prompt integer which one it continues
 ---@field given any that prompt, as it was given; beside ids it may have other inputs of the model
 ---@field sample integer which of that prompt's sequences it is
@@ -14,6 +14,8 @@ local CONTEXT_TOKENS = 32
 ---@field key integer what its samples are drawn from
 ---@field cached integer its tokens that the KV cache holds
 ---@field cache_start? integer where they lie there, from 0
+---@field source_start? integer where the other cache holds what it attends to in its source
+---@field score? number in beam search
 ---@field pieces string[] the new text
 ---@field finish_reason? "eos"|"stop_string"|"length"|"cancelled"
 ---@field private settings table
@@ -33,16 +35,18 @@ Sequence.__index = Sequence
 ---@return npp.Sequence
 function Sequence.new(prompt, sample, seed, settings, tokenizer)
   local key = random.mix(seed, sample)
-  for _, id in ipairs(prompt.ids) do -- and not its place in the batch
+  for _, id in ipairs(prompt.source_ids or prompt.ids) do -- and not its place in the batch
     key = random.mix(key, id)
   end
   return setmetatable({
     input_ids = table.move(prompt.ids, 1, #prompt.ids, 1, {}),
+    source_ids = prompt.source_ids,
     prompt = prompt.index,
     given = prompt.given,
     sample = sample,
     prompt_length = #prompt.ids,
     longest = prompt.longest,
+    places = prompt.longest - 1, -- the last token is never fed back
     stops = prompt.stops,
     key = key,
     cached = 0,
@@ -52,6 +56,12 @@ function Sequence.new(prompt, sample, seed, settings, tokenizer)
     tokenizer = tokenizer,
     is_answer = prompt.is_answer,
   }, Sequence)
+end
+
+---@param cache_start integer
+---@param source_start integer?
+function Sequence:start(cache_start, source_start)
+  self.cache_start, self.source_start, self.rows = cache_start, source_start, { self }
 end
 
 ---@private

@@ -16,6 +16,11 @@ local CONFIGURED = {
   eos_token_id = { "integer|table" },
   stop_strings = { "string|table" },
   num_return_sequences = { "integer", default = 1, min = 1, max = 1 << 16 },
+  num_beams = { "integer", default = 1, min = 1, max = 1 << 10 },
+  length_penalty = { "number", default = 1, min = -16, max = 16 },
+  early_stopping = { "boolean|string", default = false },
+  renormalize_logits = { "boolean", default = false },
+  decoder_start_token_id = { "integer" },
   do_sample = { "boolean", default = false },
   temperature = { "number", default = 1, min = 0 },
   top_k = { "integer", default = 50, min = 0 },
@@ -26,6 +31,7 @@ local CONFIGURED = {
   eta_cutoff = { "number", default = 0, min = 0, below = 1 },
   repetition_penalty = { "number", default = 1, min = 1e-9 },
   no_repeat_ngram_size = { "integer", default = 0, min = 0 },
+  encoder_no_repeat_ngram_size = { "integer", default = 0, min = 0 },
   bad_words_ids = { "table" },
   sequence_bias = { "table" },
   suppress_tokens = { "table" },
@@ -37,6 +43,7 @@ local CONFIGURED = {
 ---@type table<string, npp.Option>
 settings.OPTIONS = options.join(CONFIGURED, {
   seed = { "integer" },
+  decoder_input_ids = { "table" },
   return_full_text = { "boolean" },
   skip_special_tokens = { "boolean", default = true },
   details = { "boolean", default = false },
@@ -53,14 +60,14 @@ settings.OPTIONS = options.join(CONFIGURED, {
 
 -- Fields that change which tokens are chosen and are not supported, with the value that is off.
 local UNSUPPORTED = {
+  diversity_penalty = 0,
   dola_layers = false,
-  encoder_no_repeat_ngram_size = 0,
   encoder_repetition_penalty = 1,
   exponential_decay_length_penalty = false,
   force_words_ids = false,
   guidance_scale = 1,
   max_time = false,
-  num_beams = 1,
+  num_beam_groups = 1,
   penalty_alpha = 0,
   token_healing = false,
   top_h = false,
@@ -132,6 +139,54 @@ local function read_lists(caller, checked, vocabulary)
   end
 end
 
+---A checkpoint with no generation_config.json has its settings in config.json.
+---@param config table
+---@return table generation_config
+function settings.from_model_config(config)
+  local found = {}
+  for _, names in ipairs { CONFIGURED, UNSUPPORTED } do
+    for name in pairs(names) do
+      found[name] = name ~= "eos_token_id" and config[name] or nil
+    end
+  end
+  return found
+end
+
+---@param caller string
+---@param checked table
+local function check_beams(caller, checked)
+  if type(checked.early_stopping) == "string" and checked.early_stopping ~= "never" then
+    errors.raise("%s: 'early_stopping' must be true, false or \"never\"", caller)
+  elseif checked.num_beams > 1 and checked.do_sample then
+    errors.raise("%s: beams are not sampled; give do_sample = false, or num_beams = 1", caller)
+  elseif checked.num_return_sequences > checked.num_beams and not checked.do_sample then
+    local text = "%s: num_return_sequences above %d needs do_sample = true, or as many num_beams"
+    errors.raise(text, caller, checked.num_beams)
+  end
+end
+
+---Gives an encoder-decoder's settings the ids that its decoder starts with.
+---@param caller string
+---@param checked table
+---@param model npp.Model
+local function read_decoder_prompt(caller, checked, model)
+  local label = caller .. ": 'decoder_input_ids'"
+  if not model.net.streams.source then
+    errors.check(not checked.decoder_input_ids, label .. " is for encoder-decoders")
+    return
+  end
+  local id = { "integer", required = true, min = 0, max = model.net:vocabulary() - 1 }
+  local start = checked.decoder_start_token_id
+    or model.config.decoder_start_token_id
+    or model.generation_config.bos_token_id
+    or model.config.bos_token_id
+  local ids = list_of(checked.decoder_input_ids, label, id)
+  if ids[1] ~= options.value(caller .. ": 'decoder_start_token_id'", start, id) then
+    table.insert(ids, 1, start) -- as transformers does
+  end
+  checked.decoder_input_ids = ids
+end
+
 ---Checks the options of a call. The model's generation config supplies those that it leaves out.
 ---@param caller string
 ---@param model npp.Model
@@ -179,9 +234,9 @@ function settings.read(caller, model, given)
   end
   checked.do_sample = checked.do_sample and checked.temperature > 0
   checked.temperature = checked.do_sample and checked.temperature or 0
-  if checked.num_return_sequences > 1 and not checked.do_sample then
-    errors.raise("%s: num_return_sequences above 1 needs do_sample = true", caller)
-  elseif checked.stop_strings[1] and not tokenizer then
+  check_beams(caller, checked)
+  read_decoder_prompt(caller, checked, model)
+  if checked.stop_strings[1] and not tokenizer then
     errors.raise("%s: stop_strings needs a tokenizer", caller)
   end
   return checked

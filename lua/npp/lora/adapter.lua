@@ -57,7 +57,9 @@ end
 ---@return integer[] shape of the base's parameter, at the number of tokens that the adapter is for
 function Adapter:base_shape(module, field)
   local shape = module[field].shape
-  local has_tokens = module == module.net.embedding or module == module.net.output_embedding
+  local has_tokens = module == module.net.embedding
+    or module == module.net.output_embedding
+    or module.is_guest
   return { has_tokens and self.tokens or shape[1], shape[2] }
 end
 
@@ -77,7 +79,7 @@ end
 ---@param fields? { tied?: npp.Parameter, fixed?: boolean, dtype?: string }
 function Adapter:copy(module, field, fields)
   local base = module[field]
-  if base and not self.copies[base] then
+  if base and not self.copies[base] and not base.is_buffer then
     local copy =
       self:declare(module, self:base_name(module, field), self:base_shape(module, field), fields)
     self.copies[base], copy.transposed = copy, base.transposed
@@ -92,7 +94,7 @@ end
 
 ---@private
 ---@param module npp.Module
----@param original? npp.Adaptation the embedding's, which a tied head shares
+---@param original? npp.Adaptation the embedding's, which a tied module shares
 function Adapter:add_lora(module, original)
   local config = self.config
   local r, alpha = targets.rank_and_alpha(config, targets.key(config, module))
@@ -101,8 +103,18 @@ function Adapter:add_lora(module, original)
     { scale = alpha / (config.use_rslora and math.sqrt(r) or r), dropout = config.lora_dropout }
   if module.kind == "embedding" then
     outputs, inputs = inputs, outputs
-    added.A = self:declare(module, "lora_embedding_A", { r, inputs })
-    added.B = self:declare(module, "lora_embedding_B", { outputs, r })
+    added.A = self:declare(
+      module,
+      "lora_embedding_A",
+      { r, inputs },
+      { tied = original and original.A }
+    )
+    added.B = self:declare(
+      module,
+      "lora_embedding_B",
+      { outputs, r },
+      { tied = original and original.B }
+    )
   elseif module.kind == "stack" then
     local path, count = experts.wrapper(config, module), assert(module.experts)
     added.A = self:declare(module, "", { count * r, inputs })
@@ -132,19 +144,19 @@ end
 ---@param tokens? integer how many the model will have; default: as now
 ---@return npp.Adapter
 function Adapter.new(model, config, tokens)
-  local embedding, head = model.net.embedding, model.net.output_embedding
+  local embedding = model.net.embedding
   local self =
     { config = config, modules = {}, layers = {}, copies = {}, parameters = {}, units = {} }
   self.tokens = tokens or model.net:vocabulary()
   setmetatable(self, Adapter)
   local chosen = targets.select(model, config, self.tokens)
   for _, module in ipairs(chosen.lora) do
-    self:add_lora(module, module == head and chosen.tied.lora and self.layers[embedding] or nil)
+    self:add_lora(module, chosen.tied.lora[module] and self.layers[embedding] or nil)
   end
-  for _, module in ipairs { embedding, head } do
+  for _, module in ipairs(model.net:token_modules()) do
     local ids = chosen.tokens[module]
     if ids then
-      local original = module == head and chosen.tied.tokens and self.layers[embedding].rows or nil
+      local original = chosen.tied.tokens[module] and self.layers[embedding].rows or nil
       local shape, fields =
         { #ids, module.weight.shape[2] }, { tied = original, unsaved = original ~= nil }
       local rows = self:declare(module, "token_adapter.trainable_tokens_delta", shape, fields)
@@ -152,7 +164,7 @@ function Adapter.new(model, config, tokens)
     end
   end
   for _, module in ipairs(chosen.saved) do
-    local original = module == head and chosen.tied.saved and self.copies[embedding.weight] or nil
+    local original = chosen.tied.saved[module] and self.copies[embedding.weight] or nil
     self:copy(module, "weight", { tied = original })
     self:copy(module, "bias")
   end
@@ -185,10 +197,10 @@ function Adapter:initialize(model)
   for _, module in ipairs(self.modules) do
     local added = self.layers[module]
     core.check_interrupt()
-    if module.kind == "embedding" then
+    if module.kind == "embedding" and not added.A.tied then
       draw(added.A, how ~= false, true, 1)
       draw(added.B, false, true, 1)
-    elseif not added.flipped then
+    elseif not added.A.tied then
       local r, inputs = table.unpack(added.A.shape)
       draw(
         added.A,
@@ -201,7 +213,7 @@ function Adapter:initialize(model)
       end
     end
   end
-  for _, module in ipairs { model.net.embedding, model.net.output_embedding } do
+  for _, module in ipairs(model.net:token_modules()) do
     local added = self.layers[module]
     if added and added.rows and not added.rows.tied then
       local weight <close> = trainable.exact_values(assert(module.weight))

@@ -36,13 +36,18 @@ function merge.changes(model, parameter)
 end
 
 ---@param model npp.Model
----@return boolean whether the merged head will still be the merged embedding
-function merge.stays_tied(model)
-  local head, embedding = model.net.head.weight, model.net.embedding.weight
+---@param module? npp.Module default: the head
+---@return boolean whether its merged weight will still be the merged embedding
+function merge.stays_tied(model, module)
+  local head, embedding = assert((module or model.net.head).weight), model.net.embedding.weight
   local ours, theirs = find(model, head), find(model, embedding)
   local is_same_change = not ours and not theirs
     or ours and ours.rows and ours.rows.tied
-    or ours and theirs and ours.flipped and not ours.magnitude and ours.scale == theirs.scale
+    or ours
+      and ours.A
+      and ours.A.tied
+      and not ours.magnitude
+      and ours.scale == assert(theirs).scale
   local is_same_start = (source_of(model, head) or head.tied)
     == (source_of(model, embedding) or embedding)
   return is_same_start and is_same_change and true or false

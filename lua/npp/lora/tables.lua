@@ -14,9 +14,12 @@ local tables = {}
 ---@param model npp.Model
 ---@return { [1]: npp.Module, [2]: "weight"|"bias" }[]
 local function places(model)
-  local head = model.net.output_embedding
-  local bias = head and head.bias and { head, "bias" }
-  return { { model.net.embedding, "weight" }, head and { head, "weight" }, bias }
+  local list = {}
+  for _, module in ipairs(vocabulary.modules(model)) do
+    list[#list + 1] = { module, "weight" }
+    list[#list + 1] = module.bias and not module.bias.is_buffer and { module, "bias" } or nil
+  end
+  return list
 end
 
 ---@param model npp.Model
@@ -26,7 +29,7 @@ function tables.to_save(model, adapter)
   local found = {}
   for _, place in ipairs(vocabulary.is_resized(model) and places(model) or {}) do
     local module, field = table.unpack(place)
-    if not adapter.copies[module[field]] then
+    if not adapter.copies[module[field]] and not (module.is_guest and module.weight.tied) then
       found[module.path .. "." .. adapter:base_name(module, field)] = module[field]
     end
   end
@@ -80,9 +83,12 @@ function tables.take(model, adapter, index)
       found[module[field]], index[name] = found[module[field]] or stored, nil
     end
   end
-  local head = model.net.head.weight
-  if head.tied then
-    found[head], found[head.tied] = found[head] or found[head.tied], found[head.tied] or found[head]
+  local owner, followers = model.net.embedding.weight, model.net:tied_modules()
+  for _, module in ipairs(followers) do
+    found[owner] = found[owner] or found[module.weight]
+  end
+  for _, module in ipairs(followers) do
+    found[module.weight] = found[module.weight] or found[owner]
   end
   return found
 end

@@ -246,29 +246,34 @@ function targets.complete(model, config)
   end)
 end
 
----Under ensure_weight_tying, what is done to the embedding or to the head is done to both, with one
----set of parameters. The config gains the other's name, so that PEFT reads it so in every family.
+---Under ensure_weight_tying, what is done to one use of the embedding is done to all, with one set
+---of parameters. The config gains the others' names, so that PEFT reads it so in every family.
 ---@param net npp.Net
 ---@param config npp.LoraConfig
----@return "saved"|"lora"|nil what is tied
+---@return table<string, table<npp.Module, true>> tied those that share the embedding's, by kind
 local function tie(net, config)
-  if not config.ensure_weight_tying or not net.head.weight.tied then
-    return nil
-  end
+  local tied, followers = { saved = {}, lora = {} }, net:tied_modules()
+  local uses = config.ensure_weight_tying and { net.embedding, table.unpack(followers) } or {}
   for kind, field in ipairs { "modules_to_save", "target_modules" } do
     local test, missing = kind == 1 and is_saved or is_target, {}
-    for _, module in ipairs { net.embedding, net.head } do
+    for _, module in ipairs(uses) do
       missing[#missing + 1] = not test(config, module.path, module) and module.path or nil
     end
-    if #missing == 1 and type(config[field]) == "string" then
-      config[field] = ("(?:%s)|%s"):format(config[field], (missing[1]:gsub("%.", "\\.")))
-    elseif #missing == 1 then
-      table.insert(config[field], missing[1])
-    end
-    if #missing < 2 then
-      return kind == 1 and "saved" or "lora"
+    if #missing < #uses then
+      for _, path in ipairs(missing) do
+        if type(config[field]) == "string" then
+          config[field] = ("(?:%s)|%s"):format(config[field], (path:gsub("%.", "\\.")))
+        else
+          table.insert(config[field], path)
+        end
+      end
+      for _, module in ipairs(followers) do
+        tied[kind == 1 and "saved" or "lora"][module] = true
+      end
+      break
     end
   end
+  return tied
 end
 
 ---@param ids any
@@ -295,7 +300,7 @@ end
 ---@param config npp.LoraConfig
 ---@param tokens integer
 ---@return table<npp.Module, integer[]> ids
----@return boolean tied whether the head has the embedding's rows
+---@return table<npp.Module, true> tied those that have the embedding's rows
 local function select_tokens(net, config, tokens)
   local given, ids = config.trainable_token_indices or {}, {}
   for name, list in pairs(given[1] ~= nil and { [net.embedding.path] = given } or given) do
@@ -309,14 +314,15 @@ local function select_tokens(net, config, tokens)
       )
     ids[assert(module)] = check_ids(list, tokens)
   end
-  local inputs = net.head.weight.tied and ids[net.embedding]
-  if inputs and table.concat(ids[net.head] or inputs, " ") == table.concat(inputs, " ") then
-    ids[net.head] = inputs
-    return ids, true
-  elseif inputs and config.ensure_weight_tying then
-    errors.raise "trainable_token_indices: under ensure_weight_tying both lists must be the same"
+  local inputs, tied = ids[net.embedding], {}
+  for _, module in ipairs(inputs and net:tied_modules() or {}) do
+    if table.concat(ids[module] or inputs, " ") == table.concat(inputs, " ") then
+      ids[module], tied[module] = inputs, true
+    elseif config.ensure_weight_tying then
+      errors.raise "trainable_token_indices: under ensure_weight_tying both lists must be the same"
+    end
   end
-  return ids, false
+  return ids, tied
 end
 
 ---The modules that a config touches. The lists are in the model's order.
@@ -325,7 +331,7 @@ end
 ---@field saved npp.Module[] those that are trained whole
 ---@field biased npp.Module[] those whose bias is trained
 ---@field tokens table<npp.Module, integer[]>
----@field tied table<"lora"|"saved"|"tokens", boolean> what the head shares with the embedding
+---@field tied table<"lora"|"saved"|"tokens", table<npp.Module, true>> who shares the embedding's
 
 ---@param model npp.Model
 ---@param config npp.LoraConfig it gets the family's `target_modules` if it has none
@@ -334,8 +340,7 @@ end
 function targets.select(model, config, tokens)
   targets.complete(model, config)
   local paths, names = list_paths(model)
-  local chosen =
-    { lora = {}, saved = {}, biased = {}, tied = { [tie(model.net, config) or ""] = true } }
+  local chosen = { lora = {}, saved = {}, biased = {}, tied = tie(model.net, config) }
   chosen.tokens, chosen.tied.tokens = select_tokens(model.net, config, tokens)
   for _, path in ipairs(paths) do
     local module = model.modules[path]
@@ -356,7 +361,11 @@ function targets.select(model, config, tokens)
     then
       local text = "target_modules: '%s' is not a linear layer or an embedding; the former are %s"
       errors.raise(text, path, names)
-    elseif has_lora and config.lora_bias and (module.kind == "embedding" or chosen.tied.lora) then
+    elseif
+      has_lora
+      and config.lora_bias
+      and (module.kind == "embedding" or chosen.tied.lora[module])
+    then
       errors.raise "as in PEFT, 'lora_bias' cannot go with LoRA on an embedding"
     elseif chosen.tokens[module] and (has_lora or saved) then
       local field = has_lora and "target_modules" or "modules_to_save"

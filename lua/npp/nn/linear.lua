@@ -8,6 +8,7 @@ local ops = require "npp.ops"
 ---@field weight npp.Parameter
 ---@field bias? npp.Parameter
 ---@field dropout? number on its output, before the residual is added
+---@field is_wide? boolean that output may be too large for f16, and has the type of the result
 ---@field is_head? boolean
 ---@field softcap? number c of a head, whose logits are then c * tanh(y / c)
 ---@field chunk_words integer how many columns of logits a head that learns holds at once
@@ -37,7 +38,13 @@ function Linear:__call(x, settings)
   local drop = { dtype = dtype }
   local keys = pass:add_dropout(drop, self.dropout, self.path, x.shape[1] --[[@as "tokens"]])
   if keys then
-    return (ops.apply("dropout", { terms:sum(pass.compute), keys, residual }, drop))
+    return (
+      ops.apply(
+        "dropout",
+        { terms:sum(self.is_wide and dtype or pass.compute), keys, residual },
+        drop
+      )
+    )
   end
   return self:capped(terms:sum(dtype, residual))
 end

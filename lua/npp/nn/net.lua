@@ -49,6 +49,22 @@ function Net:vocabulary()
   return self.embedding.weight.shape[1]
 end
 
+---@return npp.Module[] modules whose weight has a row for each token, `embedding` first
+function Net:token_modules()
+  local modules = { self.embedding, table.unpack(self.lookups or {}) }
+  modules[#modules + 1] = self.output_embedding
+  return modules
+end
+
+---@return npp.Module[] modules whose weight is that of `embedding`
+function Net:tied_modules()
+  local modules = {}
+  for _, module in ipairs(self:token_modules()) do
+    modules[#modules + 1] = module.weight.tied and module or nil
+  end
+  return modules
+end
+
 ---What the head reads: the hidden state at the targets, unless a unit has made more of that.
 ---@param state npp.State
 ---@param pass npp.Pass
@@ -161,9 +177,13 @@ function Net:record(pass, recompute, finish)
       if unit == pass.stops_before then
         break
       end
-      pass.graph:use_device(unit.device)
-      pass.graph:set_recompute(recompute == true and #unit.modules > 1 or named[unit.name] == true)
-      unit.forward(state, pass)
+      if not (unit.in_encoder and pass.cache) then
+        pass.graph:use_device(unit.device)
+        pass.graph:set_recompute(
+          recompute == true and #unit.modules > 1 or named[unit.name] == true
+        )
+        unit.forward(state, pass)
+      end
     end
     pass.graph:set_recompute(false)
     return finish(state)

@@ -19,6 +19,7 @@ local stored_tensors = require "npp.checkpoint.stored"
 ---@field is_new? boolean whether it was made so
 ---@field stored? npp.StoredTensor
 ---@field transposed? boolean whether a checkpoint has its floats as [in, out]
+---@field is_buffer? boolean a head's bias that never learns; a checkpoint may have it, as [1, n]
 ---@field quantizable? boolean
 ---@field pieces? string[] the names of matrices whose rows make it up, in most checkpoints
 ---@field layers? integer its first dimension, where a checkpoint has it whole, in three
@@ -99,6 +100,9 @@ end
 ---@param dtype string
 ---@return integer[] shape that it has in a checkpoint, if it has this type there
 function Parameter:stored_shape(dtype)
+  if self.is_buffer then
+    return { 1, self.shape[1] }
+  end
   return self:is_transposed(dtype) and { self.shape[2], self.shape[1] } or self.shape
 end
 

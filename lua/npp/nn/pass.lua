@@ -29,6 +29,7 @@ local random = require "npp.random"
 ---@field compute string the type of matrix products and of the activations between them
 ---@field dropout boolean
 ---@field cache? npp.Cache
+---@field sources? npp.Cache it runs an encoder for generation, and is to fill this
 ---@field stops_before? npp.Unit the first that is not recorded
 ---@field terms { sum: npp.Tensor, count: string }[] that its layers add to the loss
 ---@field shares npp.Tensor[] whose totals over the whole step its layers read
@@ -37,7 +38,7 @@ local Pass = {}
 Pass.__index = Pass
 
 ---@param graph npp.Graph
----@param settings { compute: string, dropout?: boolean, cache?: npp.Cache,
+---@param settings { compute: string, dropout?: boolean, cache?: npp.Cache, sources?: npp.Cache,
 ---  stops_before?: npp.Unit }
 ---@return npp.Pass
 function Pass.new(graph, settings)
@@ -46,6 +47,7 @@ function Pass.new(graph, settings)
     compute = settings.compute,
     dropout = settings.dropout or false,
     cache = settings.cache,
+    sources = settings.sources,
     stops_before = settings.stops_before,
     terms = {},
     shares = {},

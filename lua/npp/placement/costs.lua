@@ -90,18 +90,19 @@ local function summarize(model, training)
     local summary = { name = unit.name, is_block = #unit.modules > 1, bytes = 0, twin = 0 }
     local tied, staging, offloaded_staging, sizes, offloadable = 0, 0, 0, {}, 0
     for _, parameter in ipairs(unit.parameters) do
-      local bytes = core.size_of(parameter.dtype, parameter.shape)
+      local is_repeat = owners[parameter.tied or false] == #summaries + 1
+      local bytes = is_repeat and 0 or core.size_of(parameter.dtype, parameter.shape)
       local held = (parameter.grad and 2 or 1) * bytes
       summary.bytes, owners[parameter] =
         summary.bytes + held + (state[parameter] or 0), #summaries + 1
-      if owners[parameter.tied or false] then
+      if owners[parameter.tied or false] and not is_repeat then
         summary.twin, tied = owners[parameter.tied], tied + held
         summary.tied_to = summaries[summary.twin].name
       end
-      if memory.can_offload(parameter) then
+      if memory.can_offload(parameter) and not is_repeat then
         sizes[#sizes + 1], offloadable = bytes, offloadable + bytes
       end
-      if parameter.stored and parameter.tensor and not parameter.loaded then
+      if parameter.stored and parameter.tensor and not parameter.loaded and not is_repeat then
         local own = parameter:staging_bytes()
         staging = math.max(staging, parameter.tensor.offload and own - bytes or own)
         offloaded_staging =

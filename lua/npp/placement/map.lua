@@ -156,6 +156,7 @@ function map.resolve(given, net, among)
   for _, unit in ipairs(net.units) do
     for _, module in ipairs(#unit.parameters > 0 and unit.modules or {}) do
       local place, earlier = lookup(places, module.path), chosen[unit.name]
+      place = module.is_guest and earlier or place
       if not place then
         errors.raise("device_map: no device is given for '%s'", module.path)
       elseif earlier and (earlier.device ~= place.device or earlier.storage ~= place.storage) then

@@ -28,6 +28,7 @@ local tasks = {}
 -- Each is a file here. The patterns are those of transformers' classes; an export gets the first.
 local CLASSES = {
   causal_lm = { "ForCausalLM$", "LMHeadModel$", "^Gemma3ForConditionalGeneration$" },
+  seq2seq_lm = { "ForConditionalGeneration$", "WithLMHeadModel$" },
   masked_lm = { "ForMaskedLM$", "ForPreTraining$" },
   sequence_classification = { "ForSequenceClassification$" },
   token_classification = { "ForTokenClassification$" },

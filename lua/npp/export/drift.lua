@@ -27,6 +27,8 @@ function drift.row(model, caller, prompt)
     for i = 1, math.min(MOST_TOKENS, model.net.max_length or MOST_TOKENS) do
       ids[i] = (encoded[i] or 7919 * i * i) % vocabulary
     end
+    local eos = model.config.eos_token_id
+    ids[#ids] = model.net.shift and math.type(eos) and eos or ids[#ids] -- BART classifies there
   end
   errors.check(#ids > 0, caller .. ": the prompt has no tokens; it is text, or a list of ids")
   local row = { input_ids = ids }

@@ -31,8 +31,9 @@ end
 ---@param layers npp.ExpertLayer[]
 ---@param x npp.Tensor [tokens, k, inputs]
 ---@param routes npp.Routes
+---@param dtype? string of the result; default: the compute type
 ---@return npp.Tensor [tokens, k, outputs]
-local function multiply(layers, x, routes)
+local function multiply(layers, x, routes, dtype)
   local net, low, y = layers[1].net, {}, nil
   local function constants(layer, scale)
     local attrs = { compute = routes.pass.compute, scale = scale }
@@ -57,7 +58,9 @@ local function multiply(layers, x, routes)
       bias = bias and own + bias or own
     end
     local operands = { x, net:tensor_of(layer.weight), nil, u, B, bias, y, routes.starts }
-    y = ops.apply("linear", operands, constants(layer))
+    local attrs = constants(layer)
+    attrs.dtype = dtype
+    y = ops.apply("linear", operands, attrs)
   end
   return assert(y)
 end
@@ -73,6 +76,7 @@ end
 ---@field activation string
 ---@field bias? boolean
 ---@field dropout? number after the activation
+---@field is_wide? boolean whether their output may be too large for f16
 
 ---Experts of two linear layers each, named NAME.expert_0 and so on.
 ---@param unit npp.Unit
@@ -92,7 +96,8 @@ function experts.separate(unit, name, settings)
   end
   return function(x, routes)
     x = activations.apply(settings.activation, multiply(layers[1], routes:send(x), routes))
-    return multiply(layers[2], routes:dropout(x, settings.dropout, unit:path(name)), routes)
+    x = routes:dropout(x, settings.dropout, unit:path(name))
+    return multiply(layers[2], x, routes, settings.is_wide and x.dtype == "f16" and "f32" or nil)
   end
 end
 

@@ -18,7 +18,7 @@ local router_losses = {}
 ---@param finish fun(pass: npp.Pass, stream: string, sums: npp.Tensor[], layers: integer)
 ---@return npp.RouterLoss
 local function over_layers(config, measure, finish)
-  local layers, sums = 0, {}
+  local layers, by_pass = 0, setmetatable({}, { __mode = "k" })
   return function()
     layers = layers + 1
     local own = layers
@@ -26,9 +26,11 @@ local function over_layers(config, measure, finish)
       if not config.output_router_logits then
         return
       end
+      local sums = by_pass[pass] or {}
       for i, value in ipairs(measure(pass, report)) do
-        sums[i] = own > 1 and sums[i] + value or value
+        sums[i] = sums[i] and sums[i] + value or value
       end
+      by_pass[pass] = sums
       if own == layers then
         finish(pass, report.chosen.shape[1] --[[@as string]], sums, layers)
       end

@@ -1,6 +1,7 @@
 -- The sparse feed-forward layers that several families share: a router, and its experts.
 local errors = require "npp.errors"
 local experts = require "npp.nn.experts"
+local options = require "npp.options"
 local routing = require "npp.nn.routing"
 
 local sparse = {}
@@ -19,7 +20,7 @@ end
 ---@field names string[] and what they call its gate, up and down projections
 ---@field normalize boolean whether the chosen experts' probabilities are scaled to a sum of 1
 ---@field jitter? number
----@field loss npp.RouterLoss
+---@field loss npp.RouterLoss it counts only for a language model
 
 ---Mixtral's: each token goes to its likeliest experts, which always have room.
 ---@param config table
@@ -48,14 +49,40 @@ function sparse.top_k(config, unit, settings)
     x = routing.jitter(pass, x, settings.jitter or 0, router.path)
     local logits = router(x, { dtype = "f32" })
     local probabilities, chosen = routing.softmax(logits), routing.top(logits, k)
-    report(pass, { probabilities = probabilities, chosen = chosen })
+    if unit.net.task.name == "causal_lm" then
+      report(pass, { probabilities = probabilities, chosen = chosen })
+    end
     local gates = settings.normalize and probabilities / routing.row_sums(probabilities * chosen)
     local routes = routing.dispatch(pass, chosen, k)
     return routes:combine(apply(x, routes), gates or probabilities, residual)
   end
 end
 
+---The fields of config.json that families with `sparse.router` share, and their own.
+---@param own table<string, npp.Option>
+---@return table<string, npp.Option>
+function sparse.fields(own)
+  return options.join({
+    router_bias = { "boolean", default = false },
+    -- Whichever it is, the logits and their softmax are f32.
+    router_dtype = { "string", choices = { "float32", "float16", "bfloat16" } },
+    output_router_logits = { "boolean", default = false },
+  }, own)
+end
+
+---The router of experts that have a capacity. That is counted over a row, or over a whole prompt.
+---@param config table
+---@param unit npp.Unit
+---@param name string
+---@return npp.Linear
+function sparse.router(config, unit, name)
+  unit.net.whole_prompts = true
+  local settings = { bias = config.router_bias }
+  return unit:linear(name .. ".router.classifier", config.d_model, config.num_experts, settings)
+end
+
 ---@class npp.Top1
+---@field is_wide? boolean whether the experts' output may be too large for f16
 ---@field activation string
 ---@field bypass? boolean whether a token that is dropped stands for its expert's output
 ---@field loss? npp.RouterLoss
@@ -69,8 +96,7 @@ end
 ---@return fun(x: npp.Tensor): npp.Tensor f32
 function sparse.top_1(config, unit, name, settings)
   local count, report = config.num_experts, settings.loss and settings.loss()
-  local router =
-    unit:linear(name .. ".router.classifier", config.d_model, count, { bias = config.router_bias })
+  local router = sparse.router(config, unit, name)
   local apply = experts.separate(unit, name .. ".experts", {
     count = count,
     width = config.d_model,
@@ -78,6 +104,7 @@ function sparse.top_1(config, unit, name, settings)
     names = { "wi", "wo" },
     activation = settings.activation,
     dropout = config.dropout_rate,
+    is_wide = settings.is_wide,
   })
   return function(x)
     local pass = unit.net:current_pass()

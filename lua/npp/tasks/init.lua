@@ -27,7 +27,12 @@ local tasks = {}
 
 -- Each is a file here. The patterns are those of transformers' classes; an export gets the first.
 local CLASSES = {
-  causal_lm = { "ForCausalLM$", "LMHeadModel$", "^Gemma3ForConditionalGeneration$" },
+  causal_lm = {
+    "ForCausalLM$",
+    "LMHeadModel$",
+    "^Gemma3ForConditionalGeneration$",
+    "^GPTSanJapaneseForConditionalGeneration$",
+  },
   seq2seq_lm = { "ForConditionalGeneration$", "WithLMHeadModel$" },
   masked_lm = { "ForMaskedLM$", "ForPreTraining$" },
   sequence_classification = { "ForSequenceClassification$" },

@@ -17,7 +17,9 @@ def round_trip(weight, quantize):
     if quantize == "int8":
         codes, scales, _ = bnb.functional.int8_vectorwise_quant(weight.half())
         return bnb.functional.int8_vectorwise_dequant(codes, scales)
-    return bnb.functional.dequantize_4bit(*bnb.functional.quantize_4bit(weight, quant_type=quantize))
+    return bnb.functional.dequantize_4bit(
+        *bnb.functional.quantize_4bit(weight, quant_type=quantize)
+    )
 
 
 class Stacked(Case):
@@ -57,7 +59,9 @@ CASES = [
     Stacked(
         "mixtral",
         tf.MixtralForCausalLM,
-        dict(SHAPE, num_hidden_layers=2, intermediate_size=12, num_local_experts=4, sliding_window=5),
+        dict(
+            SHAPE, num_hidden_layers=2, intermediate_size=12, num_local_experts=4, sliding_window=5
+        ),
         lora=EVERYWHERE,
         spelling=dict(rope_parameters=None),
     ),

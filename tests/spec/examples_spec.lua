@@ -1,5 +1,7 @@
 -- The scripts that users start from, each on a tiny model. scripts/train.lua is in cli_spec.lua.
+local configs = require "support.configs"
 local files = require "npp.files"
+local fixtures = require "support.fixtures"
 local json = require "npp.json"
 local npp = require "npp"
 local runs = require "support.runs"
@@ -66,6 +68,41 @@ describe("the example", function()
     assert(evaluations[6].loss < evaluations[1].loss)
     assert.matches(closing, run("scripts/chat.lua", data, model, folder), 1, true)
     assert.same(evaluations, runs.log(folder, "evaluations.jsonl"))
+  end)
+
+  it("summarize.lua adds tokens to GPT-J, and keeps the checkpoint with the best ROUGE", function()
+    local model, folder = shell.scratch(), shell.scratch()
+    files.copy("tests/fixtures/tokenizers/gpt2", model)
+    local tokens = #select(2, npp.load(tiny.with_tokenizer()))
+    local sizes = { n_embd = 32, n_head = 2, n_layer = 2, rotary_dim = 8, vocab_size = tokens }
+    shapes.write(model, fixtures.merge(sizes, { model_type = "gptj" }))
+    local data = lines_of(20, function(i)
+      local document = ("The river was %d feet deep. "):format(i):rep(i == 1 and 200 or 2)
+      return { document = document, summary = "a deep river" }
+    end)
+    local output = run("scripts/summarize.lua", data, model, folder)
+    local best, evaluations = nil, runs.log(folder, "evaluations.jsonl")
+    for _, figures in ipairs(evaluations) do
+      best = (not best or figures.rougeL > best.rougeL) and figures or best
+    end
+    assert.is_true(#evaluations == 3 and evaluations[3].loss < evaluations[1].loss)
+    assert.matches(("checkpoint-%d is the best: ROUGE-1"):format(best.step), output, 1, true)
+    assert(runs.adapter(folder) == runs.adapter(("%s/checkpoint-%d"):format(folder, best.step)))
+    local reloaded <close> = npp.load(model):load_adapter(folder)
+    assert.same({ tokens + 1 }, reloaded.tokenizer:encode "<|/summary|>")
+    assert.equal(tokens + 2, reloaded:logits({ tokens }).shape[2])
+  end)
+
+  it("summarize.lua plans GPT-J-6B for 8 x 11 GiB: a pipeline, 8 replicas, and 2 x 4", function()
+    local output = run("scripts/summarize.lua --plan", configs.folder "gpt-j-6b")
+    local shapes_planned = {}
+    for title, text in (output .. "\n\n"):gmatch "(%d x %d) GPUs\n(.-)\n\n" do
+      shapes_planned[#shapes_planned + 1] = title
+      assert.equal(8, select(2, text:gsub("\ncuda:%d@sm75", "")))
+      assert.matches("recomputed: +layers 0%-27", text)
+      assert.is_nil(text:find "does not fit" or text:find "offloaded")
+    end
+    assert.same({ "1 x 8", "8 x 1", "2 x 4" }, shapes_planned)
   end)
 
   it("loop.lua resumes to the bytes of an unbroken run", function()

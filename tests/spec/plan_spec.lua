@@ -27,7 +27,7 @@ describe("a plan", function()
   it("peaks where the engine does, to the byte, in 200 random jobs", function()
     local seen = jobs.check_many(200, 1, POOL, 48)
     for feature, count in pairs(seen) do
-      assert.is_true(count >= 20, feature)
+      assert.is_true(count >= 10, feature)
     end
   end)
 

@@ -67,7 +67,7 @@ local function run(pipeline, whole, draw)
   optimizer:step()
   if whole.evaluation then
     local data = npp.data.from(whole.evaluation.batch)
-    npp.evaluate { model = model, data = data, disable_tqdm = true }
+    npp.evaluate { model = model, data = data, data_parallel = pipeline.data_parallel }
   end
   if whole.generation then
     local prompts = {}
@@ -136,6 +136,8 @@ function jobs.check(seed, pool, longest)
   local model <close> = tiny.load(name, load):add_lora(lora)
   if draw(3) == 1 then
     model:place(scattered(model, devices, draw, pick))
+  elseif #devices % 2 == 0 and draw(3) == 1 then
+    settings.data_parallel = 2
   end
   if draw(3) == 1 then -- less memory than it would like
     local roomy <close> = npp.pipeline(model, settings)
@@ -166,6 +168,7 @@ function jobs.check_many(count, seed, pool, longest)
         pairs(plan and {
           jobs = true,
           pipelined = #plan.devices > 1 and plan.micro_batches > 1,
+          replicated = plan.replicas > 1,
           offloaded = next(plan.offload) ~= nil,
           recomputed = plan.gradient_checkpointing,
           tight = first.headroom_bytes < first.peak_bytes,

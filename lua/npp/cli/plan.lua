@@ -96,6 +96,7 @@ local function make_plan(args)
     eval_batch_size = args.eval_batch,
     max_new_tokens = args.max_new_tokens,
     measure = args.measure,
+    advice = args.advice,
   }
   return plan, model
 end
@@ -105,7 +106,10 @@ end
 ---@param changes table
 ---@return boolean
 local function fits_with(args, changes)
-  local changed = { measure = false, max_memory = { disk = 0 } }
+  -- It would fit if it does at its most frugal, which takes no search.
+  local changed = { measure = false, advice = false, max_memory = { disk = 0 } }
+  changed.device_map = (changes.device_map or args.device_map) == "auto" and "balanced" or nil
+  changed.micro_batch_size, changed.recompute = args.micro_batch_size or 1, not args.no_recompute
   for name, value in pairs(args.max_memory or {}) do
     changed.max_memory[name] = name ~= "disk" and value or 0
   end

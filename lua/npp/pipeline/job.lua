@@ -164,6 +164,7 @@ local SHAPE = options.join(Pipeline.OPTIONS, {
   eval_batch_size = { "integer", min = 1, max = 1 << 16 },
   max_new_tokens = { "integer", min = 1, max = 1 << 24 },
   generation_batch_size = { "integer", default = 1, min = 1, max = 1 << 16 },
+  advice = { "boolean", default = true },
   measure = { "boolean", default = false },
 })
 
@@ -184,7 +185,7 @@ function job.plan_shape(model, given)
     return batch
   end
   local rows = settings.batch_size * settings.gradient_accumulation_steps * pipeline.data_parallel
-  local plan = job.plan(pipeline, {
+  local plan = (settings.advice and job.plan or plan_whole)(pipeline, {
     batch = batch_of(rows),
     loss = settings.loss,
     evaluation = settings.eval_batch_size and {

@@ -64,7 +64,7 @@ local schedules = require "npp.schedules"
 ---@field units npp.UnitSummary[]
 ---@field devices npp.DeviceSummary[]
 ---@field job npp.CostJob
----@field effort integer simulated actions so far; a search can limit itself by it, with no clock
+---@field effort integer simulated actions so far, by which a search can limit itself
 ---@field stored table<integer, "cpu"|"disk"> units that a given map offloads
 ---@field private model npp.Model
 ---@field private among string[]

@@ -50,20 +50,21 @@ local function peak(state)
   local units, plain = tenancy.units, tenancy.costs(false)
   local again = next(state.recomputed) and tenancy.costs(true) or plain
   local resident, loading, saved, scratch, stream, blocks = 0, 0, 0, 0, 0, 0
-  for _, i in ipairs(state.members) do
-    local unit, cost = units[i], (state.recomputed[i] and again or plain)[i]
-    local bytes, staging = unit.bytes, unit.staging_bytes
+  local members, recomputed, in_flight = state.members, state.recomputed, state.in_flight
+  for n = 1, #members do -- a search spends most of its time here, so this calls nothing
+    local i = members[n]
+    local unit, cost = units[i], (recomputed[i] and again or plain)[i]
+    local bytes, staging, running = unit.bytes, unit.staging_bytes, cost.scratch + cost.handed
     if offloaded[i] then
       bytes, staging = bytes - unit.offloadable_bytes, unit.offloaded_staging_bytes
-      stream = math.max(stream, unit.window_bytes)
-    elseif state.in_flight[unit.twin] and not offloaded[unit.twin] then
+      stream = unit.window_bytes > stream and unit.window_bytes or stream
+    elseif in_flight[unit.twin] and not offloaded[unit.twin] then
       bytes, staging = bytes - unit.tied_bytes, 0
     end
-    resident = resident + bytes
-    loading = math.max(loading, resident + staging)
-    saved = saved + cost.saved * state.in_flight[i]
-    scratch = math.max(scratch, cost.scratch + cost.handed)
-    blocks = blocks + (unit.is_block and 1 or 0)
+    resident, saved = resident + bytes, saved + cost.saved * in_flight[i]
+    loading = resident + staging > loading and resident + staging or loading
+    scratch = running > scratch and running or scratch
+    blocks = unit.is_block and blocks + 1 or blocks
   end
   for _, stage in ipairs(tenancy.stages) do
     local cuts = (stage.first > 1 and 1 or 0) + (stage.last < #units and 1 or 0)
@@ -82,8 +83,8 @@ end
 ---@param value any
 local function give_way(state, set, candidates, value)
   local function bytes_with(count)
-    for n, i in ipairs(candidates) do
-      set[i] = n <= count and value or nil
+    for n = 1, #candidates do
+      set[candidates[n]] = n <= count and value or nil
     end
     return (peak(state))
   end

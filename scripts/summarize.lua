@@ -44,8 +44,9 @@ if source == "--plan" then
   return
 end
 
-local model, tokenizer = npp.load(name, { quantize = "int8", device_map = "auto" })
-assert(tokenizer, name .. " has no tokenizer"):add_special_tokens {
+local model = npp.load(name, { quantize = "int8", device_map = "auto" })
+local tokenizer = assert(model.tokenizer, name .. " has no tokenizer")
+tokenizer:add_special_tokens {
   additional_special_tokens = { START, STOP },
 }
 model:resize_token_embeddings(#tokenizer)

@@ -153,7 +153,7 @@ end
 ---@field extents table<string, integer> the most tokens, rows and targets of a micro-batch
 ---@field training? boolean
 ---@field dropout? boolean
----@field recompute? boolean
+---@field recompute? boolean|table<string, true> all blocks, or those named
 ---@field cache? npp.Cache
 ---@field sources? npp.Cache
 ---@field stops_before? npp.Unit

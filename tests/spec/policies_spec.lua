@@ -147,6 +147,25 @@ describe("auto", function()
   end)
 end)
 
+describe("a policy", function()
+  it("is asked again if evaluation does not fit where the model is", function()
+    local model <close> = tiny.load("llama-deep", { devices = { 0, 1 } })
+    local data = npp.data.from(tiny.rows(2, 120))
+    local loss = npp.evaluate({ model = model, data = data }).loss
+    model.max_memory["cpu:0"] = 20000
+    expect.near(loss, npp.evaluate({ model = model, data = data }).loss)
+    assert.equal("cpu:1", model.device_map["model.layers.0"])
+  end)
+
+  it("from the manual finds auto's cut", function()
+    local code = files.read("docs/placement.md"):match "```lua\n(local function best_of_two.-)```"
+    local policy = assert(load(code .. "return best_of_two"))()
+    local devices = "24GiB/50tflops,24GiB/100tflops"
+    local own = plan("llama-7b", { devices = devices, device_map = policy })
+    assert.same(plan("llama-7b", { devices = devices }).choices.device_map, own.choices.device_map)
+  end)
+end)
+
 describe("the policies that go by bytes", function()
   local function layers(policy, devices)
     local made = plan("llama-7b", { devices = devices, device_map = policy })

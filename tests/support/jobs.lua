@@ -137,7 +137,10 @@ function jobs.check(seed, pool, longest)
   if draw(3) == 1 then
     model:place(scattered(model, devices, draw, pick))
   elseif #devices % 2 == 0 and draw(3) == 1 then
-    settings.data_parallel = 2
+    settings.data_parallel = 2 -- with equal shares, as each is planned for the fullest
+    for _, batch in ipairs { whole.batch, whole.evaluation and whole.evaluation.batch } do
+      table.move(batch, 1, #batch, #batch + 1)
+    end
   end
   if draw(3) == 1 then -- less memory than it would like
     local roomy <close> = npp.pipeline(model, settings)

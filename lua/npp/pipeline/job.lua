@@ -96,7 +96,11 @@ local function would_fit(pipeline, whole, changes, length)
     local net, evaluation, generating = pipeline.model.net, whole.evaluation, whole.generation
     whole = { batch = shortened(net, whole.batch, length), loss = whole.loss }
     whole.evaluation = evaluation
-      and options.join(evaluation, { batch = shortened(net, evaluation.batch, length) })
+      and {
+        batch = shortened(net, evaluation.batch, length),
+        loss = evaluation.loss,
+        micro_batch_size = evaluation.micro_batch_size,
+      }
     whole.generation = generating
       and options.join(generating, { prompt_length = math.min(generating.prompt_length, length) })
   end

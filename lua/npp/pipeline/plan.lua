@@ -48,8 +48,8 @@ local text = require "npp.pipeline.plan_text"
 ---@field schedule npp.Schedule
 ---@field private warned table<string, true>
 ---@field private segments npp.core.Segment[]
----@field private stages string[] the device of each
----@field private job npp.PlannedJob
+---@field package stages string[] the device of each
+---@field package job npp.PlannedJob
 local Plan = { __name = "plan", __tostring = text.of }
 Plan.__index = Plan
 
@@ -326,6 +326,7 @@ local PUBLIC = {
 
 ---@return table figures plain data, as `npplua plan --json` prints it
 function Plan:figures()
+  ---@type table<string, any>
   local figures = { device_map = self.choices.device_map, schedule = schedules.name(self.schedule) }
   for _, field in ipairs(PUBLIC) do
     figures[field] = self[field]

@@ -185,7 +185,10 @@ function map.read(path, net, among)
     errors.raise("%s: a device map is an object, from module paths to devices", path)
   end
   local ok, resolved = pcall(map.resolve, given, net, among)
-  return errors.check(ok and resolved, ("%s: %s"):format(path, resolved))
+  if not ok then
+    errors.raise("%s: %s", path, resolved)
+  end
+  return resolved
 end
 
 return map

@@ -10,12 +10,12 @@ local losses = require "npp.pipeline.loss"
 local metrics = require "npp.metrics"
 local options = require "npp.options"
 local rouge = require "npp.metrics.rouge"
+local scorers = require "npp.metrics.scorers"
 
 local evaluation = {}
 
 local FLAG = { "boolean", default = false }
 local RESERVED = { loss = true, targets = true, step = true, time = true }
-local BUILT_IN = { "string", required = true, choices = { "accuracy", "perplexity", "rouge" } }
 
 ---The options that npp.train shares.
 ---@type table<string, npp.Option>
@@ -44,6 +44,13 @@ local OPTIONS = options.join(evaluation.METRICS, {
 ---@field targets integer
 ---@field [string] number
 
+---@param model npp.Model
+---@return npp.Scorer? scorer of a head, all of whose figures are always given
+local function head_scorer(model)
+  local name = model.net.task.scorer
+  return name and scorers[name](model.config)
+end
+
 ---Checks the options, and adds which passes they call for: `predicts` ids, and `generation`.
 ---@param caller string
 ---@param given table
@@ -53,17 +60,24 @@ function evaluation.read(caller, given, data_name)
   local settings = options.check(caller, given, OPTIONS)
   local model = Model.check(settings.model, caller .. ": option 'model'")
   Dataset.check(settings.data, ("%s: option '%s'"):format(caller, data_name), model)
-  local names, wanted = settings.metrics, {}
+  local names, wanted, task, own = settings.metrics, {}, model.net.task, head_scorer(model)
+  local choices = own and own.names
+    or { "accuracy", "perplexity", task.generates and "rouge" or nil }
+  local built_in = { "string", required = true, choices = choices }
   for _, name in pairs(type(names) == "table" and names or { names }) do
-    wanted[options.value(caller .. ": option 'metrics'", name, BUILT_IN)] = true
+    wanted[options.value(caller .. ": option 'metrics'", name, built_in)] = true
   end
   if wanted.perplexity and settings.loss then
     errors.raise("%s: option 'metrics': 'perplexity' needs the default loss", caller)
   end
-  settings.metrics = wanted
+  if settings.predict_with_generate and not task.generates then
+    errors.raise("%s: option 'predict_with_generate' is not for %s", caller, task.name)
+  end
+  settings.metrics, settings.head_figures = own and {} or wanted, own and own.names
+  settings.gives_perplexity = task.perplexity and not settings.loss
   settings.scores_text = settings.compute_metrics and settings.predict_with_generate
   settings.scores_ids = settings.compute_metrics and not settings.predict_with_generate
-  settings.predicts = wanted.accuracy or settings.scores_ids
+  settings.predicts = own ~= nil or wanted.accuracy or settings.scores_ids
   if wanted.rouge or settings.scores_text then
     settings.generation = answers.settings(caller, model, settings.data, settings.generation_config)
   end
@@ -73,9 +87,10 @@ end
 ---@param settings table
 ---@return string[]? names of the figures that it gives; nil if `compute_metrics` adds its own
 function evaluation.names(settings)
-  local names = settings.metrics.rouge and { table.unpack(rouge.NAMES) } or {}
+  local names = settings.metrics.rouge and { table.unpack(rouge.NAMES) }
+    or { table.unpack(settings.head_figures or {}) }
   names[#names + 1] = "loss"
-  names[#names + 1] = not settings.loss and "perplexity" or nil
+  names[#names + 1] = settings.gives_perplexity and "perplexity" or nil
   names[#names + 1] = settings.metrics.accuracy and "accuracy" or nil
   return not settings.compute_metrics and names or nil
 end
@@ -135,6 +150,7 @@ local function measure(settings, results)
   settings.model:load_weights()
   local run = settings.predicts and pipeline.predict or pipeline.measure
   local sums, counts, targets, hits, score = {}, {}, 0, 0, scorer(settings, results)
+  local head = head_scorer(settings.model)
   each_batch(
     settings,
     "evaluating",
@@ -148,6 +164,9 @@ local function measure(settings, results)
       if settings.metrics.accuracy and pipeline.last.targets > 0 then
         hits = hits + select(2, metrics.accuracy(predictions, labels))
       end
+      for i, prediction in ipairs(head and predictions or {}) do
+        assert(head).add(prediction, labels[i], batch[i])
+      end
       if settings.scores_ids then
         score({ predictions = predictions, label_ids = labels }, is_last)
       end
@@ -156,8 +175,12 @@ local function measure(settings, results)
   losses.check_counts(counts, settings.data.name)
   results.loss, results.targets = losses.value(sums, counts), targets
   local own = losses.value(sums, { table.unpack(counts, 1, counts.own) }) -- without the routers'
-  results.perplexity = not settings.loss and math.exp(own) or results.perplexity
+  results.perplexity = settings.gives_perplexity and math.exp(own) or results.perplexity
   results.accuracy = settings.metrics.accuracy and hits / targets or results.accuracy
+  for i, figure in ipairs(head and { head.figures() } or {}) do
+    local name = assert(head).names[i]
+    results[name] = results[name] or figure -- one from compute_metrics comes first
+  end
   if not losses.is_finite(results.loss) then
     local text = "%s: the loss is not finite; the weights may be damaged, or overflow"
     errors.warn(text, settings.data.name)

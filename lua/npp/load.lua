@@ -159,8 +159,7 @@ return function(name, settings)
     offload_folder = settings.offload_folder or files.scratch_folder(),
   }
   if tokenizer then
-    tasks.of_tokenizer[tokenizer] =
-      { task = net.task, config = config, max_length = net.max_length }
+    tasks.of_tokenizer[tokenizer] = tasks.describe(net)
   end
   if settings.dtype == "auto" and quantization and quantization.compute then
     settings.dtype = assert(quantization.compute)

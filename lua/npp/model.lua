@@ -14,6 +14,7 @@ local lora_files = require "npp.lora.files"
 local methods = require "npp.methods"
 local options = require "npp.options"
 local placed = require "npp.placement.model"
+local prediction = require "npp.prediction"
 local saving = require "npp.ranks.saving"
 local trainable = require "npp.trainable"
 local vocabulary = require "npp.vocabulary"
@@ -58,6 +59,7 @@ local Model = {
   sum_tied_gradients = trainable.sum_tied_gradients,
   generate = generation.generate,
   logits = logits.of,
+  predict = prediction.predict,
 }
 Model.__index = Model
 for name, method in pairs(placed) do

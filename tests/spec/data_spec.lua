@@ -19,7 +19,8 @@ end
 
 -- What data:show prints, without its headings.
 local function shown(set, index)
-  local text = require "npp.data.show"(set:row(index or 1), set.preparer.settings.tokenizer, false)
+  local text =
+    require("npp.data.show").row(set:row(index or 1), set.preparer.settings.tokenizer, false)
   return (text:gsub("[^\n]*: %d+ tokens, %d+ targets\n", ""))
 end
 

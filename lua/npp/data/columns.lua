@@ -48,6 +48,17 @@ function columns.list(record)
   return #names == 0 and "nothing" or #names > 30 and shown .. ", ..." or shown
 end
 
+---@param record table
+---@return table copy in which the cells of a spreadsheet that are numerals are numbers
+function columns.plain(record)
+  local copy, is_cells = {}, getmetatable(record) == columns.CELLS
+  for name, value in pairs(record) do
+    local number = is_cells and type(value) == "string" and value:find "^ *[-+.%d][-+.%deE]* *$"
+    copy[name] = number and tonumber(value) or value
+  end
+  return copy
+end
+
 ---The metatable of a record from a spreadsheet: its values are all text, "" is its null, and a
 ---user's function may spell its columns in any way.
 columns.CELLS = {

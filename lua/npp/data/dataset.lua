@@ -29,6 +29,16 @@ local BATCHES = {
   skip = { "integer", default = 0, min = 0 },
 }
 
+---@param preparer npp.Preparer
+---@param row npp.Row
+---@return boolean
+local function has_target(preparer, row)
+  if preparer.packs then
+    return rows.has_target(row)
+  end
+  return not preparer.has_target or preparer:has_target(row)
+end
+
 ---@param name string
 ---@param preparer npp.Preparer
 ---@param produce fun(add: fun(made: npp.Row[], is_cut: boolean)) adds what each record became
@@ -43,8 +53,9 @@ function Dataset.collect(name, preparer, produce, pack_size)
   end)
   produce(function(made, is_cut)
     for _, row in ipairs(made) do
-      if rows.has_target(row) then
-        records.at(row.place, store.add, store, row)
+      if has_target(preparer, row) then
+        local add = preparer.packs and store.add or store.add_any
+        records.at(row.place, add, store, row, preparer.size and preparer:size(row))
         truncated = truncated + (is_cut and 1 or 0)
       else
         skipped, first_skipped = skipped + 1, first_skipped or row.place
@@ -78,6 +89,18 @@ function Dataset.check(value, label, model)
   if getmetatable(value) ~= Dataset then
     errors.raise("%s must come from npp.data.load or npp.data.from", label)
   end
+  local task, preparer = model.net.task, value.preparer
+  local made_for = preparer.settings.task or "causal_lm"
+  if made_for ~= task.name and preparer.has_text then
+    local text =
+      "%s was prepared for %s, and the model's task is %s; give npp.data the option 'model'"
+    errors.raise(text, label, made_for, task.name)
+  elseif task.name ~= "causal_lm" or not preparer.packs then
+    for i = 1, #value do
+      task.parts(value:row(i), model, "row " .. i)
+    end
+    return value
+  end
   local ids, most_tokens = rows.limits(model)
   for i = 1, #value do
     local _, longest, largest = value.store:describe(i)
@@ -101,7 +124,11 @@ end
 ---@param index? integer default 1
 function Dataset:show(index)
   local is_coloured = core.terminal_width(1) ~= nil and (os.getenv "NO_COLOR" or "") == ""
-  print(show(self:row(index or 1), self.preparer.settings.tokenizer, is_coloured))
+  local row, preparer = self:row(index or 1), self.preparer
+  print(
+    preparer.show and preparer:show(row, is_coloured)
+      or show.row(row, preparer.settings.tokenizer, is_coloured)
+  )
 end
 
 ---Goes through the rows once. A batch is a list of rows; the last may be short.
@@ -276,6 +303,7 @@ end
 ---@return npp.Dataset
 function Dataset:pack(size)
   size = options.value("data:pack: the size", size, { "integer", required = true, min = 1 })
+  errors.check(self.preparer.packs, "only the rows of a causal LM can be packed")
   local packed = Store.new()
   pack(self.store, size, packed)
   return self:with(packed)

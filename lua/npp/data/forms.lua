@@ -72,6 +72,8 @@ local function structure_of(record, name)
   return decoded
 end
 
+forms.text_of, forms.structure_of = text_of, structure_of
+
 ---One BOS, even if the text brings its own, and one EOS, so that the model learns where to stop.
 ---@param tokenizer npp.Tokenizer
 ---@param text string

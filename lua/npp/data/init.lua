@@ -1,16 +1,45 @@
 -- npp.data: from files, the Hub or Lua to records (records.lua), and from those to rows of tokens
 -- (preparer.lua), which a data set keeps (dataset.lua).
 local Dataset = require "npp.data.dataset"
+local Given = require "npp.data.given"
+local Model = require "npp.model"
 local Preparer = require "npp.data.preparer"
+local classes = require "npp.data.heads.classes"
+local columns = require "npp.data.columns"
 local errors = require "npp.errors"
 local options = require "npp.options"
 local records = require "npp.data.records"
+local tasks = require "npp.tasks"
 
 local data = {}
 
-local ROW_OPTIONS = options.join(Preparer.OPTIONS, { packing = { "boolean", default = false } })
-local LOAD_OPTIONS = options.join(records.FILE_OPTIONS, ROW_OPTIONS)
-local FROM_OPTIONS = options.join(records.OPTIONS, ROW_OPTIONS)
+local TASK = { task = { "string", choices = tasks.NAMES }, model = { "table" } }
+local PACKING = { packing = { "boolean", default = false } }
+
+---Checks the options, which depend on the task: the one that is named, or else that of the model
+---that is given or that the tokenizer came with.
+---@param caller string
+---@param given table?
+---@param declared table<string, npp.Option> those of the source
+---@return table settings
+---@return table class of its preparer
+local function read_settings(caller, given, declared)
+  given = options.value(caller .. ": the options", given, { "table", default = {} })
+  local chosen = options.check(caller, options.select(given, TASK), TASK)
+  local model = chosen.model and Model.check(chosen.model, caller .. ": option 'model'")
+  local owner = model and tasks.describe(model.net) or tasks.of_tokenizer[given.tokenizer] or {}
+  local task = chosen.task and tasks.named(chosen.task) or owner.task
+  local class = task and require(task.data) or Preparer
+  local settings = options.check(
+    caller,
+    given,
+    options.join(declared, TASK, class.OPTIONS, class.packs and PACKING or {})
+  )
+  settings.tokenizer, settings.model = settings.tokenizer or model and model.tokenizer, nil
+  settings.task, settings.config, settings.model_length =
+    task and task.name, owner.config, owner.max_length
+  return settings, class
+end
 
 ---@param caller string
 ---@param source any
@@ -26,18 +55,26 @@ end
 ---@param caller string
 ---@param name string
 ---@param settings table
+---@param class table
 ---@param open fun(source: any, settings: npp.ReadSettings): npp.Records, ...
 ---@param source any
 ---@return npp.Dataset
-local function prepare(caller, name, settings, open, source)
+local function prepare(caller, name, settings, class, open, source)
   if settings.packing and not settings.max_length then
     errors.raise("%s: packing needs the option 'max_length'", caller)
   end
-  local preparer = Preparer.new(settings, caller)
+  local preparer = class.new(settings, caller)
   settings.known = preparer.known
+  local next_record, _, _, guard = open(source, settings)
+  local _ <close> = guard
+  local record, place, written = next_record()
+  if record and not settings.task and Given.is_needed(record) then
+    preparer = Given.new(settings, caller)
+  end
   return Dataset.collect(name, preparer, function(add)
-    for record, place, written in open(source, settings) do
+    while record do
       add(preparer:rows(record, assert(place), written))
+      record, place, written = next_record()
     end
   end, settings.packing and settings.max_length or nil)
 end
@@ -48,9 +85,9 @@ end
 ---@return npp.Dataset
 function data.load(source, settings)
   local names = read_names("npp.data.load", source)
-  settings = options.check("npp.data.load", settings, LOAD_OPTIONS)
+  local checked, class = read_settings("npp.data.load", settings, records.FILE_OPTIONS)
   local name = names[1] .. (#names > 1 and (" and %d more"):format(#names - 1) or "")
-  return prepare("npp.data.load", name, settings, records.read, names)
+  return prepare("npp.data.load", name, checked, class, records.read, names)
 end
 
 ---The same from a list of records or strings, or from a function that gives one at each call.
@@ -60,9 +97,9 @@ end
 function data.from(items, settings)
   options.value("npp.data.from: the rows", items, { "table|function", required = true })
   errors.check(getmetatable(items) ~= Dataset, "npp.data.from: this is a data set already")
-  settings = options.check("npp.data.from", settings, FROM_OPTIONS)
+  local checked, class = read_settings("npp.data.from", settings, records.OPTIONS)
   local name = type(items) == "table" and "the list" or "the iterator"
-  return prepare("npp.data.from", name, settings, records.from, items)
+  return prepare("npp.data.from", name, checked, class, records.from, items)
 end
 
 ---A file's records as they are, for `for record, place in npp.data.records(path) do`.
@@ -74,6 +111,19 @@ function data.records(source, settings)
   settings = options.check("npp.data.records", settings, records.FILE_OPTIONS)
   settings.known = Preparer.new({}, "npp.data.records").known
   return records.read(names, settings)
+end
+
+---The distinct values of a column, in order, as npp.load's `id2label` takes them.
+---@param source string|string[]
+---@param column? string default: "label"
+---@param settings? table
+---@return string[]
+function data.labels(source, column, settings)
+  local names = read_names("npp.data.labels", source)
+  column = options.value("npp.data.labels: the column", column, { "string", default = "label" })
+  settings = options.check("npp.data.labels", settings, records.FILE_OPTIONS)
+  settings.known = { [columns.fold(column)] = true }
+  return classes.collect(column, records.read(names, settings))
 end
 
 return data

@@ -1,5 +1,5 @@
 -- Turns records into rows for a causal language model: finds a record's form, has it tokenized, and
--- cuts it to length. Another task's rows need only another class with `known` and `rows`.
+-- cuts it to length. Other tasks have classes like it.
 local columns = require "npp.data.columns"
 local errors = require "npp.errors"
 local forms = require "npp.data.forms"
@@ -11,7 +11,12 @@ local rows = require "npp.data.rows"
 ---@field known table<string, boolean> the folded names of the columns that tell a form
 ---@field private forms npp.Form[] those that a record may have, the first preferred
 ---@field private first? { form: npp.Form, place: string }
-local Preparer = {}
+---@field packs boolean whether its rows are a causal LM's, which can be packed
+---@field has_text? boolean whether it has tokenized any
+---@field has_target? fun(self, row: npp.Row): boolean default: as for a causal LM
+---@field size? fun(self, row: npp.Row): integer by which the longest rows are found
+---@field show? fun(self, row: npp.Row, is_coloured: boolean): string
+local Preparer = { packs = true }
 Preparer.__index = Preparer
 
 Preparer.OPTIONS = {
@@ -170,11 +175,7 @@ local function to_row(record, form, settings)
     errors.raise "text needs the option 'tokenizer'"
   end
   local fields = form == TOKENS and forms.given_tokens(record) or form.tokenize(record, settings)
-  local row, is_cells = {}, getmetatable(record) == columns.CELLS
-  for name, value in pairs(record) do
-    local number = is_cells and type(value) == "string" and value:find "^ *[-+.%d][-+.%deE]* *$"
-    row[name] = number and tonumber(value) or value
-  end
+  local row, is_cells = columns.plain(record), getmetatable(record) == columns.CELLS
   for _, names in ipairs(is_cells and { form.needs, form.reads } or {}) do
     for _, name in ipairs(names) do
       local key = columns.find(record, name) or name
@@ -202,7 +203,7 @@ end
 ---@return boolean is_cut whether tokens were lost
 function Preparer:finish(record, form, place)
   local row = records.at(place, to_row, record, form, self.settings)
-  row.place = place
+  row.place, self.has_text = place, self.has_text or form ~= TOKENS
   rows.check(row, nil, place)
   row = rows.plain(row, place)
   local length, most, mode = #row.input_ids, self.settings.max_length, self.settings.truncation_mode

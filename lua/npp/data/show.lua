@@ -1,6 +1,8 @@
 -- A row as text, with what the model learns to predict marked.
 local rows = require "npp.data.rows"
 
+local show = {}
+
 local PLAIN, COLOURED = { "«", "»" }, { "\27[32m«", "»\27[0m" }
 
 ---@param ids integer[]
@@ -55,10 +57,21 @@ end
 ---@param tokenizer npp.Tokenizer? without one, the ids are shown
 ---@param is_coloured boolean
 ---@return string
-return function(row, tokenizer, is_coloured)
+function show.row(row, tokenizer, is_coloured)
   local texts = {}
   for i, piece in ipairs(rows.pieces(row)) do
     texts[i] = render(piece, tokenizer, is_coloured and COLOURED or PLAIN)
   end
   return table.concat(texts, "\n\n")
 end
+
+show.printable = printable
+
+---@param text string with its targets between « and »
+---@param is_coloured boolean
+---@return string
+function show.coloured(text, is_coloured)
+  return is_coloured and text:gsub("«(.-)»", COLOURED[1] .. "%1" .. COLOURED[2]) or text
+end
+
+return show

@@ -2,8 +2,12 @@
 -- and what plans and checks need to know of it. A spool past a few MiB is a scratch file, so memory
 -- does not grow with the rows. A subset has entries of its own over the same values.
 local core = require "npp.core"
+local errors = require "npp.errors"
 local files = require "npp.files"
-local mix = require("npp.random").mix
+local random = require "npp.random"
+local rows = require "npp.data.rows"
+
+local mix, of_name = random.mix, random.of_name
 
 local ENTRY = "<I4I4I4i8i8I4" -- tokens, longest piece, largest id, hash, offset, size
 local ENTRY_BYTES = ENTRY:packsize()
@@ -28,7 +32,58 @@ function Store.new(parent)
   }, Store)
 end
 
----@param row npp.Row plain and well formed
+---@param row npp.Row
+---@return integer tokens those of all its choices, if it has some
+function Store.length(row)
+  local ids, length = row.input_ids, 0
+  for _, choice in ipairs(type(ids[1]) == "table" and ids or { ids }) do
+    length = length + #choice
+  end
+  return length
+end
+
+-- What tells rows of any task apart.
+local FIELDS = {
+  "input_ids",
+  "labels",
+  "label",
+  "start_positions",
+  "end_positions",
+  "masking",
+  table.unpack(rows.PER_TOKEN),
+}
+
+---@param hash integer
+---@param value any
+---@return integer
+local function digest(hash, value)
+  if type(value) ~= "table" then
+    return of_name(hash, math.type(value) and ("%q"):format(value) or tostring(value))
+  end
+  local largest, of_ids = core.survey_ids(value, math.maxinteger, true)
+  if largest and value[1] then
+    return mix(hash, of_ids)
+  end
+  for _, key in ipairs(errors.names(value)) do
+    hash = digest(hash, value[key])
+  end
+  return hash
+end
+
+---Adds a row that is not a causal LM's. Only a model can tell whether it is well formed.
+---@param row npp.Row
+---@param length? integer default: its tokens
+function Store:add_any(row, length)
+  local hash = 0
+  for place, name in ipairs(FIELDS) do
+    hash = row[name] ~= nil and digest(mix(hash, place), row[name]) or hash
+  end
+  length = length or Store.length(row)
+  self.entries:append(ENTRY:pack(length, length, 0, hash, self.values:put(row)))
+  self.count, self.tokens = self.count + 1, self.tokens + length
+end
+
+---@param row npp.Row a causal LM's, plain and well formed
 function Store:add(row)
   local length = #row.input_ids
   local largest, hash = core.survey_ids(row.input_ids, math.maxinteger, false)

@@ -1,10 +1,13 @@
--- The logits of one row, for any task.
+-- The logits of rows that have no labels, for any task.
 local Tensor = require "npp.tensor"
+local core = require "npp.core"
 local extents = require "npp.pipeline.extents"
 local micro_batches = require "npp.pipeline.micro_batches"
 local prompts = require "npp.generation.prompts"
 
 local logits = {}
+
+local MICRO_BATCH_TOKENS = 1024
 
 ---@param model npp.Model
 ---@param row npp.Row which needs no labels
@@ -37,6 +40,37 @@ function logits.of(model, prompt)
   model:load_weights()
   local shape = { micro_batch.targets, net.head.out_features }
   return Tensor.from_bytes(program:run({ micro_batch })[1][1], net.head.unit.device, "f32", shape)
+end
+
+---Gives each part its `logits`: a list for each of its targets.
+---@param model npp.Model
+---@param parts npp.Part[]
+function logits.fill(model, parts)
+  local net, sizes = model.net, {}
+  for _, part in ipairs(parts) do
+    micro_batches.measure(part, net)
+  end
+  local split = micro_batches.by_tokens(parts, 1, MICRO_BATCH_TOKENS)
+  for _, micro_batch in ipairs(split) do
+    for name in pairs(extents.typical(net, micro_batch.parts, 1)) do
+      sizes[name] = math.max(sizes[name] or 1, micro_batch[name])
+    end
+  end
+  local program <close> = model:record({ extents = sizes }, function(state, pass)
+    return pass.graph:compile { net:logits(state, pass) }
+  end)
+  model:load_weights()
+  local bytes = 4 * net.head.out_features
+  for m, outputs in ipairs((program:run(split))) do
+    local taken = 0
+    for _, part in ipairs(split[m].parts) do
+      part.logits = {}
+      for target = 1, #part.targets do
+        part.logits[target], taken =
+          core.unpack("f32", outputs[1]:sub(taken + 1, taken + bytes)), taken + bytes
+      end
+    end
+  end
 end
 
 return logits

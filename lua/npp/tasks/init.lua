@@ -100,8 +100,17 @@ function tasks.class(model)
   return (model.family.classes or {})[task.name] or stem .. CLASSES[task.name][1]:sub(1, -2)
 end
 
----The task and the config of the model that each tokenizer was loaded with, for npp.data.
----@type table<npp.Tokenizer, { task: npp.Task, config: table, max_length?: integer }>
+---What npp.data needs to know of a model, without holding on to its weights.
+---@alias npp.Purpose { task: npp.Task, config: table, max_length?: integer }
+
+---@param net npp.Net
+---@return npp.Purpose
+function tasks.describe(net)
+  return { task = net.task, config = net.config, max_length = net.max_length }
+end
+
+---That of the model that each tokenizer was loaded with.
+---@type table<npp.Tokenizer, npp.Purpose>
 tasks.of_tokenizer = setmetatable({}, { __mode = "k" })
 
 ---The task that was asked for, or else the one that the checkpoint was saved with. A checkpoint

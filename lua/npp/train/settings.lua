@@ -212,7 +212,11 @@ local function read_best(settings)
     options.value(label, settings.metric, { "string", choices = known })
   end
   if settings.greater_is_better == nil then
-    settings.greater_is_better = not (metric:find "loss$" or metric:find "perplexity$")
+    settings.greater_is_better = not (
+      metric:find "loss$"
+      or metric:find "perplexity$"
+      or metric:find "%f[%a]m[sa]e$"
+    )
   end
   if settings.plateau then
     settings.plateau.mode = settings.plateau.mode or settings.greater_is_better and "max" or "min"

@@ -1,0 +1,219 @@
+-- What the preparers of the heads' rows share. Each is made from a description of its task's
+-- columns and of how a record becomes rows; rows that are tokens already pass through.
+local Store = require "npp.data.store"
+local columns = require "npp.data.columns"
+local errors = require "npp.errors"
+local forms = require "npp.data.forms"
+local options = require "npp.options"
+local records = require "npp.data.records"
+local rows = require "npp.data.rows"
+local show = require "npp.data.show"
+
+---@class npp.HeadPreparer
+---@field settings table with `config`, the model's, and `unlabelled` if the rows are to predict on
+---@field known table<string, boolean>
+---@field OPTIONS table<string, npp.Option> its own
+---@field usual table<string, string[]> for each option that names a column, those to look for
+---@field make fun(self, record: table): table[], boolean? each row's fields; whether any were cut
+---@field describe fun(self, row: npp.Row): string a row that was made from text
+---@field start? fun(self) checks the settings
+---@field private found table<string, string|false> the column of each role
+---@field [string] any
+local Base = {}
+
+local OPTIONS = { tokenizer = { "table" }, max_length = { "integer", min = 1 } }
+local MADE = { "input_ids", "labels", "attention_mask", table.unpack(rows.PER_TOKEN) }
+
+---@param description table
+---@return table class like npp.Preparer
+function Base.extend(description)
+  local class = options.join(Base, description)
+  class.__index, class.OPTIONS = class, options.join(OPTIONS, description.OPTIONS)
+  for role in pairs(class.usual) do
+    class.OPTIONS[role] = class.OPTIONS[role] or { "string" }
+  end
+  function class.new(settings, caller)
+    if settings.tokenizer and not settings.tokenizer.encode then
+      errors.raise("%s: option 'tokenizer' must be a tokenizer", caller)
+    end
+    local self =
+      setmetatable({ settings = settings, found = {}, known = { inputids = true } }, class)
+    for role, names in pairs(class.usual) do
+      local given = settings[role]
+      for _, name in ipairs(type(given) == "table" and given or given and { given } or names) do
+        options.value(("%s: each of the option '%s'"):format(caller, role), name, { "string" })
+        self.known[columns.fold(name)] = true
+      end
+    end
+    records.at(caller, self.start or type, self)
+    return self
+  end
+  return class
+end
+
+---The column that an option names, or else the first of the usual ones that the first record has.
+---@param record table
+---@param role string
+---@return string?
+function Base:column(record, role)
+  local name = self.settings[role] or self.found[role]
+  for _, usual in ipairs(name and {} or self.usual[role]) do
+    name = name or columns.find(record, usual) and usual
+  end
+  self.found[role] = name
+  return name or nil
+end
+
+---As `column`, for one that this record must have a value in.
+---@param record table
+---@param role string
+---@return string
+function Base:needed(record, role)
+  local name = self:column(record, role)
+  if not name or forms.value(record, name) == nil then
+    local text = "'%s' is missing, null or empty; the row has: %s; the option '%s' names the column"
+    errors.raise(text, name or self.usual[role][1], columns.list(record), role)
+  end
+  return name --[[@as string]]
+end
+
+---@param record table
+---@param role string
+---@return string
+function Base:text(record, role)
+  return forms.text_of(record, self:needed(record, role))
+end
+
+---@return table config
+function Base:config()
+  local config = self.settings.config
+  return errors.check(config and config.id2label and config, "labels need the option 'model'")
+end
+
+---@param text string
+---@param pair? string
+---@return npp.Encoding
+function Base:encode(text, pair)
+  local tokenizer = errors.check(self.settings.tokenizer, "text needs the option 'tokenizer'")
+  local ids, encoding = tokenizer:encode(text, { pair = pair, offsets = true })
+  encoding.ids = ids
+  return encoding
+end
+
+---The fields of a row that the model reads.
+---@param encoding npp.Encoding
+---@return table
+function Base:fields(encoding)
+  local config = self.settings.config
+  local has_types = config and math.type(config.type_vocab_size) and config.type_vocab_size > 1
+  return { input_ids = encoding.ids, token_type_ids = has_types and encoding.type_ids or nil }
+end
+
+---A record in the model's input names. What it means is checked against the model that it meets.
+---@param record table
+---@param most? integer tokens
+---@return table fields
+function Base.given(record, most)
+  local fields, is_cells = {}, getmetatable(record) == columns.CELLS
+  for _, name in ipairs { "label", "start_positions", "end_positions", table.unpack(MADE) } do
+    local value = forms.value(record, name)
+    local is_written = type(value) == "string" and (name ~= "label" or value:find "^%s*%[")
+    fields[name] = is_cells and tonumber(value)
+      or is_written and forms.structure_of(record, name)
+      or value
+  end
+  local ids = fields.input_ids
+  for _, each in ipairs(type(ids) == "table" and type(ids[1]) == "table" and ids or { ids or 0 }) do
+    rows.check({ input_ids = each }, nil, "the row")
+    if most and #each > most then
+      errors.raise("it has %d 'input_ids', and max_length cuts only rows of text", #each)
+    end
+  end
+  return fields
+end
+
+---@param record table
+---@param place string
+---@param written table<string, boolean>?
+---@return npp.Row[] rows
+---@return boolean is_cut
+function Base:rows(record, place, written)
+  local made, is_cut
+  records.at(place, function()
+    if forms.value(record, "input_ids") == nil or self:is_rewritten(written) then
+      made, is_cut = self:make(record)
+      self.has_text = true
+    else
+      made = { self:pass(record) }
+    end
+  end)
+  for i, fields in ipairs(made) do
+    local row = columns.plain(record)
+    for _, name in ipairs(MADE) do
+      row[name] = nil
+    end
+    for name, value in pairs(fields) do
+      row[name] = value or nil -- false takes a column out
+    end
+    row.place, made[i] = place, row
+  end
+  return made, is_cut or false
+end
+
+---@param record table with `input_ids`
+---@return table fields
+function Base:pass(record)
+  return Base.given(record, self.settings.max_length)
+end
+
+---@private
+---@param written table<string, boolean>?
+---@return boolean whether a user's function has changed the text or the labels, and not the tokens
+function Base:is_rewritten(written)
+  for name in pairs(self.has_text and written and not written.input_ids and written or {}) do
+    if name ~= "labels" and self.known[columns.fold(name)] then
+      return true
+    end
+  end
+  return false
+end
+
+---@param row npp.Row
+---@param place string
+---@param written table<string, boolean>
+---@return npp.Row[] rows
+---@return boolean is_cut
+function Base:revised(row, place, written)
+  if row.window and self:is_rewritten(written) then
+    errors.raise("%s was cut into windows; change its text with npp.data.load's 'map'", place)
+  end
+  return self:rows(row, place, written)
+end
+
+---@return boolean
+function Base.has_target()
+  return true
+end
+
+---@param ids integer[]
+---@return string
+function Base:decode(ids)
+  return self.settings.tokenizer and self.settings.tokenizer:decode(ids) or table.concat(ids, " ")
+end
+
+---@param id any
+---@return string
+function Base:label_name(id)
+  local names = self.settings.config and self.settings.config.id2label or {}
+  return names[tostring(id)] or tostring(id)
+end
+
+---@param row npp.Row
+---@param is_coloured boolean
+---@return string
+function Base:show(row, is_coloured)
+  local text = ("%s: %d tokens\n%s"):format(row.place, Store.length(row), self:describe(row))
+  return show.coloured(show.printable(text), is_coloured)
+end
+
+return Base

@@ -1,0 +1,91 @@
+-- A label as a file has it, by name or by number, and the id that it stands for.
+local columns = require "npp.data.columns"
+local errors = require "npp.errors"
+local forms = require "npp.data.forms"
+local labels = require "npp.tasks.labels"
+local records = require "npp.data.records"
+
+local classes = {}
+
+---@param value any
+---@return string name " 3", 3 and 3.0 are all "3"
+function classes.name(value)
+  if type(value) == "table" then
+    errors.raise "a label must be a name or a number, and this is a list or an object"
+  end
+  return (tostring(math.type(value) and math.tointeger(value) or value):match "^%s*(.-)%s*$")
+end
+
+---@param config table
+---@return boolean whether some label is called by a number, so that numbers cannot be ids too
+local function has_numerals(config)
+  for name, id in pairs(config.label2id) do
+    if tonumber(name) and tonumber(name) ~= id then
+      return true
+    end
+  end
+  return false
+end
+
+---@param config table
+---@param value any
+---@return integer id
+function classes.id(config, value)
+  local name = classes.name(value)
+  if config.label2id[name] then
+    return config.label2id[name]
+  end
+  local number = type(value) == "boolean" and (value and 1 or 0) or tonumber(name)
+  local whole = number and math.tointeger(number)
+  local id = whole and config.label2id[tostring(whole)]
+    or whole and whole >= 0 and whole < config.num_labels and not has_numerals(config) and whole
+  if not id then
+    local known = labels.are_nameless(config) and "0 to " .. config.num_labels - 1
+      or errors.show(table.concat(labels.names(config), ", "))
+    local hint = number and not whole and "num_labels = 1 for regression"
+      or "id2label, which npp.data.labels finds"
+    local text = "the label %s is not one of the model's, which are %s; give npp.load %s"
+    errors.raise(text, errors.show(value), known, hint)
+  end
+  return id --[[@as integer]]
+end
+
+---A column's value. A list that a cell holds as JSON is decoded.
+---@param record table
+---@param name string
+---@return any
+function classes.value(record, name)
+  local value = forms.value(record, name)
+  local is_list = type(value) == "string" and value:find "^%s*%[.*%]%s*$"
+  if is_list and (getmetatable(record) == columns.CELLS or value:find "[,\"']") then
+    return forms.structure_of(record, name)
+  end
+  return value
+end
+
+---The distinct labels of some records: numbers in their order, then names in theirs.
+---@param column string
+---@param ... any what `npp.data.records` returns
+---@return string[]
+function classes.collect(column, ...)
+  local seen, names = {}, {}
+  for record, place in ... do
+    records.at(place, function()
+      local value = classes.value(record, column)
+      if value == nil and not columns.find(record, column) then
+        errors.raise("'%s' is missing or null; the row has: %s", column, columns.list(record))
+      end
+      for _, each in ipairs(type(value) == "table" and value or { value }) do
+        local name = classes.name(each)
+        names[#names + 1], seen[name] = not seen[name] and name or nil, true
+      end
+    end)
+  end
+  table.sort(names, function(a, b)
+    local x, y = tonumber(a) or math.huge, tonumber(b) or math.huge
+    return x < y or x == y and a < b
+  end)
+  return names
+end
+
+return classes

@@ -1,0 +1,83 @@
+-- Rows for a masked LM. They keep how they are to be masked, which each step does afresh.
+local Base = require "npp.data.heads.base"
+local cutting = require "npp.data.heads.cutting"
+local forms = require "npp.data.forms"
+local masking = require "npp.data.masking"
+local options = require "npp.options"
+local rows = require "npp.data.rows"
+
+local MaskedText = {
+  OPTIONS = options.join(masking.OPTIONS, {
+    truncation_mode = { "string", default = "keep_start", choices = { "keep_start", "split" } },
+  }),
+  usual = { text = { "text", "sequence", "sentence" } },
+}
+
+---@return npp.Masking?
+function MaskedText:recipe()
+  local settings = self.settings
+  self.masking = self.masking or settings.tokenizer and masking.recipe(settings.tokenizer, settings)
+  return self.masking
+end
+
+---@param record table
+---@return table
+function MaskedText:pass(record)
+  local fields = Base.pass(self, record)
+  fields.masking = not fields.labels and self:recipe() or nil
+  return fields
+end
+
+---@param record table
+---@return table[]
+---@return boolean is_cut
+function MaskedText:make(record)
+  local name = self:column(record, "text")
+  local is_blank = name and record[name] == ""
+  local whole = self:encode(is_blank and "" or forms.text_of(record, self:needed(record, "text")))
+  local most, made, encodings, is_cut = self.settings.max_length, {}, nil, false
+  if self.settings.truncation_mode == "split" then
+    encodings = cutting.windows(whole, 1, most, 0)
+  else
+    encodings = {}
+    encodings[1], is_cut = cutting.truncate(whole, most)
+  end
+  for i, encoding in ipairs(encodings) do
+    made[i] = { input_ids = encoding.ids, masking = self:recipe() }
+    if #encodings > 1 then
+      made[i].window, made[i][assert(name)] = i, false -- or each would hold the whole text
+    end
+  end
+  return made, is_cut
+end
+
+---@param row npp.Row
+---@return boolean
+function MaskedText.has_target(_, row)
+  for _, id in ipairs(type(row.labels) == "table" and row.labels or {}) do
+    if id ~= rows.IGNORED then
+      return true
+    end
+  end
+  return not row.labels and (not row.masking or #masking.candidates(row, row.masking) > 0)
+end
+
+---One way in which it may be masked, with each target after what stands in for it.
+---@param row npp.Row
+---@return string
+function MaskedText:describe(row)
+  local ids, labels, shown, tokenizer = row.input_ids, row.labels or {}, {}, self.settings.tokenizer
+  if row.masking and not row.labels then
+    ids, labels = masking.apply(row, row.masking, #ids)
+  end
+  local function token(id)
+    return tokenizer and math.type(id) == "integer" and tokenizer:id_to_token(id) or tostring(id)
+  end
+  for i, id in ipairs(ids) do
+    local is_target = labels[i] and labels[i] ~= rows.IGNORED
+    shown[i] = token(id) .. (is_target and "«" .. token(labels[i]) .. "»" or "")
+  end
+  return table.concat(shown, " ")
+end
+
+return Base.extend(MaskedText)

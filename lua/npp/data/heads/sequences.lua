@@ -1,0 +1,128 @@
+-- Rows for sequence classification: a text or a pair, and a class, a set of classes or values.
+local Base = require "npp.data.heads.base"
+local classes = require "npp.data.heads.classes"
+local columns = require "npp.data.columns"
+local cutting = require "npp.data.heads.cutting"
+local errors = require "npp.errors"
+local rows = require "npp.data.rows"
+
+-- The columns that go together in GLUE and its like.
+local PAIRS = {
+  sentence1 = "sentence2",
+  premise = "hypothesis",
+  question1 = "question2",
+  question = "sentence",
+}
+
+local Sequences = {
+  OPTIONS = { label = { "string|table" } },
+  usual = {
+    text = { "text", "sentence1", "premise", "question1", "question", "sentence", "sequence" },
+    text_pair = { "text_pair" },
+    label = { "label", "labels" },
+  },
+}
+
+---@param value any
+---@return number
+local function number(value)
+  local found = type(value) == "boolean" and (value and 1 or 0) or tonumber(value)
+  return found or errors.raise("the label %s is not a number", errors.show(value))
+end
+
+---@param list any[]
+---@param count integer
+---@return boolean whether it has a number from 0 to 1 for each label
+local function is_vector(list, count)
+  for _, value in ipairs(list) do
+    if type(value) ~= "boolean" and not (math.type(value) and value >= 0 and value <= 1) then
+      return false
+    end
+  end
+  return #list == count
+end
+
+---@param list any[] names, ids, or a number for each label
+---@param config table
+---@return number[]
+function Sequences:label_set(list, config)
+  local values, form = rows.filled(config.num_labels, 0), is_vector(list, config.num_labels)
+  if #list > 0 and self.has_vectors == not form then
+    errors.raise "some rows list their labels, and some have a 0 or 1 for each; use one form"
+  end
+  for place, item in ipairs(list) do
+    self.has_vectors = form
+    values[form and place or classes.id(config, item) + 1] = form and number(item) or 1
+  end
+  return values
+end
+
+---@param record table
+---@return any value a list, if the option names several columns
+function Sequences:given_label(record)
+  local names = self.settings.label
+  if type(names) ~= "table" then
+    return classes.value(record, self:needed(record, "label"))
+  end
+  local values = {}
+  for i, name in ipairs(names) do
+    local value = classes.value(record, name)
+    errors.check(value ~= nil, ("'%s' is missing, null or empty"):format(name))
+    values[i] = number(value)
+  end
+  return values
+end
+
+---@param record table
+---@return number|number[]
+function Sequences:label(record)
+  local config, value = self:config(), self:given_label(record)
+  local kind, is_list = config.problem_type, type(value) == "table"
+  if is_list and next(value) and value[1] == nil then
+    errors.raise "a label must be a name, a number or a list, and this is an object"
+  elseif kind == "regression" or not kind and config.num_labels == 1 then
+    local values = {}
+    for i, item in ipairs(is_list and value or { value }) do
+      values[i] = number(item)
+    end
+    return #values == 1 and values[1] or values
+  elseif kind == "multi_label_classification" or not kind and is_list then
+    local list = is_list and value or { config.num_labels == 1 and number(value) or value }
+    return self:label_set(list, config)
+  end
+  return classes.id(config, value)
+end
+
+---@param record table
+---@return table[]
+---@return boolean is_cut
+function Sequences:make(record)
+  local partner = not self.settings.text and PAIRS[self:needed(record, "text")]
+  if partner and columns.find(record, partner) then
+    self.found.text_pair, self.known[columns.fold(partner)] = partner, true
+  end
+  local pair = self:column(record, "text_pair") and self:text(record, "text_pair")
+  local encoding, is_cut =
+    cutting.truncate(self:encode(self:text(record, "text"), pair), self.settings.max_length)
+  local fields = self:fields(encoding)
+  fields.labels = not self.settings.unlabelled and self:label(record)
+  return { fields }, is_cut
+end
+
+---@param row npp.Row
+---@return string
+function Sequences:describe(row)
+  local config, label, names = self.settings.config or {}, row.labels or row.label, {}
+  local is_regression = config.problem_type == "regression" or config.num_labels == 1
+  for place, value in ipairs(type(label) == "table" and label or {}) do
+    names[#names + 1] = is_regression and value
+      or value >= 0.5 and self:label_name(place - 1)
+      or nil
+  end
+  label = type(label) == "table" and table.concat(names, ", ")
+    or is_regression and label
+    or self:label_name(label)
+  return ("%s\n«%s»"):format(self:decode(row.input_ids), label)
+end
+
+return Base.extend(Sequences)

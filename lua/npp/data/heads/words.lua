@@ -1,0 +1,155 @@
+-- Rows for token classification: words and their tags. A word's first token has its tag.
+local Base = require "npp.data.heads.base"
+local classes = require "npp.data.heads.classes"
+local cutting = require "npp.data.heads.cutting"
+local errors = require "npp.errors"
+local forms = require "npp.data.forms"
+local rows = require "npp.data.rows"
+
+local Words = {
+  OPTIONS = { label_all_tokens = { "boolean", default = false } },
+  usual = {
+    words = { "tokens", "words", "text" },
+    tags = { "ner_tags", "tags", "labels", "pos_tags", "upos", "label" },
+  },
+}
+
+function Words:start()
+  self.settings.sample_by = "paragraph" -- a text file is CoNLL's: a line for each word
+  local tokenizer, bare = self.settings.tokenizer, { add_special_tokens = false }
+  -- A byte-level vocabulary has other tokens for a word that follows a space, as the first must.
+  local is_spaced = tokenizer and #tokenizer:encode(" a", bare) == #tokenizer:encode("a", bare)
+  self.margin = is_spaced and " " or ""
+end
+
+---@param record table
+---@param name string
+---@return any[] items of a list, or of a text that has spaces between them
+local function list_of(record, name)
+  local value, list = classes.value(record, name), {}
+  if type(value) == "table" then
+    return value
+  end
+  for item in forms.text_of(record, name):gmatch "%S+" do
+    list[#list + 1] = item
+  end
+  return list
+end
+
+---@param text string a sentence: on each line a word, perhaps other columns, and a tag
+---@return string[] words
+---@return string[] tags
+local function read_conll(text)
+  local words, tags = {}, {}
+  for line in text:gmatch "[^\r\n]+" do
+    local word, tag = line:match "^%s*(%S+).*%s(%S+)%s*$"
+    errors.check(word, "expected a word and its tag, not " .. errors.show(line))
+    if word ~= "-DOCSTART-" then
+      words[#words + 1], tags[#words + 1] = word, tag
+    end
+  end
+  return words, tags
+end
+
+---@param record table
+---@return any[] words
+---@return any[]? tags
+function Words:read(record)
+  local name = self:needed(record, "words")
+  if self.settings.unlabelled then
+    return list_of(record, name)
+  elseif
+    name == "text"
+    and not self:column(record, "tags")
+    and not next(record, (next(record)))
+  then
+    return read_conll(forms.text_of(record, name))
+  end
+  local words, tags = list_of(record, name), list_of(record, self:needed(record, "tags"))
+  if #words ~= #tags then
+    errors.raise("it has %d words but %d tags", #words, #tags)
+  end
+  return words, tags
+end
+
+---@param words any[]
+---@return npp.Encoding encoding with `words`: the word of each token, from 1, or else 0
+function Words:encode_words(words)
+  local stops, texts, stop = {}, {}, #self.margin - 1
+  for i, word in ipairs(words) do
+    texts[i] = type(word) == "string" and word
+      or math.type(word) and tostring(word)
+      or errors.raise("word %d is %s, not text", i, errors.show(word))
+    stop = stop + 1 + #texts[i]
+    stops[i] = stop
+  end
+  local encoding, word = self:encode(self.margin .. table.concat(texts, " ")), 1
+  encoding.words = {}
+  for token, part in ipairs(encoding.parts) do
+    while
+      part > 0
+      and word < #stops
+      and stops[word] < math.max(encoding.starts[token], encoding.stops[token])
+    do
+      word = word + 1
+    end
+    encoding.words[token] = part > 0 and words[1] and word or 0
+  end
+  return encoding
+end
+
+---@param config table
+---@param id integer
+---@return integer id of the tag that continues it: I-PER after B-PER
+local function continued(config, id)
+  return config.label2id[(config.id2label[tostring(id)] or ""):gsub("^B%-", "I-")] or id
+end
+
+---@param record table
+---@return table[]
+---@return boolean is_cut
+function Words:make(record)
+  local words, tags = self:read(record)
+  local encoding, is_cut = cutting.truncate(self:encode_words(words), self.settings.max_length)
+  local fields, ids = self:fields(encoding), {}
+  if not tags then
+    fields.word_of, fields.word_list = encoding.words, words
+    return { fields }, is_cut
+  end
+  for i, tag in ipairs(tags) do
+    ids[i] = tonumber(tag) == rows.IGNORED and rows.IGNORED or classes.id(self:config(), tag)
+  end
+  fields.labels = {}
+  for token, word in ipairs(encoding.words) do
+    local is_first = word ~= encoding.words[token - 1]
+    fields.labels[token] = word > 0 and is_first and ids[word]
+      or word > 0 and self.settings.label_all_tokens and continued(self:config(), ids[word])
+      or rows.IGNORED
+  end
+  return { fields }, is_cut
+end
+
+---@param row npp.Row
+---@return boolean
+function Words.has_target(_, row)
+  for _, id in ipairs(type(row.labels) == "table" and row.labels or { 0 }) do
+    if id ~= rows.IGNORED then
+      return true
+    end
+  end
+  return false
+end
+
+---@param row npp.Row
+---@return string
+function Words:describe(row)
+  local shown, tokenizer = {}, self.settings.tokenizer
+  for token, id in ipairs(row.input_ids) do
+    local label = type(row.labels) == "table" and row.labels[token] or rows.IGNORED
+    shown[token] = (tokenizer and tokenizer:id_to_token(id) or id)
+      .. (label ~= rows.IGNORED and "«" .. self:label_name(label) .. "»" or "")
+  end
+  return table.concat(shown, " ")
+end
+
+return Base.extend(Words)

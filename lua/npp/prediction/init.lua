@@ -1,0 +1,70 @@
+-- model:predict: what a model with a head says about new text.
+local core = require "npp.core"
+local errors = require "npp.errors"
+local logits = require "npp.prediction.logits"
+local options = require "npp.options"
+local readers = require "npp.prediction.readers"
+local records = require "npp.data.records"
+
+local prediction = {}
+
+local CALLER = "model:predict"
+local BATCH = 64 -- inputs whose logits are held at once
+
+---@param model npp.Model
+---@param reader npp.Reader
+---@param preparer npp.HeadPreparer
+---@param batch { record: table, place: string }[]
+---@param results table[] gets one for each
+local function predict_batch(model, reader, preparer, batch, results)
+  local all, settings = {}, preparer.settings
+  for _, input in ipairs(batch) do
+    input.parts = {}
+    records.at(input.place, reader.prepare or type, input)
+    for _, row in ipairs((preparer:rows(input.record, input.place))) do
+      for _, part in ipairs(model.net.task.unlabelled(row, model, input.place)) do
+        part.targets = reader.targets and reader.targets(row, model) or part.targets
+        part.given = row
+        input.parts[#input.parts + 1], all[#all + 1] = part, part
+      end
+    end
+  end
+  logits.fill(model, all)
+  for _, input in ipairs(batch) do
+    core.check_interrupt()
+    results[#results + 1] = reader.read(input, model, settings)
+  end
+end
+
+---@param model npp.Model
+---@param given string|table a text or a record, or a list of them
+---@param settings? table
+---@return table result or a list of them; docs/tasks.md has their fields
+function prediction.predict(model, given, settings)
+  model:check_open()
+  model:follow_map()
+  local task = model.net.task
+  local reader = readers[task.predict]
+    or errors.raise("%s is not for %s; see model:generate and model:logits", CALLER, task.name)
+  local class = require(task.data)
+  options.value(CALLER .. ": the input", given, { "string|table", required = true })
+  settings = options.check(CALLER, settings, options.join(class.OPTIONS, reader.OPTIONS or {}))
+  settings.tokenizer, settings.unlabelled = settings.tokenizer or model.tokenizer, true
+  settings.config, settings.model_length = model.config, model.net.max_length
+  local is_list = type(given) == "table" and (given[1] ~= nil or next(given) == nil)
+  local preparer, results, batch = class.new(settings, CALLER), {}, {}
+  local index = 0
+  for record in
+    records.from(is_list and given --[[@as table]] or { given }, settings)
+  do
+    index = index + 1
+    batch[#batch + 1] = { record = record, place = ("%s: input %d"):format(CALLER, index) }
+    if #batch == BATCH or not is_list or index == #given then
+      predict_batch(model, reader, preparer, batch, results)
+      batch = {}
+    end
+  end
+  return is_list and results or results[1]
+end
+
+return prediction

@@ -1,0 +1,174 @@
+-- Turns the logits of one input into its prediction, for each head.
+local classes = require "npp.metrics.classes"
+local errors = require "npp.errors"
+local labels = require "npp.tasks.labels"
+local spans = require "npp.metrics.spans"
+
+---@class npp.Input
+---@field record table
+---@field place string
+---@field parts npp.Part[] with `logits`, a list for each target, and the row that was `given`
+---@field [string] any
+
+---@class npp.Reader
+---@field OPTIONS? table<string, npp.Option>
+---@field prepare? fun(input: npp.Input) before it is tokenized
+---@field targets? fun(row: npp.Row, model: npp.Model): integer[] if not all have to be computed
+---@field read fun(input: npp.Input, model: npp.Model, settings: table): table
+
+---@type table<string, npp.Reader>
+local readers = {}
+
+---@param logits number[]
+---@return number[]
+local function softmax(logits)
+  local most, sum, scores = logits[classes.best(logits) + 1], 0, {}
+  for i, logit in ipairs(logits) do
+    scores[i] = math.exp(logit - most)
+    sum = sum + scores[i]
+  end
+  for i = 1, #scores do
+    scores[i] = scores[i] / sum
+  end
+  return scores
+end
+
+readers.classes = {
+  read = function(input, model)
+    local logits, names = input.parts[1].logits[1], labels.names(model.config)
+    local kind = model.config.problem_type or #logits == 1 and "regression"
+    local result = { logits = logits, scores = {} }
+    if kind == "regression" then
+      return { logits = logits, value = #logits == 1 and logits[1] or logits }
+    elseif kind == "multi_label_classification" then
+      result.labels = {}
+      for i, logit in ipairs(logits) do
+        result.scores[names[i]] = 1 / (1 + math.exp(-logit))
+        result.labels[#result.labels + 1] = logit > 0 and names[i] or nil
+      end
+      return result
+    end
+    for i, score in ipairs(softmax(logits)) do
+      result.scores[names[i]] = score
+    end
+    result.id = classes.best(logits)
+    result.label = names[result.id + 1]
+    result.score = result.scores[result.label]
+    return result
+  end,
+}
+
+readers.choices = {
+  read = function(input)
+    local logits = {}
+    for i, part in ipairs(input.parts) do
+      logits[i] = part.logits[1][1]
+    end
+    local id, scores = classes.best(logits), softmax(logits)
+    local text = (input.parts[1].given.choice_texts or {})[id + 1]
+    return { id = id, choice = text, score = scores[id + 1], scores = scores, logits = logits }
+  end,
+}
+
+readers.masks = {
+  OPTIONS = { top_k = { "integer", default = 5, min = 1, max = 1000 } },
+  targets = function(row, model)
+    local mask, targets = row.masking and row.masking.mask or model.config.mask_token_id, {}
+    for token, id in ipairs(row.input_ids) do
+      targets[#targets + 1] = id == mask and token or nil
+    end
+    if #targets == 0 then
+      local name = model.tokenizer and model.tokenizer.mask_token or "mask token"
+      errors.raise("%s has no %s", row.place, name)
+    end
+    return targets
+  end,
+  read = function(input, _, settings)
+    local masks = {}
+    for _, part in ipairs(input.parts) do
+      for _, logits in ipairs(part.logits) do
+        local scores, best = softmax(logits), {}
+        for rank = 1, math.min(settings.top_k, #scores) do
+          local id = classes.best(scores)
+          local text = settings.tokenizer and settings.tokenizer:decode { id }
+          best[rank], scores[id + 1] = { id = id, text = text, score = scores[id + 1] }, -1
+        end
+        masks[#masks + 1] = best
+      end
+    end
+    return { masks = masks }
+  end,
+}
+
+-- A word of running text: letters and digits, or any other sign by itself.
+local WORD_BYTES = "^[%w\128-\255]+"
+
+readers.tags = {
+  prepare = function(input)
+    local text, at = input.record.text, 1
+    if type(text) ~= "string" then
+      return
+    end
+    input.text, input.starts, input.record = text, {}, { tokens = {} }
+    while text:find("%S", at) do
+      at = text:find("%S", at) --[[@as integer]]
+      local word = text:match(WORD_BYTES, at) or text:sub(at, at)
+      table.insert(input.starts, at)
+      table.insert(input.record.tokens, word)
+      at = at + #word
+    end
+  end,
+  read = function(input, model)
+    local part, names = input.parts[1], labels.names(model.config)
+    local word_of, all = part.given.word_of, part.given.word_list
+    local result, numbers = { words = {}, tags = {}, scores = {}, entities = {} }, {}
+    for token, logits in ipairs(part.logits) do
+      local word = word_of and word_of[token] or token
+      if word > 0 and word ~= numbers[#numbers] then
+        local id = classes.best(logits)
+        table.insert(numbers, word)
+        table.insert(result.words, all and all[word] or part.given.input_ids[token])
+        table.insert(result.tags, names[id + 1])
+        table.insert(result.scores, softmax(logits)[id + 1])
+      end
+    end
+    for i, found in ipairs(spans.entities(result.tags)) do
+      local entity = { label = found.kind, first = found.first, last = found.last, score = 0 }
+      for word = found.first, found.last do
+        entity.score = entity.score + result.scores[word] / (found.last - found.first + 1)
+      end
+      entity.text = table.concat(result.words, " ", found.first, found.last)
+      if input.text then
+        entity.start = input.starts[numbers[found.first]]
+        entity.stop = input.starts[numbers[found.last]] + #result.words[found.last] - 1
+        entity.text = input.text:sub(entity.start, entity.stop)
+      end
+      result.entities[i] = entity
+    end
+    return result
+  end,
+}
+
+readers.answers = {
+  OPTIONS = {
+    max_answer_len = { "integer", default = spans.LONGEST_ANSWER, min = 1, max = 1 << 16 },
+    handle_impossible_answer = { "boolean", default = false },
+  },
+  read = function(input, _, settings)
+    local answer
+    for _, part in ipairs(input.parts) do
+      local window, logits = part.given.window, { start_logits = {}, end_logits = {} }
+      errors.check(window, input.place .. " needs a 'question' and a 'context'")
+      for token, pair in ipairs(part.logits) do
+        logits.start_logits[token], logits.end_logits[token] = pair[1], pair[2]
+      end
+      answer = spans.improve(answer, window, logits, settings.max_answer_len)
+    end
+    if settings.handle_impossible_answer and answer.null > answer.score then
+      return { answer = "", logit = answer.null }
+    end
+    return { answer = answer.text, start = answer.start, stop = answer.stop, logit = answer.score }
+  end,
+}
+
+return readers

@@ -349,6 +349,7 @@ describe("a large data set", function()
       collectgarbage()
       return collectgarbage "count", batches
     end
+    kilobytes(20000) -- Lua's table of strings may double once, by 128 KB
     assert.is_true(-kilobytes(200) + kilobytes(20000) < 50)
   end)
 

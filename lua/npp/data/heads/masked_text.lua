@@ -35,11 +35,10 @@ function MaskedText:make(record)
   local name = self:column(record, "text")
   local is_blank = name and record[name] == ""
   local whole = self:encode(is_blank and "" or forms.text_of(record, self:needed(record, "text")))
-  local most, made, encodings, is_cut = self.settings.max_length, {}, nil, false
+  local most, made, encodings, is_cut = self.settings.max_length, {}, {}, false
   if self.settings.truncation_mode == "split" then
     encodings = cutting.windows(whole, 1, most, 0)
   else
-    encodings = {}
     encodings[1], is_cut = cutting.truncate(whole, most)
   end
   for i, encoding in ipairs(encodings) do

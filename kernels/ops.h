@@ -109,9 +109,9 @@ typedef enum {
     /* The same operands -> f32 [T, heads * (2D + 1)]: each query's share of the bias's gradient. */
     NPP_OP_ATTENTION_BIAS_BACK,
     /* (h [T, K], w [V, K] float, bias? [V], targets i32 [T]) -> logprob f32 [T], slope? [T, K].
-     * logprob[t] = log softmax(h[t] w' + bias)[targets[t]], and slope[t] is its gradient with
-     * respect to h[t]. Both are zero where the target is out of range. The logits exist only in
-     * chunks, in a workspace whose size does not grow with T * V. */
+     * logprob[t] = log softmax(h[t] w' + bias, under attrs.softcap as in attention)[targets[t]],
+     * and slope[t] is its gradient with respect to h[t]. Both are zero where the target is out of
+     * range. The logits exist only in chunks, in a workspace that does not grow with T * V. */
     NPP_OP_TOKEN_LOGPROBS,
     /* (logits [T, C], targets) -> y f32 [T, 2]: the logit in column targets[t] - attrs.offset, or
      * zero if there is no such column; and the row's log-sum-exp. */

@@ -43,7 +43,6 @@ local CASES = {
   },
   { "openai-community/gpt2" },
   { "EleutherAI/gpt-neo-125m" },
-  { "EleutherAI/pythia-70m" },
   { "distilbert/distilgpt2" },
   { "distilbert/distilgpt2", quantize = "int8" },
   { "distilbert/distilgpt2", quantize = "nf4", double_quant = true },

@@ -70,6 +70,32 @@ describe("a decoder's config.json", function()
   end)
 end)
 
+describe("OPT's layerdrop", function()
+  it("skips blocks in training, and only then", function()
+    local case = families.cases.opt
+    local folder = edited("opt", { layerdrop = 0.999999 })
+    local model <close> = fixtures.model(folder, {}, case.folder .. "/adapter")
+    for name, values in pairs(fixtures.step(model, case.rows).gradients) do
+      assert.equal(0, numbers.largest(values), name)
+    end
+    families.assert_reference(case, case.variants[1], model)
+  end)
+end)
+
+describe("a decoder in 16 bits", function()
+  for _, case in ipairs(families.cases) do
+    if case.group == "decoders" and case.task == "causal_lm" and case.quantized then
+      it("stays near the reference's loss: " .. case.name, function()
+        for dtype, tolerance in pairs { bf16 = 2 ^ -7, f16 = 2 ^ -10 } do -- a value's last place
+          local model <close> = families.model(case, { dtype = dtype })
+          local loss = fixtures.step(model, case.rows, { dropout = false }).loss
+          numbers.assert_near(case.variants[1].loss, loss, tolerance, dtype)
+        end
+      end)
+    end
+  end
+end)
+
 describe("an export of Gemma 3 with images", function()
   it("keeps the vision weights, and tells the text model of a new vocabulary", function()
     local case, folder = families.cases["gemma3-vision"], shell.scratch()

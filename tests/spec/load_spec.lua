@@ -235,8 +235,8 @@ describe("npp.load", function()
     ["'hidden_act' cannot be 'mish'"] = { hidden_act = "mish" },
     ["'rope_type' cannot be 'spiral'"] = { rope_scaling = { rope_type = "spiral" } },
     ["'partial_rotary_factor'"] = { partial_rotary_factor = 0.5 },
-    ["names LlamaForSequenceClassification"] = {
-      architectures = { "LlamaForSequenceClassification" },
+    ["names LlamaForMultipleChoice"] = {
+      architectures = { "LlamaForMultipleChoice" },
     },
   } do
     it("names a config field: " .. message, function()

@@ -32,7 +32,12 @@ end
 -- A checkpoint that was saved with the case's head must be recognized without help.
 function families.base(case, options)
   local task = { task = case.names_task and case.task or nil }
-  local model = fixtures.model(case.folder, fixtures.merge(task, options))
+  local model
+  local warnings, failure = fixtures.warnings(function()
+    model = fixtures.model(case.folder, fixtures.merge(task, options))
+  end)
+  assert(not failure, failure)
+  assert(case.names_task or warnings == "", warnings) -- a shared checkpoint may lack the head
   assert(model.net.task.name == case.task, "it was loaded for " .. model.net.task.name)
   return model
 end

@@ -3,6 +3,7 @@ local activations = require "npp.nn.activations"
 local errors = require "npp.errors"
 local fields = require "npp.models.fields"
 local fused = require "npp.nn.fused"
+local task_heads = require "npp.nn.heads"
 
 ---Appends the unit that computes `state.alibi`, the attention op's table of biases.
 ---@param net npp.Net
@@ -66,6 +67,7 @@ end
 ---@type npp.Family
 return {
   prefix = "transformer",
+  tasks = task_heads.DECODER_TASKS,
   lora_targets = { "query_key_value" },
   config = {
     vocab_size = fields.size(250880),
@@ -107,6 +109,6 @@ return {
     net:layer("transformer.ln_f", function(unit)
       return unit:layer_norm("", width, epsilon)
     end)
-    net:lm_head("lm_head", tokens, config.tie_word_embeddings)
+    task_heads.decoder(config, net, tokens, { token_head = "classifier" })
   end,
 }

@@ -3,6 +3,7 @@
 local decoder = require "npp.nn.decoder"
 local errors = require "npp.errors"
 local fields = require "npp.models.fields"
+local heads = require "npp.nn.heads"
 local options = require "npp.options"
 
 local gemma = {}
@@ -99,8 +100,7 @@ function gemma.build(config, net, parts)
   net:layer(path .. ".norm", function(unit)
     return unit:rms_norm("", width, config.rms_norm_eps, NORM_OFFSET)
   end)
-  local cap = { softcap = config.final_logit_softcapping }
-  net:lm_head("lm_head", tokens, config.tie_word_embeddings, cap)
+  heads.decoder(config, net, tokens, { softcap = config.final_logit_softcapping })
 end
 
 return gemma

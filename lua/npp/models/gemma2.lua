@@ -6,6 +6,7 @@ local rope = require "npp.nn.rope"
 ---@type npp.Family
 return {
   prefix = "model",
+  tasks = { "causal_lm", "sequence_classification", "token_classification" },
   lora_targets = { "q_proj", "v_proj" },
   config = gemma.fields {
     vocab_size = fields.size(256000),

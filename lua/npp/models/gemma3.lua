@@ -9,6 +9,8 @@ local PATH = "model.language_model"
 ---@type npp.Family
 return {
   prefix = "model",
+  tasks = { "causal_lm", "sequence_classification" },
+  classes = { causal_lm = "Gemma3ForConditionalGeneration" },
   lora_targets = [[.*language_model\..*\.(q_proj|v_proj)]], -- the vision tower has such layers too
   carried = { "vision_tower", "multi_modal_projector" },
   config = {
@@ -22,10 +24,12 @@ return {
       errors.raise "'final_logit_softcapping' is not supported beside 'vision_config'"
     end
     text.tie_word_embeddings, config.vocab_size = config.tie_word_embeddings, text.vocab_size
+    text.num_labels = config.num_labels
     gemma3_text.build(text, net, PATH)
     for _, unit in ipairs(net.units) do
       for _, parameter in ipairs(unit.parameters) do
-        parameter.stored_name = "language_model." .. parameter.name:gsub("^" .. PATH, "model")
+        local name = parameter.name:gsub("^" .. PATH, "model")
+        parameter.stored_name = unit.name ~= "score" and "language_model." .. name or nil
       end
     end
   end,

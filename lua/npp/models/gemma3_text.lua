@@ -28,6 +28,11 @@ end
 ---@type npp.Family
 return {
   prefix = "model",
+  tasks = { "causal_lm", "sequence_classification" },
+  classes = {
+    causal_lm = "Gemma3ForCausalLM",
+    sequence_classification = "Gemma3TextForSequenceClassification",
+  },
   lora_targets = { "q_proj", "v_proj" },
   config = gemma.fields {
     vocab_size = fields.size(262208),

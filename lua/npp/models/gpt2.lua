@@ -2,6 +2,7 @@
 local activations = require "npp.nn.activations"
 local errors = require "npp.errors"
 local fields = require "npp.models.fields"
+local heads = require "npp.nn.heads"
 
 ---@param config table
 ---@param unit npp.Unit
@@ -39,6 +40,8 @@ end
 ---@type npp.Family
 return {
   prefix = "transformer",
+  tasks = heads.DECODER_TASKS,
+  classes = { causal_lm = "GPT2LMHeadModel" },
   lora_targets = { "c_attn" },
   config = {
     vocab_size = fields.size(50257),
@@ -81,6 +84,6 @@ return {
     net:layer("transformer.ln_f", function(unit)
       return unit:layer_norm("", config.n_embd, config.layer_norm_epsilon)
     end)
-    net:lm_head("lm_head", tokens, config.tie_word_embeddings)
+    heads.decoder(config, net, tokens, { token_head = "classifier" })
   end,
 }

@@ -2,6 +2,7 @@
 local activations = require "npp.nn.activations"
 local errors = require "npp.errors"
 local fields = require "npp.models.fields"
+local heads = require "npp.nn.heads"
 local options = require "npp.options"
 
 local LIST = { "table", required = true }
@@ -64,6 +65,7 @@ end
 ---@type npp.Family
 return {
   prefix = "transformer",
+  tasks = heads.DECODER_TASKS,
   lora_targets = { "q_proj", "v_proj" },
   config = {
     vocab_size = fields.size(50257),
@@ -108,6 +110,6 @@ return {
     net:layer("transformer.ln_f", function(unit)
       return unit:layer_norm("", width, config.layer_norm_epsilon)
     end)
-    net:lm_head("lm_head", tokens, config.tie_word_embeddings)
+    heads.decoder(config, net, tokens, { token_head = "classifier" })
   end,
 }

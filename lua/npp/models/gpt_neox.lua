@@ -4,6 +4,7 @@ local activations = require "npp.nn.activations"
 local fields = require "npp.models.fields"
 local fused = require "npp.nn.fused"
 local rope = require "npp.nn.rope"
+local task_heads = require "npp.nn.heads"
 
 ---@param config table
 ---@param unit npp.Unit
@@ -36,6 +37,7 @@ end
 ---@type npp.Family
 return {
   prefix = "gpt_neox",
+  tasks = task_heads.DECODER_TASKS,
   lora_targets = { "query_key_value" },
   config = {
     vocab_size = fields.size(50432),
@@ -70,7 +72,9 @@ return {
     net:layer("gpt_neox.final_layer_norm", function(unit)
       return unit:layer_norm("", width, config.layer_norm_eps)
     end)
-    net:lm_head("lm_head", tokens, config.tie_word_embeddings)
-    net.head.weight.stored_name = "embed_out.weight" -- transformers 4 called the module so too
+    task_heads.decoder(config, net, tokens, { token_head = "classifier" })
+    if net.output_embedding then -- transformers 4 called the module so too
+      net.output_embedding.weight.stored_name = "embed_out.weight"
+    end
   end,
 }

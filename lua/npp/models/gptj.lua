@@ -4,6 +4,7 @@ local activations = require "npp.nn.activations"
 local errors = require "npp.errors"
 local fields = require "npp.models.fields"
 local rope = require "npp.nn.rope"
+local task_heads = require "npp.nn.heads"
 
 ---Declares the layers that make q, k and v.
 ---@alias npp.Projections fun(config: table, unit: npp.Unit): fun(x: npp.Tensor): npp.Tensor, ...
@@ -48,6 +49,7 @@ end
 ---@type npp.Family
 return {
   prefix = "transformer",
+  tasks = { "causal_lm", "sequence_classification", "question_answering" },
   lora_targets = { "q_proj", "v_proj" },
   config = {
     vocab_size = fields.size(50400),
@@ -92,6 +94,6 @@ return {
     net:layer("transformer.ln_f", function(unit)
       return unit:layer_norm("", config.n_embd, config.layer_norm_epsilon)
     end)
-    net:lm_head("lm_head", tokens, config.tie_word_embeddings, { bias = true })
+    task_heads.decoder(config, net, tokens, { lm_bias = true })
   end,
 }

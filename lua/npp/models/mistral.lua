@@ -1,10 +1,12 @@
 -- Mistral: Llama with a sliding window, which the releases from v0.2 on set to null.
 local decoder = require "npp.nn.decoder"
 local fields = require "npp.models.fields"
+local heads = require "npp.nn.heads"
 
 ---@type npp.Family
 return {
   prefix = "model",
+  tasks = heads.DECODER_TASKS,
   lora_targets = { "q_proj", "v_proj" },
   config = decoder.fields {
     intermediate_size = fields.size(14336),

@@ -1,8 +1,8 @@
 -- OPT. The 350m size differs from the rest: its embeddings are narrower than its blocks, with a
 -- projection at each end, and it normalizes after each residual, not before.
 local activations = require "npp.nn.activations"
-local errors = require "npp.errors"
 local fields = require "npp.models.fields"
+local heads = require "npp.nn.heads"
 
 local EPSILON = 1e-5
 local FIRST_POSITION = 2 -- fairseq kept the rows below it for padding
@@ -35,22 +35,23 @@ local function block(config, unit)
     return fc2(activations.apply(config.activation_function, fc1(x)), { residual = residual })
   end
 
-  function unit.forward(state, pass)
-    errors.check(not pass.dropout or config.layerdrop == 0, "'layerdrop' is not supported")
+  function unit.forward(state)
     local hidden = state.hidden
     if config.do_layer_norm_before then
       hidden = attention(attention_norm(hidden), hidden)
-      state.hidden = mlp(final_norm(hidden), hidden)
+      hidden = mlp(final_norm(hidden), hidden)
     else
       hidden = attention_norm(attention(hidden, hidden), "f32")
-      state.hidden = final_norm(mlp(hidden, hidden), "f32")
+      hidden = final_norm(mlp(hidden, hidden), "f32")
     end
+    state.hidden = unit:layer_drop(config.layerdrop, state.hidden, hidden)
   end
 end
 
 ---@type npp.Family
 return {
   prefix = "model",
+  tasks = { "causal_lm", "sequence_classification", "question_answering" },
   lora_targets = { "q_proj", "v_proj" },
   config = {
     vocab_size = fields.size(50272),
@@ -103,6 +104,6 @@ return {
         return unit:linear("", width, narrow)
       end)
     end
-    net:lm_head("lm_head", tokens, config.tie_word_embeddings)
+    heads.decoder(config, net, tokens)
   end,
 }

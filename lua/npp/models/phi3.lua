@@ -50,6 +50,7 @@ end
 ---@type npp.Family
 return {
   prefix = "model",
+  tasks = { "causal_lm", "sequence_classification", "token_classification" },
   lora_targets = { "qkv_proj" }, -- PEFT has no default
   config = decoder.fields {
     vocab_size = fields.size(32064),

@@ -1,11 +1,14 @@
 -- Qwen2 (with 1.5 and 2.5) has biases on q, k and v. Qwen3 normalizes each head of q and k instead.
 local decoder = require "npp.nn.decoder"
 local fields = require "npp.models.fields"
+local heads = require "npp.nn.heads"
 
 ---@type npp.Family
 return {
   model_types = { "qwen2", "qwen3" },
   prefix = "model",
+  tasks = heads.DECODER_TASKS,
+  prefixes = { question_answering = "transformer" },
   lora_targets = { "q_proj", "v_proj" },
   config = decoder.fields {
     vocab_size = fields.size(151936),

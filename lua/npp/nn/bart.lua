@@ -4,7 +4,6 @@ local activations = require "npp.nn.activations"
 local fields = require "npp.models.fields"
 local heads = require "npp.nn.heads"
 local options = require "npp.options"
-local random = require "npp.random"
 local seq2seq = require "npp.nn.seq2seq"
 
 local bart = {
@@ -113,25 +112,6 @@ function bart.feed_forward(config, unit, name, layer)
   end
 end
 
----LayerDrop. Each row draws for itself whether it skips the block, so the split cannot matter.
----@param unit npp.Unit
----@param probability number
----@param before npp.Tensor
----@param after npp.Tensor
----@return npp.Tensor
-local function layer_drop(unit, probability, before, after)
-  local pass, salt = unit.net:current_pass(), random.of_name(0, unit.name)
-  if not pass.dropout or probability == 0 then
-    return after
-  end
-  local stream = after.shape[1] --[[@as string]]
-  local runs = pass:each("rows that run " .. unit.name, stream, function(part)
-    return random.mix(part.key, -salt - 2) >> 11 < probability * 2 ^ 53 and 0 or 1
-  end, "f32")
-  runs = runs:reshape { stream, 1 }
-  return after * runs + before * (1 - runs)
-end
-
 ---@param config table
 ---@param unit npp.Unit
 ---@param layer npp.Layer
@@ -176,7 +156,7 @@ local function block(config, unit, layer, settings)
         hidden = norms[i](part(hidden, hidden, state, pass), "f32")
       end
     end
-    state.hidden = layer_drop(unit, config[own(layer, "layerdrop")], state.hidden, hidden)
+    state.hidden = unit:layer_drop(config[own(layer, "layerdrop")], state.hidden, hidden)
   end
 end
 

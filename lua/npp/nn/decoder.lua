@@ -5,6 +5,7 @@ local errors = require "npp.errors"
 local fields = require "npp.models.fields"
 local options = require "npp.options"
 local rope = require "npp.nn.rope"
+local task_heads = require "npp.nn.heads"
 
 local decoder = {}
 
@@ -178,7 +179,7 @@ function decoder.build(config, net, parts)
   net:layer("model.norm", function(unit)
     return unit:rms_norm("", width, config.rms_norm_eps)
   end)
-  net:lm_head("lm_head", tokens, config.tie_word_embeddings)
+  task_heads.decoder(config, net, tokens)
 end
 
 return decoder

@@ -6,6 +6,7 @@ local Embedding = require "npp.nn.embedding"
 local Linear = require "npp.nn.linear"
 local Parameter = require "npp.nn.parameter"
 local ops = require "npp.ops"
+local random = require "npp.random"
 
 ---@class npp.Module
 ---@field kind string
@@ -159,6 +160,24 @@ function Unit:dropout(name, probability)
     local keys = self.net:current_pass():add_dropout(attrs, probability, self:path(name), extent)
     return keys and ops.apply("dropout", { x, keys }, attrs) or x
   end
+end
+
+---LayerDrop. Each row draws for itself whether it skips the block, so the split cannot matter.
+---@param probability number
+---@param before npp.Tensor
+---@param after npp.Tensor
+---@return npp.Tensor
+function Unit:layer_drop(probability, before, after)
+  local pass, salt = self.net:current_pass(), random.of_name(0, self.name)
+  if not pass.dropout or probability == 0 then
+    return after
+  end
+  local stream = after.shape[1] --[[@as string]]
+  local runs = pass:each("rows that run " .. self.name, stream, function(part)
+    return random.mix(part.key, -salt - 2) >> 11 < probability * 2 ^ 53 and 0 or 1
+  end, "f32")
+  runs = runs:reshape { stream, 1 }
+  return after * runs + before * (1 - runs)
 end
 
 ---@class npp.AttentionSettings

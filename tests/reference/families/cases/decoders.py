@@ -4,6 +4,7 @@ import torch
 import transformers as tf
 
 from families import VOCABULARY, Case, causal_rows
+from families.cases.encoders import THREE, answer_rows, class_rows, tag_rows
 
 ALL_LINEAR = dict(target_modules="all-linear")
 TOKENS = dict(vocab_size=VOCABULARY, pad_token_id=0, bos_token_id=1, eos_token_id=2)
@@ -42,7 +43,17 @@ class RowByRow(Case):
         return super().generated(model, prompt, options | dict(use_cache=False))
 
 
-class WithVision(Case):
+class Gemma(Case):
+    def build(self):
+        """Its norms add 1 to their weights."""
+        model = super().build()
+        for module in model.modules():
+            if type(module).__name__.endswith("RMSNorm"):
+                module.weight.data -= 1
+        return model
+
+
+class WithVision(Gemma):
     def load_base(self, folder, quantize=None):
         model, quantized = super().load_base(folder, quantize)
         return model, [path for path in quantized if "language_model" in path]
@@ -53,6 +64,11 @@ class WithVision(Case):
 
 
 VISION = dict(hidden_size=4, intermediate_size=4, num_hidden_layers=1, num_attention_heads=1)
+TARGETS = {  # where peft has no default
+    "gemma3-vision": dict(target_modules=r".*language_model\..*\.(q_proj|v_proj)"),
+    "phi3": dict(target_modules=["qkv_proj"]),
+}
+BEAMS = [{}, dict(num_beams=3)]
 LONG_ROPE = dict(short_factor=[1.0, 1.3, 2.0], long_factor=[1.5, 4.0, 9.0])
 NEOX = dict(SHAPE, num_attention_heads=2, hidden_dropout=0.3)
 
@@ -83,7 +99,7 @@ CASES = [
         ),
         lora=ALL_LINEAR,
     ),
-    Case(
+    Gemma(
         "gemma2",
         tf.Gemma2ForCausalLM,
         dict(GEMMA, attn_logit_softcapping=2.0, final_logit_softcapping=3.0),
@@ -96,7 +112,7 @@ CASES = [
         dict(attn_logit_softcapping=None),
         lora=dict(target_modules=["down_proj", "lm_head"]),
     ),
-    Case(
+    Gemma(
         "gemma3",
         tf.Gemma3ForCausalLM,
         dict(
@@ -128,7 +144,7 @@ CASES = [
             vision_config=dict(VISION, image_size=4, patch_size=2, vision_use_head=False),
             mm_tokens_per_image=4,
         ),
-        lora=dict(target_modules=r".*language_model\..*\.(q_proj|v_proj)"),
+        lora=TARGETS["gemma3-vision"],
         quantize=("nf4",),
     ),
     Case(
@@ -151,7 +167,8 @@ CASES = [
         dict(sliding_window=None, max_position_embeddings=64, original_max_position_embeddings=9),
         base="phi3",
         rows=causal_rows((7, 10, 19, 9)),
-        lora=dict(target_modules=["qkv_proj"]),
+        generate=BEAMS,
+        lora=TARGETS["phi3"],
         spelling=dict(
             rope_parameters=None,
             rope_theta=50.0,
@@ -172,6 +189,7 @@ CASES = [
         tf.BloomForCausalLM,
         "bloom",
         dict(apply_residual_connection_post_layernorm=True, num_attention_heads=2),
+        generate=BEAMS,
     ),
     Case(
         "codegen",
@@ -218,3 +236,60 @@ CASES = [
     # The family of this one is in docs/own-family.md.
     Case("olmo2", tf.Olmo2ForCausalLM, dict(GROUPED, **rope()), lora=ALL_LINEAR),
 ]
+
+
+def last_token_rows():
+    """One of them ends in padding, which classification passes over."""
+    rows = class_rows()
+    rows[0]["input_ids"][-1] = TOKENS["pad_token_id"]
+    return rows
+
+
+HEADS = dict(
+    classes=("SequenceClassification", "sequence_classification", last_token_rows),
+    tags=("TokenClassification", "token_classification", tag_rows),
+    answers=("QuestionAnswering", "question_answering", answer_rows),
+)
+
+
+def other_heads(case, stem):
+    """Each head that transformers has for a family, new, on the weights of its language model."""
+    for suffix, (ending, task, rows) in HEADS.items():
+        model = getattr(tf, f"{stem}For{ending}", None)
+        if not model:
+            continue
+        config = (case.config if case.base else {}) | dict(pad_token_id=0)
+        config |= {} if suffix == "answers" else THREE
+        fields = dict(base=case.base or case.name, lora=TARGETS.get(case.name, {}))
+        if model.base_model_prefix != case.model.base_model_prefix:
+            # transformers cannot find a language model's weights under this class's prefix.
+            config, fields = dict(GROUPED, head_dim=4), {}
+        is_quantized = f"{case.name}-{suffix}" in ("gpt-neox-classes", "llama-answers")
+        yield type(case)(
+            f"{case.name}-{suffix}",
+            model,
+            config,
+            task=task,
+            rows=rows(),
+            quantize=("int8", "nf4") if is_quantized else (),
+            **fields,
+        )
+
+
+STEMS = {
+    "opt": "OPT",
+    "gpt2": "GPT2",
+    "gptj": "GPTJ",
+    "llama": "Llama",
+    "mistral": "Mistral",
+    "qwen2": "Qwen2",
+    "qwen3": "Qwen3",
+    "gemma2": "Gemma2",
+    "gemma3": "Gemma3Text",
+    "gemma3-vision": "Gemma3",
+    "phi3": "Phi3",
+    "bloom": "Bloom",
+    "gpt-neo": "GPTNeo",
+    "gpt-neox": "GPTNeoX",
+}
+CASES += [head for case in CASES if case.name in STEMS for head in other_heads(case, STEMS[case.name])]

@@ -3,7 +3,7 @@ local mirrors = require "npp.mirrors"
 local npp = require "npp"
 
 describe("mirrors", function()
-  it("sum their gradients in order, and then get the original's values", function()
+  it("sum the copies' gradients first, and then get the original's values", function()
     local function group(gradients)
       local tensors = {}
       for i, gradient in ipairs(gradients) do
@@ -13,8 +13,8 @@ describe("mirrors", function()
       end
       return tensors
     end
-    -- In f32, 1 survives only if the large terms have cancelled before it is added.
-    local groups = { group { 1e9, -1e9, 1 }, group { 2, 3 } }
+    -- In f32, 1 survives only if the copies' large terms have cancelled before it is added.
+    local groups = { group { 1, 1e9, -1e9 }, group { 2, 3 } }
     mirrors.sum(groups)
     mirrors.spread(groups)
     for g, sum in ipairs { { 1, 6 }, { 5, 3 } } do

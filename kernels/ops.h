@@ -56,7 +56,8 @@ typedef enum {
     /* (dy, addend?*) -> dx: dy in the columns from attrs.offset on, zero in the others. */
     NPP_OP_COLUMNS_BACK,
     /* (table, index, addend?*, back?) -> y[i] = table[index[i]]; zeros where the index is out of
-     * range. No kernel reads `back`: it stands for `index` in the table's gradient. */
+     * range. No kernel reads `back`: it stands for `index` in the table's gradient. With
+     * attrs.inverse, no row is taken twice, and `back` says where each goes. */
     NPP_OP_GATHER,
     /* (x, index, addend?*) -> y[j] = the sum of those x[i] whose index[i] is j. */
     NPP_OP_SCATTER_ADD,

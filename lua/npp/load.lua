@@ -34,10 +34,11 @@ local OPTIONS = options.join(bitsandbytes.OPTIONS, labels.OPTIONS, {
 
 ---Any one of the uses of a tied weight may stand for all. One that is there and differs is read for
 ---itself, as in transformers.
----@param net npp.Net
+---@param owner npp.Parameter
+---@param followers npp.Module[]
 ---@param checkpoint npp.Checkpoint
-local function find_tied(net, checkpoint)
-  local owner, followers, found = net.embedding.weight, net:tied_modules(), {}
+local function find_tied(owner, followers, checkpoint)
+  local found = {}
   local stored = checkpoint:find(owner)
   for i, module in ipairs(followers) do
     found[i] = checkpoint:find(module.weight)
@@ -58,7 +59,15 @@ end
 ---@param checkpoint npp.Checkpoint
 ---@param is_quantized boolean then what it has as floats stays so
 local function find_weights(net, checkpoint, is_quantized)
-  find_tied(net, checkpoint)
+  find_tied(net.embedding.weight, net:tied_modules(), checkpoint)
+  for _, unit in ipairs(net.units) do
+    for _, module in ipairs(unit.modules) do
+      local owner = module.weight and module.weight.tied
+      if owner and owner ~= net.embedding.weight then -- another table, such as LUKE's entities
+        find_tied(owner, { module }, checkpoint)
+      end
+    end
+  end
   local bias = net.head.bias
   if bias and bias.is_buffer and not checkpoint:look_up(bias) then -- then it is all zeros
     net.head.bias = nil

@@ -235,6 +235,13 @@ static void linear_dx(Pass *pass, NppId dx) {
     derive(pass, 1, NPP_OP_LINEAR_DW, operand(pass, 0), dx, keys);
 }
 
+/* A gather that only reorders rows is undone by another, with nothing to add up. */
+static void gather(Pass *pass, NppId dy) {
+    NppOp op = pass->node.attrs.inverse ? NPP_OP_GATHER : NPP_OP_SCATTER_ADD;
+    pass->node.attrs.inverse = false;
+    derive(pass, 0, op, dy, operand(pass, pass->node.in[3] ? 3 : 1), 0);
+}
+
 static void attention(Pass *pass, NppId dy) {
     const NppNode *node = &pass->node;
     NppNode back = {.op = NPP_OP_ATTENTION_BACK,
@@ -294,8 +301,11 @@ static void differentiate_node(Pass *pass, NppId dy) {
     case NPP_OP_COLUMNS:
         derive(pass, 0, NPP_OP_COLUMNS_BACK, dy, 0, 0);
         break;
+    case NPP_OP_COLUMNS_BACK:
+        derive(pass, 0, NPP_OP_COLUMNS, dy, 0, 0);
+        break;
     case NPP_OP_GATHER:
-        derive(pass, 0, NPP_OP_SCATTER_ADD, dy, operand(pass, node->in[3] ? 3 : 1), 0);
+        gather(pass, dy);
         break;
     case NPP_OP_SCATTER_ADD:
         derive(pass, 0, NPP_OP_GATHER, dy, operand(pass, 1), 0);

@@ -160,7 +160,7 @@ static bool argmax(NppCall *call, NppError *error) {
 }
 
 static bool is_spans(const NppType *spans) {
-    return spans->rank == 2 && npp_dim_equal(spans->dims[1], fixed(4));
+    return spans->rank >= 2 && npp_dim_equal(npp_type_cols(spans), fixed(4));
 }
 
 static bool rank(NppCall *call, NppError *error) {
@@ -200,7 +200,9 @@ static bool gather(NppCall *call, NppError *error) {
     const NppType *index = call->in[1];
     REQUIRE(table->rank >= 2 && index->rank >= 1 && index->rank < NPP_MAX_RANK,
             "it takes a matrix and a vector of indices");
-    REQUIRE(is_like(call->in[3], *index), "both vectors of indices must have one length");
+    REQUIRE(is_like(call->in[3], call->attrs.inverse ? per_row(table, NPP_I32) : *index),
+            "`back` needs an item for each index, or as an inverse for each row of the table");
+    REQUIRE(!call->attrs.inverse || call->in[3], "it needs the inverse");
     NppType shape = *index;
     shape.dims[shape.rank++] = npp_type_cols(table);
     return give(call, shape, error);
@@ -251,14 +253,23 @@ static bool rope_table(NppCall *call, NppError *error) {
 
 /* The columns of each of `heads` heads; 0 if they do not divide the matrix. */
 static int64_t head_size(const NppType *x, int heads) {
-    bool divides = x->rank == 2 && !x->dims[1].extent && heads > 0 && x->dims[1].size % heads == 0;
-    return divides ? x->dims[1].size / heads : 0;
+    NppDim cols = npp_type_cols(x);
+    bool divides = x->rank >= 2 && !cols.extent && heads > 0 && cols.size % heads == 0;
+    return divides ? cols.size / heads : 0;
+}
+
+/* The f32 type that has `count` numbers for each query. */
+static NppType per_query(const NppType *q, int64_t count) {
+    NppType type = with_cols(q, fixed(count));
+    type.dtype = NPP_F32;
+    return type;
 }
 
 static bool rope(NppCall *call, NppError *error) {
     const NppType *x = call->in[0];
     NppDim angles = npp_type_cols(call->in[1]);
-    REQUIRE(head_size(x, call->attrs.heads), "%d heads do not divide it", call->attrs.heads);
+    REQUIRE(x->rank == 2 && head_size(x, call->attrs.heads), "%d heads do not divide it",
+            call->attrs.heads);
     REQUIRE(is_like(call->in[1], matrix(NPP_F32, x->dims[0], fixed(angles.size))) &&
                 angles.size % 2 == 0 && angles.size <= head_size(x, call->attrs.heads),
             "the table needs a row for each token, no wider than a head");
@@ -367,7 +378,7 @@ static bool check_attention(const NppCall *call, const NppType *const *qkv,
 static bool attention(NppCall *call, NppError *error) {
     const NppType *q = call->in[0];
     return check_attention(call, call->in, call->in + 3, error) && give_exactly(call, *q) &&
-           give_exactly(call, matrix(NPP_F32, q->dims[0], fixed(call->attrs.heads)));
+           give_exactly(call, per_query(q, call->attrs.heads));
 }
 
 static bool attention_back(NppCall *call, NppError *error) {
@@ -377,12 +388,10 @@ static bool attention_back(NppCall *call, NppError *error) {
     }
     REQUIRE(is_like(in[0], *in[1]) && is_like(in[4], *in[1]) && in[0]->dtype == in[1]->dtype &&
                 in[4]->dtype == in[1]->dtype &&
-                is_like(in[5], matrix(NPP_F32, in[1]->dims[0], fixed(call->attrs.heads))) &&
-                is_like(in[11], *in[5]),
+                is_like(in[5], per_query(in[1], call->attrs.heads)) && is_like(in[11], *in[5]),
             "the gradients, the output and lse must be as attention gave them");
     if (call->op == NPP_OP_ATTENTION_BIAS_BACK) {
-        NppDim width = fixed(in[8]->dims[0].size * in[8]->dims[1].size);
-        return give_exactly(call, matrix(NPP_F32, in[1]->dims[0], width));
+        return give_exactly(call, per_query(in[1], in[8]->dims[0].size * in[8]->dims[1].size));
     }
     return give_exactly(call, *in[1]) && give_exactly(call, *in[2]) && give_exactly(call, *in[3]);
 }

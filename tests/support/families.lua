@@ -63,7 +63,7 @@ end
 local function compile(model, rows, dropout)
   local micro_batch, extents = micro_batches.of(micro_batches.parts(rows, model, 0)), {}
   for name, size in pairs(micro_batch) do
-    extents[name] = name ~= "size" and math.type(size) and math.max(size, 1) or nil
+    extents[name] = name ~= "size" and math.type(size) and size or nil
   end
   local step = losses.compile(model, function(output)
     output.predicted = (model.net.task.logits or output.logits)(output)

@@ -31,7 +31,7 @@ function drift.row(model, caller, prompt)
     ids[#ids] = model.net.shift and math.type(eos) and eos or ids[#ids] -- BART classifies there
   end
   errors.check(#ids > 0, caller .. ": the prompt has no tokens; it is text, or a list of ids")
-  local row = { input_ids = ids }
+  local row = { input_ids = ids, is_sample = true }
   rows.check(row, model, caller .. ": the prompt")
   return row
 end

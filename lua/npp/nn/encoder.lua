@@ -118,6 +118,31 @@ function encoder.embeddings(config, net, prefix, settings)
   return unit
 end
 
+---@param config table
+---@param unit npp.Unit
+---@param pattern string of their names, such as "%s_global"
+---@return npp.Linear query
+---@return npp.Linear key
+---@return npp.Linear value
+function encoder.projections(config, unit, pattern)
+  local function declare(name)
+    local width = config.hidden_size
+    return unit:linear("attention.self." .. pattern:format(name), width, width, { bias = true })
+  end
+  return declare "query", declare "key", declare "value"
+end
+
+---@param config table
+---@return npp.AttentionSettings
+function encoder.attention_settings(config)
+  return {
+    heads = config.num_attention_heads,
+    head_size = fields.quotient(config, "hidden_size", "num_attention_heads"),
+    dropout = config.attention_probs_dropout_prob,
+    causal = config.is_decoder == true,
+  }
+end
+
 ---@alias npp.SelfAttention fun(x: npp.Tensor, state: npp.State, pass: npp.Pass): npp.Tensor
 
 ---@param config table
@@ -125,16 +150,8 @@ end
 ---@param rotate? fun(x: npp.Tensor, state: npp.State): npp.Tensor for the queries and the keys
 ---@return npp.SelfAttention
 function encoder.self_attention(config, unit, rotate)
-  local width, biased = config.hidden_size, { bias = true }
-  local query = unit:linear("attention.self.query", width, width, biased)
-  local key = unit:linear("attention.self.key", width, width, biased)
-  local value = unit:linear("attention.self.value", width, width, biased)
-  local attend = unit:attention("attention.self", {
-    heads = config.num_attention_heads,
-    head_size = fields.quotient(config, "hidden_size", "num_attention_heads"),
-    dropout = config.attention_probs_dropout_prob,
-    causal = config.is_decoder == true,
-  })
+  local query, key, value = encoder.projections(config, unit, "%s")
+  local attend = unit:attention("attention.self", encoder.attention_settings(config))
   return function(x, state)
     local q, k = query(x), key(x)
     if rotate then

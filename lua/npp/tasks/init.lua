@@ -39,6 +39,9 @@ local CLASSES = {
   token_classification = { "ForTokenClassification$" },
   question_answering = { "ForQuestionAnswering$" },
   multiple_choice = { "ForMultipleChoice$" },
+  entity_classification = { "ForEntityClassification$" },
+  entity_pair_classification = { "ForEntityPairClassification$" },
+  entity_span_classification = { "ForEntitySpanClassification$" },
 }
 
 ---@type string[]

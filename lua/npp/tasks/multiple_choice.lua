@@ -29,7 +29,7 @@ local function unlabelled(given, model, label)
       end
       row[name] = given[name] and given[name][choice]
     end
-    row.place = ("%s, choice %d"):format(label, choice)
+    row.place, row.choice = ("%s, choice %d"):format(label, choice), choice
     row = inputs.read(row, model, label)
     parts[choice] = inputs.part(model, row, { model.net.pooled_token(row) })
   end
@@ -77,7 +77,7 @@ return {
     for choice = 1, SAMPLE_CHOICES do
       choices[choice] = rows.filled(length, 0)
     end
-    return { input_ids = choices, labels = 0 }
+    return { input_ids = choices, labels = 0, is_sample = true }
   end,
   loss = function(output)
     local logits = output:logits()

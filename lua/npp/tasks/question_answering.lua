@@ -29,7 +29,8 @@ return {
   end,
   unlabelled = inputs.every_token,
   sample = function(_, length)
-    return { input_ids = rows.filled(length, 0), start_positions = 0, end_positions = 0 }
+    local ids = rows.filled(length, 0)
+    return { input_ids = ids, start_positions = 0, end_positions = 0, is_sample = true }
   end,
   loss = function(output)
     local logits = output:logits()

@@ -79,6 +79,7 @@ return {
     return { part }
   end,
   unlabelled = unlabelled,
+  read_label = read_label,
   sample = function(_, length)
     return { input_ids = rows.filled(length, 0), is_sample = true }
   end,
@@ -89,8 +90,8 @@ return {
       return inputs.cross_entropy(output)
     end
     local logits = output:logits()
-    local wanted = inputs.matrix(output, "labels", function(part, _, column)
-      return type(part.labels[1]) == "table" and part.labels[1][column] or 0
+    local wanted = inputs.matrix(output, "labels", function(part, target, column)
+      return type(part.labels[target]) == "table" and part.labels[target][column] or 0
     end)
     local losses
     if kind == MULTI then
@@ -105,9 +106,10 @@ return {
   predictions = function(parts, values)
     local predictions, labels = {}, {}
     for i, part in ipairs(parts) do
-      local label = part.labels[1]
-      if label then
-        predictions[#predictions + 1] = values[i]
+      local count = #values[i] // math.max(#part.targets, 1)
+      for target, label in ipairs(part.labels) do
+        predictions[#predictions + 1] =
+          table.move(values[i], (target - 1) * count + 1, target * count, 1, {})
         labels[#predictions] = type(label) == "table" and #label == 1 and label[1] or label
       end
     end

@@ -105,6 +105,22 @@ describe("the example", function()
     assert.same({ "1 x 8", "8 x 1", "2 x 4" }, shapes_planned)
   end)
 
+  it("classify.lua gives RoBERTa a head, keeps the best epoch, and predicts", function()
+    local model, folder = require("support.heads").folder(), shell.scratch()
+    local data = lines_of(40, function(i)
+      return {
+        text = i % 2 == 0 and "A fine film." or "Dull.",
+        label = i % 2 == 0 and "up" or "down",
+      }
+    end)
+    local output = run("scripts/classify.lua", data, model, folder)
+    assert.matches("accuracy.*\n%a+ %(%d+%%%): A warm", output)
+    local evaluations = runs.log(folder, "evaluations.jsonl")
+    assert(#evaluations == 3 and evaluations[3].matthews_correlation)
+    local config = json.read(folder .. "/adapter_config.json")
+    assert.same({ "SEQ_CLS", "classifier" }, { config.task_type, config.modules_to_save[1] })
+  end)
+
   it("loop.lua resumes to the bytes of an unbroken run", function()
     local model, whole, broken = tiny.with_tokenizer(), shell.scratch(), shell.scratch()
     local data = lines_of(20, function(i)

@@ -16,9 +16,11 @@ local Words = {
 
 function Words:start()
   self.settings.sample_by = "paragraph" -- a text file is CoNLL's: a line for each word
-  local tokenizer, bare = self.settings.tokenizer, { add_special_tokens = false }
+  local function ids(text)
+    return table.concat(self.settings.tokenizer:encode(text, { add_special_tokens = false }), " ")
+  end
   -- A byte-level vocabulary has other tokens for a word that follows a space, as the first must.
-  local is_spaced = tokenizer and #tokenizer:encode(" a", bare) == #tokenizer:encode("a", bare)
+  local is_spaced = self.settings.tokenizer and ids "a a" ~= ids "a" .. " " .. ids "a"
   self.margin = is_spaced and " " or ""
 end
 

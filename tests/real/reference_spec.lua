@@ -25,6 +25,58 @@ local function text_rows(tokenizer)
   return rows
 end
 
+local function masked_rows(tokenizer)
+  local rows = {}
+  for i, text in ipairs(TEXTS) do
+    local ids, labels = tokenizer:encode(text), {}
+    for token, id in ipairs(ids) do
+      labels[token] = token % 5 == 3 and id or -100
+      ids[token] = token % 5 == 3 and tokenizer.mask_token_id or id
+    end
+    rows[i] = { input_ids = ids, labels = labels }
+  end
+  return rows
+end
+
+-- The rows that npp.data makes of some records, with only what the model reads.
+local function prepared(records)
+  return function(tokenizer)
+    local rows = {}
+    for i, row in ipairs(npp.data.from(records, { tokenizer = tokenizer }):batches(#records)()) do
+      rows[i] =
+        { input_ids = row.input_ids, token_type_ids = row.token_type_ids, labels = row.labels }
+    end
+    return rows
+  end
+end
+
+local MASKED = { task = "masked_lm", class = "AutoModelForMaskedLM", rows = masked_rows }
+local CLASSES = {
+  task = "sequence_classification",
+  class = "AutoModelForSequenceClassification",
+  rows = prepared {
+    { text = TEXTS[1], label = 0 },
+    { text = TEXTS[2], label = 1 },
+    { text = TEXTS[3], label = 1 },
+  },
+}
+local TAGS = {
+  task = "token_classification",
+  class = "AutoModelForTokenClassification",
+  rows = prepared {
+    { words = "Maria Skłodowska wohnte in Paris .", tags = "1 1 0 0 1 0" },
+    { words = "Hi Tom", tags = "0 1" },
+  },
+}
+local CHOICES = {
+  task = "multiple_choice",
+  class = "AutoModelForMultipleChoice",
+  rows = prepared {
+    { text = "Why is the sky blue?", choices = { TEXTS[3], "Short waves scatter." }, label = 1 },
+    { text = "The river ran", choices = { "low that summer.", "for president." }, label = 0 },
+  },
+}
+
 -- A case that is no causal LM has its `task`, the `class` of transformers that loads it, and
 -- `rows`: a function of the tokenizer, whose rows have the model's own input names.
 local CASES = {
@@ -43,6 +95,11 @@ local CASES = {
   },
   { "openai-community/gpt2" },
   { "EleutherAI/gpt-neo-125m" },
+  fixtures.merge({ "FacebookAI/roberta-base" }, MASKED),
+  fixtures.merge({ "FacebookAI/roberta-base" }, CLASSES),
+  fixtures.merge({ "FacebookAI/xlm-roberta-base" }, TAGS),
+  fixtures.merge({ "google-bert/bert-base-uncased" }, MASKED),
+  fixtures.merge({ "google-bert/bert-base-uncased" }, CHOICES),
   { "distilbert/distilgpt2" },
   { "distilbert/distilgpt2", quantize = "int8" },
   { "distilbert/distilgpt2", quantize = "nf4", double_quant = true },
@@ -54,7 +111,7 @@ local CASES = {
 describe("peft loads our adapter and gives our numbers:", function()
   for _, case in ipairs(CASES) do
     local title = ("%s, %s%s"):format(
-      case[1],
+      case[1] .. (case.task and " for " .. case.task or ""),
       case.quantize or "float",
       case.double_quant and " double" or ""
     )

@@ -26,7 +26,7 @@ class RealCase(Case):
     def loss(self, output, batch):
         """torch's f32 softmax over a real vocabulary moves gradients by up to 1e-3; this is f64."""
         if not self.task.endswith("_lm"):
-            return output.loss
+            return super().loss(output, batch)
         labels = batch["labels"][:, 1:] if self.task == "causal_lm" else batch["labels"]
         logits = self.logits(output, batch).double()
         return torch.nn.functional.cross_entropy(logits, labels[labels != -100])

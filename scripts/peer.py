@@ -15,10 +15,21 @@ import resource
 from statistics import median
 
 import torch
+import transformers
 from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import BitsAndBytesConfig
 
 FLOATS = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+TASKS = dict(  # the ending of transformers' class, and peft's task_type
+    causal_lm=("CausalLM", None),
+    seq2seq_lm=("Seq2SeqLM", "SEQ_2_SEQ_LM"),
+    masked_lm=("MaskedLM", None),
+    sequence_classification=("SequenceClassification", "SEQ_CLS"),
+    token_classification=("TokenClassification", "TOKEN_CLS"),
+    question_answering=("QuestionAnswering", "QUESTION_ANS"),
+    multiple_choice=("MultipleChoice", "SEQ_CLS"),
+)
+SPECIAL_IDS, CHOICES = 4, 2
 
 
 def read_job():
@@ -27,6 +38,8 @@ def read_job():
     parser.add_argument("base", choices=[*FLOATS, "int8", "nf4", "fp4"])
     parser.add_argument("--compute", choices=FLOATS, default="f32")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--task", choices=TASKS, default="causal_lm")
+    parser.add_argument("--target-length", type=int, default=0)
     for name, default in dict(batch=4, length=256, steps=4, accumulate=1).items():
         parser.add_argument(f"--{name}", type=int, default=default)
     for name in ("all-linear", "recompute"):
@@ -42,24 +55,48 @@ def build_model(job):
         settings["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type=job.base, bnb_4bit_compute_dtype=settings["dtype"]
         )
-    model = AutoModelForCausalLM.from_pretrained(job.model, **settings)
+    ending, task_type = TASKS[job.task]
+    model = getattr(transformers, f"AutoModelFor{ending}").from_pretrained(job.model, **settings)
     if "quantization_config" in settings:
         model = prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
     if job.recompute:
         model.gradient_checkpointing_enable(dict(use_reentrant=False))
     targets = "all-linear" if job.all_linear else None
-    adapter = LoraConfig(r=16, lora_alpha=32, lora_dropout=0.05, target_modules=targets)
+    adapter = LoraConfig(
+        task_type=task_type, r=16, lora_alpha=32, lora_dropout=0.05, target_modules=targets
+    )
     return get_peft_model(model, adapter).train()
+
+
+def random_batch(job, config):
+    def ids(*shape):
+        tokens = torch.randint(SPECIAL_IDS, config.vocab_size, (job.batch, *shape), device=job.device)
+        if config.is_encoder_decoder:
+            tokens[..., -1] = config.eos_token_id
+        return tokens
+
+    tokens = ids(CHOICES, job.length) if job.task == "multiple_choice" else ids(job.length)
+    zeros = torch.zeros(job.batch, dtype=torch.long, device=job.device)
+    batch = dict(input_ids=tokens, labels=zeros)
+    if job.task == "question_answering":
+        batch = dict(input_ids=tokens, start_positions=zeros, end_positions=zeros)
+    elif job.task == "token_classification":
+        batch["labels"] = torch.zeros_like(tokens)
+    elif job.task.endswith("_lm"):
+        batch["labels"] = ids(job.target_length) if job.task == "seq2seq_lm" else tokens
+    if job.task in ("causal_lm", "seq2seq_lm"):
+        batch["use_cache"] = False
+    return batch
 
 
 def time_step(job, model, optimizer):
     begun = monotonic()
     on_gpu = job.device != "cpu"
     for _ in range(job.accumulate):
-        tokens = torch.randint(model.config.vocab_size, (job.batch, job.length), device=job.device)
+        batch = random_batch(job, model.config)
         # As Trainer does with bf16 = True, which keeps the adapters' products out of f32.
         with torch.autocast("cuda", FLOATS[job.compute], enabled=on_gpu and job.compute != "f32"):
-            loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+            loss = model(**batch).loss
         (loss / job.accumulate).backward()
     torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], max_norm=1.0)
     optimizer.step()
@@ -79,7 +116,8 @@ def main():
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
     else:
         peak = torch.cuda.max_memory_allocated(job.device)
-    speed = job.accumulate * job.batch * job.length / median(durations[1:])
+    length = job.length * (CHOICES if job.task == "multiple_choice" else 1) + job.target_length
+    speed = job.accumulate * job.batch * length / median(durations[1:])
     print(json.dumps(dict(tokens_per_s=speed, peak_mib=peak / 2**20, startup_s=startup)))
 
 

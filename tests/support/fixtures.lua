@@ -30,7 +30,7 @@ end
 -- A copy of a fixture folder, with some fields of one of its JSON files replaced.
 function fixtures.edited(folder, file, fields)
   local copy = shell.scratch()
-  assert(os.execute(("cp -L %s/* %s"):format(fixtures.root .. folder, shell.quote(copy))))
+  assert(os.execute(("cp -RL %s/* %s"):format(fixtures.root .. folder, shell.quote(copy))))
   local path = copy .. "/" .. file
   json.write(path, fixtures.merge(json.read(path), fields))
   return copy

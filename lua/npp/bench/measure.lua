@@ -15,6 +15,8 @@ local random = require "npp.random"
 ---@field max_memory? string
 ---@field batch integer
 ---@field length integer
+---@field task? string
+---@field target_length? integer
 ---@field accumulate integer
 ---@field micro_batch_size? integer
 ---@field steps integer the first is not timed
@@ -42,18 +44,47 @@ local function useful_flops(model, length)
   return flops
 end
 
+local SPECIAL_IDS, CHOICES = 4, 2
+
+---@param model npp.Model
+---@param length integer
+---@param state integer
+---@return integer[] ids with no special token but the EOS that BART and T5 classify at
+local function random_ids(model, length, state)
+  local ids, count = {}, model.net:vocabulary() - SPECIAL_IDS
+  for token = 1, length do
+    ids[token] = SPECIAL_IDS + (random.mix(state, token) >> 1) % count
+  end
+  ids[length] = model.net.shift and math.tointeger(model.config.eos_token_id) or ids[length]
+  return ids
+end
+
 ---@param job npp.Job
----@param vocabulary integer
+---@param model npp.Model
+---@param state integer
+---@return npp.Row row with every target that its task can have
+local function random_row(job, model, state)
+  local task, ids = model.net.task.name, random_ids(model, job.length, state)
+  local row = model.net.task.sample(model.net, job.length)
+  if task == "multiple_choice" then
+    return { input_ids = { ids, random_ids(model, job.length, ~state) }, labels = 0 }
+  elseif task == "seq2seq_lm" then
+    row.labels = random_ids(model, assert(job.target_length), ~state)
+  elseif task == "masked_lm" then
+    row.labels = ids
+  end
+  row.input_ids = ids
+  return row
+end
+
+---@param job npp.Job
+---@param model npp.Model
 ---@param step integer
 ---@return npp.Row[]
-local function random_batch(job, vocabulary, step)
+local function random_batch(job, model, step)
   local batch = {}
   for row = 1, job.batch * job.accumulate do
-    local ids, state = {}, random.mix(step, row)
-    for token = 1, job.length do
-      ids[token] = (random.mix(state, token) >> 1) % vocabulary
-    end
-    batch[row] = { input_ids = ids }
+    batch[row] = random_row(job, model, random.mix(step, row))
   end
   return batch
 end
@@ -70,6 +101,7 @@ end
 return function(job)
   local model <close> = npp.load(job.model, {
     quantize = job.base ~= "float" and job.base or nil,
+    task = job.task,
     dtype = job.dtype,
     devices = job.devices,
     max_memory = { cpu = job.max_memory },
@@ -86,15 +118,14 @@ return function(job)
     micro_batch_size = job.micro_batch_size,
     gradient_checkpointing = job.recompute,
   })
-  local vocabulary = model.net.head.out_features
-  local plan = pipeline:plan(random_batch(job, vocabulary, 0))
+  local plan = pipeline:plan(random_batch(job, model, 0))
   plan:check()
   model:load_weights()
 
   local ready, durations, loss = core.clock(), {}, nil
   for step = 1, job.steps do
     local started = core.clock()
-    loss = pipeline:step(random_batch(job, vocabulary, step))
+    loss = pipeline:step(random_batch(job, model, step))
     optimizer:step()
     durations[#durations + 1] = step > 1 and core.clock() - started or nil
   end
@@ -104,8 +135,12 @@ return function(job)
   for _, use in ipairs(npp.memory()) do
     device_peak = device_peak + (devices.kind(use.device) == "cuda" and use.peak_bytes or 0)
   end
-  local tokens_per_s = pipeline.last.tokens / median(durations)
+  local task = model.net.task.name
+  local length = job.length * (task == "multiple_choice" and CHOICES or 1)
+    + (task == "seq2seq_lm" and job.target_length or 0)
+  local tokens_per_s = job.batch * job.accumulate * length / median(durations)
   local figures = {
+    task = task,
     base = job.base,
     compute = model.dtype,
     devices = used,
@@ -114,7 +149,7 @@ return function(job)
     busy = pipeline.last.busy,
     micro_batches = pipeline.last.micro_batches,
     tokens_per_s = tokens_per_s,
-    gflops = tokens_per_s * useful_flops(model, job.length) / 1e9,
+    gflops = task == "causal_lm" and tokens_per_s * useful_flops(model, job.length) / 1e9 or nil,
     peak_mib = (on_gpu and device_peak or core.peak_resident_bytes()) / 2 ^ 20,
     startup_s = ready - job.started,
   }
@@ -122,6 +157,6 @@ return function(job)
     plan:predict(model, probes.rates(model, plan.tokens, job.length))
     figures.step_s, figures.predicted_s = median(durations), plan.seconds
   end
-  figures.onednn_gflops = not on_gpu and core.gemm_rate(model.dtype, 1) / 1e9 or nil
+  figures.onednn_gflops = figures.gflops and not on_gpu and core.gemm_rate(model.dtype, 1) / 1e9 or nil
   return figures
 end

@@ -7,6 +7,7 @@ local errors = require "npp.errors"
 local format = require "npp.format"
 local json = require "npp.json"
 local shapes = require "npp.bench.shapes"
+local tasks = require "npp.tasks"
 
 local bench = {}
 
@@ -29,6 +30,8 @@ local function parse(words)
   )
   parser:option("--batch", "rows", "4", arguments.count(1))
   parser:option("--length", "tokens in a row", "256", arguments.count(2))
+  parser:option("--task", "default: the checkpoint's"):choices(tasks.NAMES)
+  parser:option("--target-length", "of seq2seq_lm (default: --length / 4)", nil, arguments.count(1))
   parser:option("--accumulate", "batches in a step", "1", arguments.count(1))
   parser:option("--micro-batch-size", "rows (default: the plan's choice)", nil, arguments.count(1))
   parser:option("--steps", "of which the first is not timed", "4", arguments.count(2))
@@ -51,7 +54,9 @@ local function parse(words)
   parser:option("--peer", "also run this baseline, as in 'python scripts/peer.py'")
   parser:option("--shapes", "where shapes' checkpoints are kept", cache .. "/npplua/shapes")
   parser:flag("--json", "print a line of JSON for each measurement")
-  return parser:parse(words)
+  local args = parser:parse(words)
+  args.target_length = args.target_length or math.max(args.length // 4, 1)
+  return args
 end
 
 ---@param word any
@@ -86,6 +91,8 @@ local function measure_ours(args, base, schedule, offload)
     max_memory = args.max_memory,
     batch = args.batch,
     length = args.length,
+    task = args.task,
+    target_length = args.target_length,
     accumulate = args.accumulate,
     micro_batch_size = schedule ~= "naive" and args.micro_batch_size or nil,
     steps = args.steps,
@@ -104,13 +111,16 @@ end
 ---@param args table
 ---@param base string
 ---@param compute string
----@param device string
+---@param ours table figures
 ---@return table figures
-local function measure_peer(args, base, compute, device)
+local function measure_peer(args, base, compute, ours)
+  local device = ours.devices[1]
   local words = { quote(args.model), base == "float" and compute or base, "--compute", compute }
   for _, name in ipairs { "batch", "length", "steps" } do
     words[#words + 1] = ("--%s %d"):format(name, args[name])
   end
+  words[#words + 1] = ours.task ~= "causal_lm" and "--task " .. ours.task or nil
+  words[#words + 1] = ours.task == "seq2seq_lm" and "--target-length " .. args.target_length or nil
   words[#words + 1] = devices.kind(device) == "cuda" and "--device " .. device or nil
   words[#words + 1] = args.accumulate > 1 and "--accumulate " .. args.accumulate or nil
   words[#words + 1] = args.all_linear and "--all-linear" or nil
@@ -165,7 +175,7 @@ local function measure_round(args, base)
   -- Without bf16 arithmetic, which is when we choose f32, PyTorch takes many minutes to emulate it.
   local types = on_cpu and ours.compute == "bf16" and { "f32", "bf16" } or { ours.compute }
   for _, compute in ipairs(args.peer and types or {}) do
-    results[#results + 1] = measure_peer(args, base, compute, ours.devices[1])
+    results[#results + 1] = measure_peer(args, base, compute, ours)
   end
   return results
 end
@@ -216,6 +226,7 @@ function bench.main(words)
     end
   end
   if first and not args.json then
+    title = title .. (first.task == "seq2seq_lm" and (" and %d of target"):format(args.target_length) or "")
     print(("%s, on %s: %s"):format(title, table.concat(first.devices, ", "), first.hardware))
     print(format.columns(rows))
   end

@@ -42,6 +42,7 @@ local function parse(words)
   parser:option("--dropout", "of the adapter", "0.05", tonumber)
   parser:option("--batch --batch-size", "rows for each replica", "8", count(1))
   parser:option("--length --max-length", "tokens in a row", "512", count(2))
+  parser:option("--max-target-length", "for an encoder-decoder (default: --length)", nil, count(1))
   parser:option("--accumulate", "batches in a step", "1", count(1))
   parser:option("--micro-batch-size", "rows (default: the plan's choice)", nil, count(1))
   parser:option("--schedule", nil, "1f1b"):choices(schedules.NAMES)
@@ -88,6 +89,7 @@ local function make_plan(args)
     batch_size = args.batch,
     gradient_accumulation_steps = args.accumulate,
     max_length = args.length,
+    max_target_length = args.max_target_length,
     micro_batch_size = args.micro_batch_size,
     schedule = args.schedule,
     chunks = args.chunks,

@@ -1,5 +1,6 @@
 -- Generation for evaluation. A row's prompt is its ids before the first target, and its reference
--- is the run of targets that starts there: the completion, or the assistant's first turn.
+-- is the run of targets that starts there: the completion, or the assistant's first turn. An
+-- encoder-decoder's are its source and its labels.
 local chat = require "npp.chat"
 local errors = require "npp.errors"
 local generation_settings = require "npp.generation.settings"
@@ -18,7 +19,9 @@ local function split(model, batch)
     while first and part.targets[length + 1] == first + length do
       length = length + 1
     end
-    if first then
+    if first and part.row.source_ids then
+      prompts[#prompts + 1], references[#references + 1] = part.row.source_ids, part.labels
+    elseif first then
       local ids, labels = part.row.input_ids, part.row.labels or part.row.input_ids
       prompts[#prompts + 1] = table.move(ids, part.first, first, 1, {})
       references[#references + 1] = table.move(labels, first + 1, first + length, 1, {})
@@ -37,8 +40,23 @@ local function end_of_turn(tokenizer)
   return renders and id or nil
 end
 
----The options for model:generate. Unless `given` says otherwise, it is greedy, so that figures can
----be compared between evaluations, and has room for the longest reference.
+---A translator is told the language of its targets as it was in training: by the token that its
+---decoder starts with, or by the one after that.
+---@param model npp.Model
+---@param data npp.Dataset
+---@param settings table
+local function start_in_language(model, data, settings)
+  local tokenizer, ids = assert(model.tokenizer), assert(model.net.shift)(data:row(1).labels)
+  local code = tokenizer.tgt_lang and tokenizer:language_id(tokenizer.tgt_lang)
+  if code and ids[1] == code and not settings.decoder_input_ids then
+    settings.decoder_start_token_id = settings.decoder_start_token_id or code
+  elseif code and ids[2] == code then
+    settings.forced_bos_token_id = code
+  end
+end
+
+---The options for model:generate. Unless `given` says otherwise, it does not sample, so that figures
+---can be compared between evaluations, and has room for the longest reference.
 ---@param caller string
 ---@param model npp.Model
 ---@param data npp.Dataset
@@ -56,7 +74,13 @@ function answers.settings(caller, model, data, given)
     settings.eos_token_id = errors.names(checked.stops)
     settings.eos_token_id[#settings.eos_token_id + 1] = end_of_turn(model.tokenizer)
   end
-  if not settings.max_new_tokens and not settings.max_length then
+  local tokenizer = assert(model.tokenizer)
+  if model.net.shift and tokenizer.languages and #checked.forced_bos_token_id == 0 then
+    start_in_language(model, data, settings)
+  end
+  -- A summarizer's own limits are part of how it is meant to be used.
+  local has_limit = model.net.shift and (checked.max_new_tokens or checked.max_length)
+  if not settings.max_new_tokens and not settings.max_length and not has_limit then
     settings.max_new_tokens = 1
     for batch in data:batches(256) do
       for _, reference in ipairs(select(2, split(model, batch))) do
@@ -65,6 +89,22 @@ function answers.settings(caller, model, data, given)
     end
   end
   return settings
+end
+
+---What generation must have room for, as `generation.bytes` takes it.
+---@param model npp.Model
+---@param settings table from `answers.settings`
+---@param longest integer tokens of a prompt
+---@return table
+function answers.job(model, settings, longest)
+  local checked = generation_settings.read("generation_config", model, settings)
+  local ahead = checked.decoder_input_ids and #checked.decoder_input_ids - 1 or 0
+  return {
+    prompt_length = longest,
+    max_new_tokens = checked.max_new_tokens and checked.max_new_tokens + ahead
+      or math.max(checked.max_length - (checked.decoder_input_ids and 1 or longest), 1),
+    num_beams = checked.num_beams,
+  }
 end
 
 ---@param model npp.Model

@@ -81,7 +81,7 @@ end
 ---@return npp.MicroBatch[]
 function batching.split(parts, choices)
   local count = math.min(choices.micro_batches, batching.measure(parts) // choices.least_tokens)
-  return micro_batches.by_tokens(parts, math.max(count, 1), choices.tokens)
+  return micro_batches.by_tokens(parts, math.max(count, 1), choices.tokens, choices.streams)
 end
 
 return batching

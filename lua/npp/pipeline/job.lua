@@ -16,7 +16,7 @@ local job = {}
 ---@field batch npp.Row[] the longest rows that a step can have
 ---@field loss? npp.Loss
 ---@field evaluation? { batch: npp.Row[], loss?: npp.Loss, micro_batch_size?: integer }
----@field generation? table `rows`, `prompt_length`, `max_new_tokens` and `do_sample`
+---@field generation? table `rows`, `prompt_length`, `max_new_tokens`, `num_beams`, `do_sample`
 
 ---@param plan npp.Plan of training
 ---@param pipeline npp.Pipeline
@@ -73,8 +73,10 @@ local function shortened(net, batch, length)
   local rows, made = {}, {}
   for i, row in ipairs(batch) do
     local count = math.min(#row.input_ids, length)
-    made[count] = made[count] or net.task.sample(net, count)
-    rows[i] = made[count]
+    local target = net.task.has_target_length and math.min(#row.labels, length) or nil
+    local key = count .. " " .. (target or "")
+    made[key] = made[key] or net.task.sample(net, count, target)
+    rows[i] = made[key]
   end
   return rows
 end
@@ -164,6 +166,8 @@ local SHAPE = options.join(Pipeline.OPTIONS, {
   batch_size = { "integer", default = 8, min = 1, max = 1 << 16 },
   gradient_accumulation_steps = { "integer", default = 1, min = 1, max = 1 << 10 },
   max_length = { "integer", required = true, min = 2, max = 1 << 24 },
+  max_target_length = { "integer", min = 1, max = 1 << 24 },
+  num_beams = { "integer", default = 1, min = 1, max = 1 << 10 },
   loss = { "function" },
   eval_batch_size = { "integer", min = 1, max = 1 << 16 },
   max_new_tokens = { "integer", min = 1, max = 1 << 24 },
@@ -179,7 +183,7 @@ local SHAPE = options.join(Pipeline.OPTIONS, {
 function job.plan_shape(model, given)
   local settings = options.check("model:plan", given, SHAPE)
   local pipeline <close> = Pipeline.new(model, options.select(settings, Pipeline.OPTIONS))
-  local row = model.net.task.sample(model.net, settings.max_length)
+  local row = model.net.task.sample(model.net, settings.max_length, settings.max_target_length)
   row.place = "model:plan: a row"
   local function batch_of(count)
     local batch = {}
@@ -200,6 +204,7 @@ function job.plan_shape(model, given)
       rows = settings.generation_batch_size,
       prompt_length = settings.max_length,
       max_new_tokens = settings.max_new_tokens,
+      num_beams = settings.num_beams,
     },
   })
   if settings.measure then

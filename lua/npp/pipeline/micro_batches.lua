@@ -145,13 +145,28 @@ local function settle(heap, at, list)
   end
 end
 
+---@param micro_batch npp.MicroBatch
+---@param parts npp.Part[]
+---@param capacities table<string, integer>
+---@return boolean whether they would take one of its streams past its capacity
+local function would_overflow(micro_batch, parts, capacities)
+  local added = micro_batches.of(parts)
+  for name, most in pairs(capacities) do
+    if (micro_batch[name] or 0) + (added[name] or 0) > most then
+      return true
+    end
+  end
+  return false
+end
+
 ---Spreads the rows evenly, longest first, over at least `count` micro-batches. None exceeds `limit`
 ---tokens, unless one row alone does.
 ---@param parts npp.Part[]
 ---@param count integer
 ---@param limit integer
+---@param capacities? table<string, integer> nor these, of each stream
 ---@return npp.MicroBatch[]
-function micro_batches.by_tokens(parts, count, limit)
+function micro_batches.by_tokens(parts, count, limit, capacities)
   local order, sizes, total = {}, {}, 0
   for i, part in ipairs(parts) do
     sizes[i] = micro_batches.group_size(part)
@@ -168,11 +183,14 @@ function micro_batches.by_tokens(parts, count, limit)
   for _, index in ipairs(order) do
     core.check_interrupt()
     local at, lightest = 1, list[heap[1]]
-    if lightest.size > 0 and lightest.size + sizes[index] > limit then
+    local group = parts[index].group or { parts[index] }
+    local is_full = lightest.size + sizes[index] > limit
+      or capacities and would_overflow(lightest, group, capacities)
+    if lightest.size > 0 and is_full then
       at = #list + 1
       list[at], heap[at] = empty(1)[1], at
     end
-    for _, part in ipairs(parts[index].group or { parts[index] }) do
+    for _, part in ipairs(group) do
       add(list[heap[at]], part)
     end
     settle(heap, at, list)

@@ -36,6 +36,7 @@ local MOST_ATTEMPTS = 12
 ---@field device_map table<string, string>
 ---@field micro_batches integer
 ---@field tokens integer the most in one
+---@field streams? table<string, integer> the most of each in one, if rows have several
 ---@field least_tokens integer
 ---@field batch_tokens integer of the largest batch that they serve
 ---@field batch_rows integer
@@ -120,8 +121,9 @@ function Planner:exact(parts, loss)
   -- A user's loss is recorded for every step: it may read variables that have changed.
   local is_stale = version ~= self.version or loss ~= losses.default or self.loss ~= loss
   local earlier = self.step and not is_stale and tokens <= self.tokens and self.extents or nil
-  local capacities, is_grown = extents.needed(model.net, all, tokens, earlier)
-  if is_grown then
+  local capacities, is_grown = extents.needed(model.net, all, tokens, earlier or choices.streams)
+  choices.streams = next(model.net.streams) and capacities
+  if is_grown or not earlier then
     self:close()
     local recompute = {}
     for _, name in ipairs(choices.recompute) do
@@ -322,8 +324,12 @@ function Planner:choose_forward(parts, loss)
     self:decide(parts, self.settings.micro_batch_size and batching.of(self:split(parts)) or cut, {})
     self.choices.least_tokens = range.least
     local plan = self:exact(parts, loss)
-    if plan.fits or self.settings.micro_batch_size or cut.tokens == longest then
+    if plan.fits or self.settings.micro_batch_size then
       return plan
+    elseif cut.tokens == longest then
+      self:close() -- short rows together may have more of one stream than any row alone
+      self.choices.streams = extents.needed(self.model.net, micro_batches.by_rows(parts, 1), 1)
+      return self:exact(parts, loss)
     end
     limit = cut.tokens // 2
   end

@@ -7,7 +7,9 @@ local errors = require "npp.errors"
 ---  a row, and gives what runs of it; `label` is what to call a row that does not know its place
 ---@field unlabelled fun(row: npp.Row, model: npp.Model, label: string): npp.Part[] the same for a
 ---  row with no labels: there is a target wherever the model gives logits
----@field sample fun(net: npp.Net, length: integer): npp.Row one that needs the most for its length
+---@field sample fun(net: npp.Net, length: integer, target_length?: integer): npp.Row one that needs
+---  the most for its length
+---@field has_target_length? boolean whether a row's labels are a sequence of their own
 ---@field loss npp.Loss
 ---@field data string the module whose class prepares its rows
 ---@field peft_type? string PEFT's `task_type`

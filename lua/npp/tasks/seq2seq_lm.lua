@@ -73,6 +73,7 @@ return {
   name = "seq2seq_lm",
   peft_type = "SEQ_2_SEQ_LM",
   data = "npp.data.pairs",
+  has_target_length = true,
   generates = true,
   perplexity = true,
   parts = function(row, model, label)
@@ -100,9 +101,9 @@ return {
     end
     return { { row = read, first = 1, last = #targets, targets = targets } }
   end,
-  sample = function(net, length)
+  sample = function(net, length, target_length)
     local id = net.embedding.padding_idx == 0 and 1 or 0
-    return { input_ids = rows.filled(length, id), labels = rows.filled(length, id) }
+    return { input_ids = rows.filled(length, id), labels = rows.filled(target_length or length, id) }
   end,
   loss = function(output)
     return -output:token_logprobs():sum(), "targets"

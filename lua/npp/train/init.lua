@@ -4,6 +4,7 @@ local Progress = require "npp.progress"
 local Run = require "npp.train.run"
 local RunFolder = require "npp.train.output"
 local Signals = require "npp.signals"
+local answers = require "npp.metrics.answers"
 local core = require "npp.core"
 local errors = require "npp.errors"
 local held_out = require "npp.train.held_out"
@@ -249,8 +250,7 @@ local function whole_job(settings)
     for _, row in ipairs(batch) do
       longest = math.max(longest, #row.input_ids)
     end
-    whole.generation = wanted.generation
-      and { prompt_length = longest, max_new_tokens = wanted.generation.max_new_tokens }
+    whole.generation = wanted.generation and answers.job(settings.model, wanted.generation, longest)
   end
   return whole
 end

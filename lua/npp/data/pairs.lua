@@ -1,0 +1,170 @@
+-- Rows for an encoder-decoder: a source text and a target text, each with a length limit of its own.
+local Base = require "npp.data.heads.base"
+local columns = require "npp.data.columns"
+local cutting = require "npp.data.heads.cutting"
+local errors = require "npp.errors"
+local forms = require "npp.data.forms"
+local rows = require "npp.data.rows"
+local show = require "npp.data.show"
+
+local Pairs = {
+  OPTIONS = {
+    prefix = { "string", default = "" },
+    max_target_length = { "integer", min = 1 },
+    source_lang = { "string" },
+    target_lang = { "string" },
+  },
+  usual = {
+    source = { "source", "prompt", "article", "document", "dialogue", "text", "input" },
+    target = { "target", "completion", "highlights", "summary", "output" },
+  },
+}
+
+local GIVEN = { "input_ids", "labels", "attention_mask", "decoder_input_ids", "decoder_attention_mask" }
+
+---The tokenizer keeps the languages, so that they are saved with the result.
+function Pairs:start()
+  local settings, tokenizer = self.settings, self.settings.tokenizer
+  self.known.translation = true
+  if tokenizer and tokenizer.languages then
+    tokenizer.src_lang = settings.source_lang or tokenizer.src_lang
+    tokenizer.tgt_lang = settings.target_lang or tokenizer.tgt_lang
+    self.languages = { source = tokenizer.src_lang, target = tokenizer.tgt_lang }
+  end
+end
+
+---Data sets for translation have one object in each record, whose keys are languages: "en" serves
+---for the code "en_XX".
+---@param record table
+---@param role "source"|"target"
+---@return string
+function Pairs:side(record, role)
+  local named = self.settings[role]
+  if not columns.find(record, "translation") or named and columns.find(record, named) then
+    return self:text(record, role)
+  end
+  local texts, code = forms.structure_of(record, "translation"), self.settings[role .. "_lang"]
+  errors.check(type(texts) == "table", "'translation' must be an object with a text for each language")
+  local key = named or code and (texts[code] and code or code:match "^[^_]*")
+  if not key or forms.value(texts, key) == nil then
+    local text = "'translation' has %s; the option '%s_lang' or '%s' must name one of them"
+    errors.raise(text, columns.list(texts), role, role)
+  end
+  return forms.text_of(texts, key)
+end
+
+---@param text string
+---@param role "source"|"target"
+---@param most integer?
+---@return integer[] ids
+---@return boolean is_cut
+function Pairs:tokens(text, role, most)
+  local tokenizer = errors.check(self.settings.tokenizer, "text needs the option 'tokenizer'")
+  local language = self.languages and self.languages[role]
+  local settings = { is_target = role == "target", language = language }
+  local ids = tokenizer:encode(text, settings)
+  if not most or #ids <= most then
+    return ids, false
+  end
+  settings.offsets = true
+  local encoding = select(2, tokenizer:encode(text, settings))
+  encoding.ids = ids
+  return cutting.truncate(encoding, most).ids, true
+end
+
+---@param record table
+---@return table[]
+---@return boolean is_cut
+function Pairs:make(record)
+  local settings = self.settings
+  local source = settings.prefix .. self:side(record, "source")
+  local ids, is_cut = self:tokens(source, "source", settings.max_length)
+  local most = settings.max_target_length or settings.max_length
+  local labels, is_target_cut = self:tokens(self:side(record, "target"), "target", most)
+  return { { input_ids = ids, labels = labels } }, is_cut or is_target_cut
+end
+
+---@param record table
+---@return table fields
+function Pairs:pass(record)
+  local fields, settings = {}, self.settings
+  for _, name in ipairs(GIVEN) do
+    fields[name] = forms.structure_of(record, name)
+  end
+  rows.check({ input_ids = fields.input_ids }, nil, "the row")
+  rows.check_ids(fields.labels, "labels", math.maxinteger, "the row")
+  local limits = { input_ids = "max_length", labels = "max_target_length" }
+  for _, name in ipairs(errors.names(limits)) do
+    if #fields[name] > (settings[limits[name]] or math.maxinteger) then
+      errors.raise("it has %d '%s', and %s cuts only rows of text", #fields[name], name, limits[name])
+    end
+  end
+  return fields
+end
+
+---@param row npp.Row
+---@return integer[] labels without those that are ignored
+local function wanted(row)
+  local ids = {}
+  for _, id in ipairs(row.labels) do
+    ids[#ids + 1] = id ~= rows.IGNORED and id or nil
+  end
+  return ids
+end
+
+---@param row npp.Row
+---@return boolean
+function Pairs.has_target(_, row)
+  return #wanted(row) > 0
+end
+
+---@param row npp.Row
+---@param is_coloured boolean
+---@return string
+function Pairs:show(row, is_coloured)
+  local source = rows.plain({ input_ids = row.input_ids, attention_mask = row.attention_mask }, row.place)
+  local ids, labels = source.input_ids, wanted(row)
+  local heading = ("%s: %d tokens, %d targets"):format(row.place, #ids, #labels)
+  local text = ("%s\n%s\n«%s»"):format(heading, self:decode(ids), self:decode(labels))
+  return show.coloured(show.printable(text), is_coloured)
+end
+
+---@param best { length: integer, index: integer }[]
+---@param count integer
+local function keep_longest(best, count)
+  table.sort(best, function(a, b)
+    return a.length > b.length or a.length == b.length and a.index < b.index
+  end)
+  for i = #best, count + 1, -1 do
+    best[i] = nil
+  end
+end
+
+---No batch needs more than one in which the longest sources have the longest targets.
+---@param data npp.Dataset
+---@param count integer
+---@return npp.Row[]
+function Pairs.longest(_, data, count)
+  local sources, targets, batch = {}, {}, {}
+  for index = 1, #data do
+    local row, length = data:row(index), 0
+    local source = { input_ids = row.input_ids, attention_mask = row.attention_mask }
+    for token, id in ipairs(row.labels) do
+      length = id ~= rows.IGNORED and token or length
+    end
+    table.insert(sources, { length = #rows.plain(source, row.place).input_ids, index = index })
+    table.insert(targets, { length = length, index = index })
+    if #sources > 2 * count + 64 or index == #data then
+      keep_longest(sources, count)
+      keep_longest(targets, count)
+    end
+  end
+  for i, source in ipairs(sources) do
+    local row, other = data:row(source.index), data:row(targets[i].index)
+    row.labels, row.decoder_input_ids = other.labels, other.decoder_input_ids
+    batch[i], row.decoder_attention_mask = row, other.decoder_attention_mask
+  end
+  return batch
+end
+
+return Base.extend(Pairs)

@@ -1,0 +1,115 @@
+-- Text for encoder-decoders: sources and targets, evaluation on generated text, and the example.
+local expect = require "support.expect"
+local files = require "npp.files"
+local fixtures = require "support.fixtures"
+local json = require "npp.json"
+local npp = require "npp"
+local runs = require "support.runs"
+local shapes = require "npp.bench.shapes"
+local shell = require "support.shell"
+local tiny = require "support.tiny"
+
+local function checkpoint(tokenizer, config)
+  local folder = shell.scratch()
+  files.copy("tests/fixtures/tokenizers/" .. tokenizer, folder)
+  config.vocab_size = #require("npp.tokenizer").load(require("npp.source").open(folder))
+  shapes.write(folder, config)
+  return folder
+end
+
+local function t5()
+  local config = { model_type = "t5", d_model = 32, d_kv = 8, d_ff = 32, num_layers = 1 }
+  return checkpoint("t5", fixtures.merge(config, { num_heads = 4, decoder_start_token_id = 0 }))
+end
+
+local function cut(ids, length)
+  return table.move(ids, #ids, #ids, length, table.move(ids, 1, length - 1, 1, {}))
+end
+
+local ARTICLE, SUMMARY = "The river ran low that summer, and the mill stood still.", "The mill stood."
+
+describe("rows of text for an encoder-decoder", function()
+  local model, tokenizer
+  setup(function()
+    model, tokenizer = npp.load(t5(), { dtype = "f32", devices = { "cpu" } })
+  end)
+  teardown(function()
+    model:close()
+  end)
+
+  it("have a prefix, and a limit for each side that keeps the EOS", function()
+    local options = { tokenizer = tokenizer, prefix = "summarize: " }
+    local records = { { article = ARTICLE, highlights = SUMMARY, id = 7 } }
+    local source, target = tokenizer:encode("summarize: " .. ARTICLE), tokenizer:encode(SUMMARY)
+    local whole = npp.data.from(records, options):row(1)
+    assert.same({ source, target, 7 }, { whole.input_ids, whole.labels, whole.id })
+    options.max_length, options.max_target_length = 9, 3
+    local data = npp.data.from(records, options)
+    assert.same({ cut(source, 9), cut(target, 3) }, { data:row(1).input_ids, data:row(1).labels })
+    assert.equal(1, data.truncated)
+  end)
+
+  it("come from named columns, from CSV, or from a translation's languages", function()
+    local path = tiny.file("pairs.csv", ('Long;Short\n"%s";%s\n'):format(ARTICLE, SUMMARY))
+    local translated = { { translation = { en = ARTICLE, de = SUMMARY } } }
+    for _, data in ipairs {
+      npp.data.load(path, { tokenizer = tokenizer, source = "long", target = "short" }),
+      npp.data.from(translated, { tokenizer = tokenizer, source_lang = "en", target_lang = "de_DE" }),
+    } do
+      assert.same(tokenizer:encode(ARTICLE), data:row(1).input_ids)
+      assert.same(tokenizer:encode(SUMMARY), data:row(1).labels)
+    end
+    expect.failure(function()
+      npp.data.from(translated, { tokenizer = tokenizer })
+    end, "'translation' has de, en", "source_lang")
+    expect.failure(function()
+      npp.data.load(path, { tokenizer = tokenizer, source = "long" })
+    end, "pairs.csv, line 2", "the option 'target'")
+  end)
+
+  it("are shown, and tokenized again when a function changes their text", function()
+    local data = npp.data.from({ { source = "a", target = "b" } }, { tokenizer = tokenizer })
+    data = data:map(function(row)
+      row.target = "the mill"
+    end)
+    local shown = data.preparer:show(data:row(1), false)
+    assert.matches("targets\na</s>\n«the mill</s>»$", shown)
+  end)
+
+  it("are learnt, and scored by ROUGE on what beams generate", function()
+    local records = { { source = "the river", target = "is low" }, { source = "a mill", target = "stood" } }
+    local data = npp.data.from(records, { tokenizer = tokenizer })
+    local seen
+    local settings = { model = model, data = data, metrics = "rouge", disable_tqdm = true }
+    settings.generation_config, settings.predict_with_generate = { num_beams = 2 }, true
+    function settings.compute_metrics(texts)
+      seen = texts
+      return {}
+    end
+    assert(npp.evaluate(settings).rouge1 < 0.5)
+    model:set_trainable "all"
+    local training = { eval_data = data, output_dir = shell.scratch(), max_steps = 150 }
+    training.learning_rate, training.batch_size = 0.02, 2
+    assert.equal(1, npp.train(fixtures.merge(settings, training)).eval.rouge1)
+    assert.same({ "the river", "a mill" }, seen.prompts)
+    assert.same({ "is low", "stood" }, seen.predictions)
+    assert.same({ "is low", "stood" }, model:generate(seen.prompts))
+  end)
+end)
+
+describe("the example summarize_t5.lua", function()
+  it("trains T5 in 8 bits, keeps the best by ROUGE, and summarizes", function()
+    local lines, folder = {}, shell.scratch()
+    for i = 1, 18 do
+      lines[i] = json.encode { dialogue = ARTICLE:rep(i % 3 + 1, " "), summary = SUMMARY } .. "\n"
+    end
+    local data = tiny.file("data.jsonl", table.concat(lines))
+    local command = "%s scripts/summarize_t5.lua %s %s %s"
+    local output, status = shell.run(command:format(shell.npplua, data, t5(), folder))
+    assert.equal(0, status, output)
+    assert.matches("\nsummarize: The river.*ROUGE%-1 [%d.]+, ROUGE%-L.*\nsummary: ", output)
+    local evaluations = runs.log(folder, "evaluations.jsonl")
+    assert(evaluations[2].loss < evaluations[1].loss and evaluations[2].rougeL)
+    assert.equal("SEQ_2_SEQ_LM", json.read(folder .. "/adapter_config.json").task_type)
+  end)
+end)

@@ -27,9 +27,10 @@ SUMMARIZER = dict(
 BEAMS = [
     dict(num_beams=2),
     dict(num_beams=4, num_return_sequences=4),
-    dict(num_beams=3, num_return_sequences=3, early_stopping=False),
-    dict(num_beams=3, num_return_sequences=3, early_stopping=True),
-    dict(num_beams=3, num_return_sequences=3, early_stopping="never"),
+    *(
+        dict(num_beams=3, num_return_sequences=3, length_penalty=1.3, early_stopping=rule)
+        for rule in (False, True, "never")
+    ),
     dict(num_beams=3, num_return_sequences=2, length_penalty=2.5),
     dict(num_beams=5, num_return_sequences=2, length_penalty=-0.5, min_new_tokens=3),
     dict(num_beams=3, repetition_penalty=1.6, renormalize_logits=True),
@@ -72,7 +73,7 @@ def runs_of(folder, loader):
     seen = collections.Counter(
         token for prompt in PROMPTS for token in generate(model, prompt, plain)[0]["ids"][1:]
     )
-    stops = sorted(token for token, _ in seen.most_common(4))
+    stops = sorted(token for token, _ in seen.most_common(6))
     common = dict(max_new_tokens=12, eos_token_id=stops, do_sample=False)
     runs = [(common | options, None) for options in BEAMS]
     runs += [(options, None) for options in FROM_AN_ENCODER if model.config.is_encoder_decoder]

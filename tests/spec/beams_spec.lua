@@ -42,7 +42,11 @@ for _, name in ipairs { "models/llama", "families/t5-flan", "families/m2m100" } 
     it("gives them on three devices, with rows that wait and beams that are cut apart", function()
       local options = { devices = THREE, device_map = fixtures.runs_on(THREE) }
       each_run(name, options, function(model, run)
-        assert_run(model, run, { batch_size = 2 * (run.options.num_beams or 1), micro_batch_size = 2 })
+        assert_run(
+          model,
+          run,
+          { batch_size = 2 * (run.options.num_beams or 1), micro_batch_size = 2 }
+        )
       end)
     end)
 
@@ -54,7 +58,10 @@ for _, name in ipairs { "models/llama", "families/t5-flan", "families/m2m100" } 
       model:load_weights()
       core.release_arenas()
       core.reset_peaks()
-      model:generate({ { 5, 6, 7, 8, 9 }, { 9, 8, 7, 6, 5 } }, { max_new_tokens = 9, num_beams = 3 })
+      model:generate(
+        { { 5, 6, 7, 8, 9 }, { 9, 8, 7, 6, 5 } },
+        { max_new_tokens = 9, num_beams = 3 }
+      )
       local checked = 0
       for _, use in ipairs(npp.memory()) do
         local need = needs[use.device]

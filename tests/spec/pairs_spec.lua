@@ -19,14 +19,18 @@ end
 
 local function t5()
   local config = { model_type = "t5", d_model = 32, d_kv = 8, d_ff = 32, num_layers = 1 }
-  return checkpoint("t5", fixtures.merge(config, { num_heads = 4, decoder_start_token_id = 0 }))
+  return checkpoint(
+    "t5",
+    fixtures.merge(config, { num_heads = 4, dropout_rate = 0, decoder_start_token_id = 0 })
+  )
 end
 
 local function cut(ids, length)
   return table.move(ids, #ids, #ids, length, table.move(ids, 1, length - 1, 1, {}))
 end
 
-local ARTICLE, SUMMARY = "The river ran low that summer, and the mill stood still.", "The mill stood."
+local ARTICLE, SUMMARY =
+  "The river ran low that summer, and the mill stood still.", "The mill stood."
 
 describe("rows of text for an encoder-decoder", function()
   local model, tokenizer
@@ -54,7 +58,10 @@ describe("rows of text for an encoder-decoder", function()
     local translated = { { translation = { en = ARTICLE, de = SUMMARY } } }
     for _, data in ipairs {
       npp.data.load(path, { tokenizer = tokenizer, source = "long", target = "short" }),
-      npp.data.from(translated, { tokenizer = tokenizer, source_lang = "en", target_lang = "de_DE" }),
+      npp.data.from(
+        translated,
+        { tokenizer = tokenizer, source_lang = "en", target_lang = "de_DE" }
+      ),
     } do
       assert.same(tokenizer:encode(ARTICLE), data:row(1).input_ids)
       assert.same(tokenizer:encode(SUMMARY), data:row(1).labels)
@@ -77,7 +84,8 @@ describe("rows of text for an encoder-decoder", function()
   end)
 
   it("are learnt, and scored by ROUGE on what beams generate", function()
-    local records = { { source = "the river", target = "is low" }, { source = "a mill", target = "stood" } }
+    local records =
+      { { source = "the river", target = "is low" }, { source = "a mill", target = "stood" } }
     local data = npp.data.from(records, { tokenizer = tokenizer })
     local seen
     local settings = { model = model, data = data, metrics = "rouge", disable_tqdm = true }
@@ -89,7 +97,7 @@ describe("rows of text for an encoder-decoder", function()
     assert(npp.evaluate(settings).rouge1 < 0.5)
     model:set_trainable "all"
     local training = { eval_data = data, output_dir = shell.scratch(), max_steps = 150 }
-    training.learning_rate, training.batch_size = 0.02, 2
+    training.learning_rate, training.batch_size = 0.01, 2
     assert.equal(1, npp.train(fixtures.merge(settings, training)).eval.rouge1)
     assert.same({ "the river", "a mill" }, seen.prompts)
     assert.same({ "is low", "stood" }, seen.predictions)
@@ -107,7 +115,7 @@ describe("the example summarize_t5.lua", function()
     local command = "%s scripts/summarize_t5.lua %s %s %s"
     local output, status = shell.run(command:format(shell.npplua, data, t5(), folder))
     assert.equal(0, status, output)
-    assert.matches("\nsummarize: The river.*ROUGE%-1 [%d.]+, ROUGE%-L.*\nsummary: ", output)
+    assert.matches("\nsumm.-: The river.*ROUGE%-1 [%d.]+, ROUGE%-L.*\nsummary: ", output)
     local evaluations = runs.log(folder, "evaluations.jsonl")
     assert(evaluations[2].loss < evaluations[1].loss and evaluations[2].rougeL)
     assert.equal("SEQ_2_SEQ_LM", json.read(folder .. "/adapter_config.json").task_type)

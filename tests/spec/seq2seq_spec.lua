@@ -1,5 +1,6 @@
 -- What encoder-decoders have beyond families_spec.lua: their rows, the embedding with four uses,
 -- LayerDrop, and plans for two streams.
+local Checkpoint = require "npp.checkpoint"
 local expect = require "support.expect"
 local families = require "support.families"
 local fixtures = require "support.fixtures"
@@ -21,7 +22,7 @@ end
 local function export(model)
   local folder = shell.scratch()
   model:save_merged(folder, { dtype = "f32", verbose = false })
-  return folder, npp.safetensors.index(folder .. "/model.safetensors")
+  return folder, Checkpoint.index(folder .. "/model.safetensors")
 end
 
 local function assert_same_logits(model, other, batch)
@@ -174,13 +175,15 @@ describe("LayerDrop", function()
 
   it("skips a block for that share of the rows, whatever the split", function()
     local row, batch = BART.rows[1], {}
-    local never <close>, always <close> = model_with(0), model_with(1 - 1e-12)
+    local never <close> = model_with(0)
+    local always <close> = model_with(1 - 1e-12)
     local run, skipped = fixtures.step(never, { row }).loss, fixtures.step(always, { row }).loss
     assert.equal(run, loss_of(always, { row }))
     for i = 1, 400 do
       batch[i] = row
     end
-    local whole <close>, cut <close> = model_with(0.25), model_with(0.25, SPLIT)
+    local whole <close> = model_with(0.25)
+    local cut <close> = model_with(0.25, SPLIT)
     local step = fixtures.step(whole, batch)
     assert.near(0.25, (step.loss - run) / (skipped - run), 0.07)
     families.assert_step(step, fixtures.step(cut, batch, { micro_batch_size = 7 }), 2e-5)

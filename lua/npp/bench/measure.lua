@@ -67,9 +67,9 @@ local function random_row(job, model, state)
   local task, ids = model.net.task.name, random_ids(model, job.length, state)
   local row = model.net.task.sample(model.net, job.length)
   if task == "multiple_choice" then
-    return { input_ids = { ids, random_ids(model, job.length, ~state) }, labels = 0 }
+    return { input_ids = { ids, random_ids(model, job.length, state + 1) }, labels = 0 }
   elseif task == "seq2seq_lm" then
-    row.labels = random_ids(model, assert(job.target_length), ~state)
+    row.labels = random_ids(model, assert(job.target_length), state + 1)
   elseif task == "masked_lm" then
     row.labels = ids
   end
@@ -157,6 +157,7 @@ return function(job)
     plan:predict(model, probes.rates(model, plan.tokens, job.length))
     figures.step_s, figures.predicted_s = median(durations), plan.seconds
   end
-  figures.onednn_gflops = figures.gflops and not on_gpu and core.gemm_rate(model.dtype, 1) / 1e9 or nil
+  figures.onednn_gflops = figures.gflops and not on_gpu and core.gemm_rate(model.dtype, 1) / 1e9
+    or nil
   return figures
 end

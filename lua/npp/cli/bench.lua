@@ -226,7 +226,8 @@ function bench.main(words)
     end
   end
   if first and not args.json then
-    title = title .. (first.task == "seq2seq_lm" and (" and %d of target"):format(args.target_length) or "")
+    title = title
+      .. (first.task == "seq2seq_lm" and (" and %d of target"):format(args.target_length) or "")
     print(("%s, on %s: %s"):format(title, table.concat(first.devices, ", "), first.hardware))
     print(format.columns(rows))
   end

@@ -154,10 +154,15 @@ end
 
 ---The batch that needs the most memory: the longest rows, and among packed ones the longest piece.
 ---@param count integer
+---@param task? npp.Task default: the one that it was prepared for
 ---@return npp.Row[]
-function Dataset:longest(count)
+function Dataset:longest(count, task)
   count = options.value("data:longest: the count", count, { "integer", required = true, min = 1 })
   count = math.min(count, #self)
+  local class = task and require(task.data) or self.preparer
+  if class.longest then -- rows with two lengths
+    return class.longest(self, count)
+  end
   local best, lengths, floor, widest, widest_at = {}, {}, 0, 0, 1
   local function keep_best()
     table.sort(best, function(a, b)

@@ -1,4 +1,4 @@
--- Rows for an encoder-decoder: a source text and a target text, each with a length limit of its own.
+-- Rows for an encoder-decoder: a source text and a target text, each with its own length limit.
 local Base = require "npp.data.heads.base"
 local columns = require "npp.data.columns"
 local cutting = require "npp.data.heads.cutting"
@@ -20,7 +20,8 @@ local Pairs = {
   },
 }
 
-local GIVEN = { "input_ids", "labels", "attention_mask", "decoder_input_ids", "decoder_attention_mask" }
+local GIVEN =
+  { "input_ids", "labels", "attention_mask", "decoder_input_ids", "decoder_attention_mask" }
 
 ---The tokenizer keeps the languages, so that they are saved with the result.
 function Pairs:start()
@@ -44,7 +45,10 @@ function Pairs:side(record, role)
     return self:text(record, role)
   end
   local texts, code = forms.structure_of(record, "translation"), self.settings[role .. "_lang"]
-  errors.check(type(texts) == "table", "'translation' must be an object with a text for each language")
+  errors.check(
+    type(texts) == "table",
+    "'translation' must be an object with a text for each language"
+  )
   local key = named or code and (texts[code] and code or code:match "^[^_]*")
   if not key or forms.value(texts, key) == nil then
     local text = "'translation' has %s; the option '%s_lang' or '%s' must name one of them"
@@ -61,7 +65,7 @@ end
 function Pairs:tokens(text, role, most)
   local tokenizer = errors.check(self.settings.tokenizer, "text needs the option 'tokenizer'")
   local language = self.languages and self.languages[role]
-  local settings = { is_target = role == "target", language = language }
+  local settings = { is_target = self.languages and role == "target", language = language }
   local ids = tokenizer:encode(text, settings)
   if not most or #ids <= most then
     return ids, false
@@ -96,7 +100,12 @@ function Pairs:pass(record)
   local limits = { input_ids = "max_length", labels = "max_target_length" }
   for _, name in ipairs(errors.names(limits)) do
     if #fields[name] > (settings[limits[name]] or math.maxinteger) then
-      errors.raise("it has %d '%s', and %s cuts only rows of text", #fields[name], name, limits[name])
+      errors.raise(
+        "it has %d '%s', and %s cuts only rows of text",
+        #fields[name],
+        name,
+        limits[name]
+      )
     end
   end
   return fields
@@ -119,10 +128,17 @@ function Pairs.has_target(_, row)
 end
 
 ---@param row npp.Row
+---@return integer
+function Pairs.size(_, row)
+  return #row.input_ids + #row.labels
+end
+
+---@param row npp.Row
 ---@param is_coloured boolean
 ---@return string
 function Pairs:show(row, is_coloured)
-  local source = rows.plain({ input_ids = row.input_ids, attention_mask = row.attention_mask }, row.place)
+  local source =
+    rows.plain({ input_ids = row.input_ids, attention_mask = row.attention_mask }, row.place)
   local ids, labels = source.input_ids, wanted(row)
   local heading = ("%s: %d tokens, %d targets"):format(row.place, #ids, #labels)
   local text = ("%s\n%s\n«%s»"):format(heading, self:decode(ids), self:decode(labels))
@@ -144,7 +160,7 @@ end
 ---@param data npp.Dataset
 ---@param count integer
 ---@return npp.Row[]
-function Pairs.longest(_, data, count)
+function Pairs.longest(data, count)
   local sources, targets, batch = {}, {}, {}
   for index = 1, #data do
     local row, length = data:row(index), 0

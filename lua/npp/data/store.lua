@@ -50,6 +50,7 @@ local FIELDS = {
   "start_positions",
   "end_positions",
   "masking",
+  "decoder_input_ids",
   table.unpack(rows.PER_TOKEN),
 }
 

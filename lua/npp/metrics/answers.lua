@@ -55,8 +55,8 @@ local function start_in_language(model, data, settings)
   end
 end
 
----The options for model:generate. Unless `given` says otherwise, it does not sample, so that figures
----can be compared between evaluations, and has room for the longest reference.
+---The options for model:generate. Unless `given` says otherwise, it does not sample, so that
+---figures can be compared between evaluations, and has room for the longest reference.
 ---@param caller string
 ---@param model npp.Model
 ---@param data npp.Dataset

@@ -103,7 +103,8 @@ return {
   end,
   sample = function(net, length, target_length)
     local id = net.embedding.padding_idx == 0 and 1 or 0
-    return { input_ids = rows.filled(length, id), labels = rows.filled(target_length or length, id) }
+    local labels = rows.filled(target_length or length, id)
+    return { input_ids = rows.filled(length, id), labels = labels }
   end,
   loss = function(output)
     return -output:token_logprobs():sum(), "targets"

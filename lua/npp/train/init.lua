@@ -240,10 +240,12 @@ end
 ---@param settings table
 ---@return npp.WholeJob
 local function whole_job(settings)
-  local whole = { batch = settings.data:longest(settings.rows_per_step), loss = settings.loss }
+  local task = settings.model.net.task
+  local whole =
+    { batch = settings.data:longest(settings.rows_per_step, task), loss = settings.loss }
   local wanted = settings.evaluation
   if wanted then
-    local batch = wanted.data:longest(wanted.batch_size * settings.replicas.count)
+    local batch = wanted.data:longest(wanted.batch_size * settings.replicas.count, task)
     local loss, longest = wanted.loss, 1
     loss = wanted.predicts and losses.predicting(loss or losses.default) or loss
     whole.evaluation = { batch = batch, loss = loss, micro_batch_size = wanted.micro_batch_size }

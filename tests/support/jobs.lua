@@ -50,12 +50,13 @@ local function rows_of(count, longest, draw)
   return rows
 end
 
--- A batch that the plan for `batch` covers: some of its rows, each cut anywhere.
+-- A batch that the plan for `batch` covers: some of its rows in any order, each cut anywhere.
 local function lesser(batch, draw)
   local rows = {}
   for i = 1, draw(#batch) do
     local ids = batch[i].input_ids
-    rows[i] = { input_ids = table.move(ids, 1, math.min(#ids, 1 + draw(2 * #ids)), 1, {}) }
+    ids = table.move(ids, 1, math.min(#ids, 1 + draw(2 * #ids)), 1, {})
+    table.insert(rows, draw(i), { input_ids = ids })
   end
   return rows
 end

@@ -58,6 +58,28 @@ function batching.of(split)
   return { micro_batches = #split, tokens = tokens, mean = total / #split }
 end
 
+---Micro-batches of so many rows. They have room for the longest rows together, so that it does not
+---matter in which order a later batch has them.
+---@param shards npp.Part[][] of each replica
+---@param size integer
+---@return npp.Batching
+function batching.by_rows(shards, size)
+  local cut = { micro_batches = 0, tokens = 0, mean = 0 }
+  for _, shard in ipairs(shards) do
+    local rows, tokens = micro_batches.by_rows(shard, 1), 0
+    table.sort(rows, function(a, b)
+      return a.size > b.size
+    end)
+    for i = 1, math.min(size, #rows) do
+      tokens = tokens + rows[i].size
+    end
+    local count = (#rows - 1) // size + 1
+    cut.micro_batches, cut.tokens = math.max(cut.micro_batches, count), math.max(cut.tokens, tokens)
+    cut.mean = math.max(cut.mean, batching.measure(shard) / count)
+  end
+  return cut
+end
+
 ---@param parts npp.Part[]
 ---@param most integer tokens in a micro-batch
 ---@return npp.Batching[] batchings from the fewest micro-batches, half as many again each time, to

@@ -245,7 +245,7 @@ end
 ---@return npp.Batching[]
 function Planner:batchings(parts, among, streams)
   if self.settings.micro_batch_size then
-    return { batching.of(self:split(parts)) }
+    return { batching.by_rows(self.shards, self.settings.micro_batch_size) }
   end
   return batching.candidates(parts, batching.token_range(among).most * (streams and 8 or 1))
 end
@@ -321,7 +321,11 @@ function Planner:choose_forward(parts, loss)
       micro_batches = #used > 1 and batching.PER_DEVICE * #used or 1,
       tokens = math.max(math.min(limit, total), longest),
     }
-    self:decide(parts, self.settings.micro_batch_size and batching.of(self:split(parts)) or cut, {})
+    self:decide(
+      parts,
+      self.settings.micro_batch_size and self:batchings(parts, used, false)[1] or cut,
+      {}
+    )
     self.choices.least_tokens = range.least
     local plan = self:exact(parts, loss)
     if plan.fits or self.settings.micro_batch_size then

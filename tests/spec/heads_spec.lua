@@ -117,7 +117,7 @@ describe("npp.load", function()
       ["'num_labels' is 3, but 'id2label' has 1 names"] = { num_labels = 3, id2label = { "x" } },
       ["'id2label' lacks the id 1"] = { id2label = { [0] = "x", [2] = "y" } },
       ["disagree about 'x'"] = { id2label = { "x", "y" }, label2id = { x = 1 } },
-      ["needs at least 2 labels"] = { num_labels = 1, problem_type = "single_label_classification" },
+      ["at least 2 labels"] = { num_labels = 1, problem_type = "single_label_classification" },
       ["has no use for the option 'num_labels'"] = {
         task = "masked_lm",
         num_labels = 2,

@@ -6,6 +6,7 @@ local errors = require "npp.errors"
 local json = require "npp.json"
 local npp = require "npp"
 local schedules = require "npp.schedules"
+local tasks = require "npp.tasks"
 
 local command = {}
 
@@ -34,6 +35,8 @@ local function parse(words)
   parser:option("--devices", "real ones, as in cuda:0,cuda:1; or described, as in 8x11GiB/sm75")
   parser:option("--max-memory", "limits, as in 0=10GiB,cpu=30GB,disk=0", nil, limits)
   parser:option("--device-map", "a policy, a .json map or a .lua policy", "auto")
+  parser:option("--task", "the head (default: the checkpoint's)"):choices(tasks.NAMES)
+  parser:option("--num-labels", "of a classifier", nil, count(1))
   parser:option("--quantize", "default: as stored"):choices { "int8", "nf4", "fp4" }
   parser:flag("--double-quant", "quantize the 4-bit scales too")
   parser:option("--dtype", "the compute type", "auto"):choices { "auto", "f32", "bf16", "f16" }
@@ -75,6 +78,8 @@ local function make_plan(args)
     weights = false,
     tokenizer = false,
     revision = args.revision,
+    task = args.task,
+    num_labels = args.num_labels,
     devices = args.devices,
     max_memory = args.max_memory,
     device_map = device_map,

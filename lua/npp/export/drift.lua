@@ -155,6 +155,9 @@ end
 ---@return string
 function drift.describe(measured)
   local sizes = "logit drift over %d tokens: at most %.2g (%.2g of the largest logit)"
+  if measured.tokens == 1 then -- as a classifier has
+    return (sizes:gsub(" over %%d tokens", "")):format(measured.max, measured.relative)
+  end
   return (sizes .. "; the same top token for %.0f%%"):format(
     measured.tokens,
     measured.max,

@@ -143,7 +143,7 @@ local function each_masked(pass, name, element)
 end
 
 ---Appends the head over the entities' vocabulary. It leaves `state.entity_logprobs`: that of each
----label in the stream "masked_entities".
+---label in the stream "masked_entities". Where no entity has one, it leaves `state.entity_logits`.
 ---@param config table
 ---@param net npp.Net
 ---@param embedding npp.Embedding
@@ -158,18 +158,22 @@ function entities.predictions(config, net, embedding)
   declare(net, "masked_entities", function(entity)
     return entity.label and 1 or 0
   end)
+  local function transform(x)
+    return norm(activations.apply(config.hidden_act, dense(x)))
+  end
   function unit.forward(state, pass)
-    if not streams.has(pass, "masked_entities") then
-      return
+    if streams.has(pass, "masked_entities") then
+      local x = state.hidden:gather(each_masked(pass, "tokens", function(_, token)
+        return token
+      end))
+      local labels = each_masked(pass, "labels", function(entity)
+        return entity.label
+      end)
+      state.entity_logprobs = decoder:logprobs(transform(x), labels)
+    elseif streams.has(pass, "entities") then
+      local x = state.hidden:gather(entities.tokens_of(pass, "entities"))
+      state.entity_logits = decoder(transform(x), { dtype = "f32" })
     end
-    local x = state.hidden:gather(each_masked(pass, "tokens", function(_, token)
-      return token
-    end))
-    local labels = each_masked(pass, "labels", function(entity)
-      return entity.label
-    end)
-    state.entity_logprobs =
-      decoder:logprobs(norm(activations.apply(config.hidden_act, dense(x))), labels)
   end
 end
 

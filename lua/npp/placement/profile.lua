@@ -4,6 +4,7 @@ local extents = require "npp.pipeline.extents"
 local losses = require "npp.pipeline.loss"
 local micro_batches = require "npp.pipeline.micro_batches"
 local rates = require "npp.placement.rates"
+local sight = require "npp.placement.sight"
 
 ---@class npp.UnitProfile
 ---@field forward table<string, number> work
@@ -37,7 +38,12 @@ function profile.record(model, job, device, tokens, recompute)
       model,
       0
     )
-  local step <close> = losses.compile(model, job.loss, {
+  local factors
+  local function loss(output)
+    factors = sight.factors(output.pass, parts)
+    return job.loss(output)
+  end
+  local step <close> = losses.compile(model, loss, {
     extents = extents.typical(model.net, parts, tokens),
     training = job.training,
     dropout = job.dropout,
@@ -52,6 +58,10 @@ function profile.record(model, job, device, tokens, recompute)
         { forward = no_work(), backward = no_work(), saved = 0, scratch = 0, handed = 0 }
     end
     owners[i + 1], owners[2 * stages - i] = profiles[#profiles], profiles[#profiles]
+    for _, index in ipairs { i + 1, 2 * stages - i } do
+      local segment = segments[index] or no_work()
+      segment.attention = segment.attention * (factors[unit] or 1)
+    end
   end
   for index, segment in ipairs(segments) do
     local unit = owners[index] or profiles[1]

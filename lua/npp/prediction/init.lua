@@ -50,7 +50,8 @@ function prediction.predict(model, given, settings)
   options.value(CALLER .. ": the input", given, { "string|table", required = true })
   settings = options.check(CALLER, settings, options.join(class.OPTIONS, reader.OPTIONS or {}))
   settings.tokenizer, settings.unlabelled = settings.tokenizer or model.tokenizer, true
-  settings.config, settings.model_length = model.config, model.net.max_length
+  settings.task, settings.config, settings.model_length =
+    task.name, model.config, model.net.max_length
   local is_list = type(given) == "table" and (given[1] ~= nil or next(given) == nil)
   local preparer, results, batch = class.new(settings, CALLER), {}, {}
   local index = 0

@@ -27,6 +27,7 @@ end
 ---@param model npp.Model
 ---@param prompt string|table text, ids, messages, or a row
 ---@return npp.Tensor logits f32 [targets, the head's outputs], on the head's device
+---@return npp.Tensor? entity_logits f32 [entities, their vocabulary], of LUKE's masked LM
 function logits.of(model, prompt)
   model:check_open()
   model:follow_map()
@@ -35,11 +36,18 @@ function logits.of(model, prompt)
     or { input_ids = prompts.encode(model, prompt, label, {}) }
   local micro_batch, sizes = logits.micro_batch(model, row --[[@as npp.Row]], label)
   local program <close> = model:record({ extents = sizes }, function(state, pass)
-    return pass.graph:compile { net:logits(state, pass) }
+    return pass.graph:compile { net:logits(state, pass), state.entity_logits }
   end)
   model:load_weights()
-  local shape = { micro_batch.targets, net.head.out_features }
-  return Tensor.from_bytes(program:run({ micro_batch })[1][1], net.head.unit.device, "f32", shape)
+  local outputs, results = program:run({ micro_batch })[1], {}
+  local shapes = {
+    { micro_batch.targets, net.head.out_features },
+    { sizes.entities, model.config.entity_vocab_size },
+  }
+  for i, bytes in ipairs(outputs) do
+    results[i] = Tensor.from_bytes(bytes, net.head.unit.device, "f32", shapes[i])
+  end
+  return table.unpack(results)
 end
 
 ---Gives each part its `logits`: a list for each of its targets.

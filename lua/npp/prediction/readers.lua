@@ -33,28 +33,46 @@ local function softmax(logits)
   return scores
 end
 
+---@param logits number[]
+---@param model npp.Model
+---@return table
+local function classify(logits, model)
+  local names = labels.names(model.config)
+  local kind = model.config.problem_type or #logits == 1 and "regression"
+  local result = { logits = logits, scores = {} }
+  if kind == "regression" then
+    return { logits = logits, value = #logits == 1 and logits[1] or logits }
+  elseif kind == "multi_label_classification" then
+    result.labels = {}
+    for i, logit in ipairs(logits) do
+      result.scores[names[i]] = 1 / (1 + math.exp(-logit))
+      result.labels[#result.labels + 1] = logit > 0 and names[i] or nil
+    end
+    return result
+  end
+  for i, score in ipairs(softmax(logits)) do
+    result.scores[names[i]] = score
+  end
+  result.id = classes.best(logits)
+  result.label = names[result.id + 1]
+  result.score = result.scores[result.label]
+  return result
+end
+
 readers.classes = {
   read = function(input, model)
-    local logits, names = input.parts[1].logits[1], labels.names(model.config)
-    local kind = model.config.problem_type or #logits == 1 and "regression"
-    local result = { logits = logits, scores = {} }
-    if kind == "regression" then
-      return { logits = logits, value = #logits == 1 and logits[1] or logits }
-    elseif kind == "multi_label_classification" then
-      result.labels = {}
-      for i, logit in ipairs(logits) do
-        result.scores[names[i]] = 1 / (1 + math.exp(-logit))
-        result.labels[#result.labels + 1] = logit > 0 and names[i] or nil
-      end
-      return result
+    return classify(input.parts[1].logits[1], model)
+  end,
+}
+
+readers.spans = {
+  read = function(input, model)
+    local found, mentioned = {}, input.parts[1].given.mentioned
+    for i, logits in ipairs(input.parts[1].logits) do
+      found[i] = classify(logits, model)
+      found[i].text = mentioned and mentioned.text:sub(table.unpack(mentioned.spans[i]))
     end
-    for i, score in ipairs(softmax(logits)) do
-      result.scores[names[i]] = score
-    end
-    result.id = classes.best(logits)
-    result.label = names[result.id + 1]
-    result.score = result.scores[result.label]
-    return result
+    return { spans = found }
   end,
 }
 

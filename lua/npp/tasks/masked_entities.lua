@@ -38,6 +38,11 @@ local task = options.join(masked_lm, {
     end
     return parts
   end,
+  unlabelled = function(given, model, label)
+    local row = options.join(given)
+    row.entity_labels = nil
+    return masked_lm.unlabelled(row, model, label)
+  end,
   sample = function(net, length)
     local row = entities.sample(masked_lm.sample(net, length), SAMPLE_ENTITIES)
     return options.join(row, { entity_labels = row.entity_ids })

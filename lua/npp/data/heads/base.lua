@@ -2,6 +2,7 @@
 -- columns and of how a record becomes rows; rows that are tokens already pass through.
 local Store = require "npp.data.store"
 local columns = require "npp.data.columns"
+local entity_spans = require "npp.data.heads.entity_spans"
 local errors = require "npp.errors"
 local forms = require "npp.data.forms"
 local options = require "npp.options"
@@ -23,6 +24,8 @@ local Base = {}
 
 local OPTIONS = { tokenizer = { "table" }, max_length = { "integer", min = 1 } }
 local MADE = { "input_ids", "labels", "attention_mask", table.unpack(rows.PER_TOKEN) }
+local GIVEN = { "label", "start_positions", "end_positions", table.unpack(MADE) }
+table.move(entity_spans.FIELDS, 1, #entity_spans.FIELDS, #GIVEN + 1, GIVEN)
 
 ---@param description table
 ---@return table class like npp.Preparer
@@ -106,7 +109,8 @@ end
 function Base:fields(encoding)
   local config = self.settings.config
   local has_types = config and math.type(config.type_vocab_size) and config.type_vocab_size > 1
-  return { input_ids = encoding.ids, token_type_ids = has_types and encoding.type_ids or nil }
+  local types = has_types and encoding.type_ids or nil
+  return { input_ids = encoding.ids, token_type_ids = types, bbox = encoding.bbox }
 end
 
 ---A record in the model's input names. What it means is checked against the model that it meets.
@@ -115,7 +119,7 @@ end
 ---@return table fields
 function Base.given(record, most)
   local fields, is_cells = {}, getmetatable(record) == columns.CELLS
-  for _, name in ipairs { "label", "start_positions", "end_positions", table.unpack(MADE) } do
+  for _, name in ipairs(GIVEN) do
     local value = forms.value(record, name)
     local is_written = type(value) == "string" and (name ~= "label" or value:find "^%s*%[")
     fields[name] = is_cells and tonumber(value)

@@ -1,6 +1,7 @@
 -- Rows for a masked LM. They keep how they are to be masked, which each step does afresh.
 local Base = require "npp.data.heads.base"
 local cutting = require "npp.data.heads.cutting"
+local entity_spans = require "npp.data.heads.entity_spans"
 local forms = require "npp.data.forms"
 local masking = require "npp.data.masking"
 local options = require "npp.options"
@@ -10,7 +11,7 @@ local MaskedText = {
   OPTIONS = options.join(masking.OPTIONS, {
     truncation_mode = { "string", default = "keep_start", choices = { "keep_start", "split" } },
   }),
-  usual = { text = { "text", "sequence", "sentence" } },
+  usual = options.join(entity_spans.USUAL, { text = { "text", "sequence", "sentence" } }),
 }
 
 ---@return npp.Masking?
@@ -34,7 +35,13 @@ end
 function MaskedText:make(record)
   local name = self:column(record, "text")
   local is_blank = name and record[name] == ""
-  local whole = self:encode(is_blank and "" or forms.text_of(record, self:needed(record, "text")))
+  local text = is_blank and "" or forms.text_of(record, self:needed(record, "text"))
+  local whole, mentions
+  if entity_spans.are_in(self, record) then
+    whole, mentions = entity_spans.encode(self, record, text)
+  else
+    whole = self:encode(text)
+  end
   local most, made, encodings, is_cut = self.settings.max_length, {}, {}, false
   if self.settings.truncation_mode == "split" then
     encodings = cutting.windows(whole, 1, most, 0)
@@ -43,6 +50,9 @@ function MaskedText:make(record)
   end
   for i, encoding in ipairs(encodings) do
     made[i] = { input_ids = encoding.ids, masking = self:recipe() }
+    if mentions then
+      entity_spans.add(made[i], mentions, encoding)
+    end
     if #encodings > 1 then
       made[i].window, made[i][assert(name)] = i, false -- or each would hold the whole text
     end

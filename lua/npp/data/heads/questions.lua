@@ -6,6 +6,7 @@ local cutting = require "npp.data.heads.cutting"
 local errors = require "npp.errors"
 local forms = require "npp.data.forms"
 local records = require "npp.data.records"
+local word_lists = require "npp.data.heads.word_lists"
 
 local DEFAULT_LENGTH, DEFAULT_STRIDE = 384, 128
 
@@ -20,7 +21,13 @@ local DEFAULT_LENGTH, DEFAULT_STRIDE = 384, 128
 
 local Questions = {
   OPTIONS = { stride = { "integer", min = 0 } },
-  usual = { question = { "question" }, context = { "context" }, answers = { "answers", "answer" } },
+  usual = {
+    question = { "question" },
+    context = { "context" },
+    answers = { "answers", "answer" },
+    words = { "words", "tokens", "context" },
+    boxes = word_lists.BOXES,
+  },
 }
 
 function Questions:start()
@@ -100,7 +107,15 @@ end
 ---@param record table
 ---@param made table[] gets its rows' fields
 function Questions:add_question(record, made)
-  local context, texts, first, last = self:text(record, "context"), {}, nil, 0
+  local question = self:text(record, "question"):match "^%s*(.*)"
+  local whole, context
+  if word_lists.has_boxes(self) then
+    whole, context = word_lists.encode_page(self, record, "context", question)
+  else
+    context = self:text(record, "context")
+    whole = self:encode(question, context)
+  end
+  local texts, first, last = {}, nil, 0
   for i, answer in ipairs(self.settings.unlabelled and {} or self:answers(record)) do
     answer = type(answer) == "table" and answer or { text = answer }
     texts[i] = forms.text_of(answer, "text")
@@ -111,7 +126,6 @@ function Questions:add_question(record, made)
     end
   end
   self.count = self.count + 1
-  local whole = self:encode(self:text(record, "question"):match "^%s*(.*)", context)
   for _, encoding in ipairs(cutting.windows(whole, 2, self.most, self.stride)) do
     local fields = self:fields(encoding)
     local window =

@@ -3,8 +3,10 @@ local Base = require "npp.data.heads.base"
 local classes = require "npp.data.heads.classes"
 local columns = require "npp.data.columns"
 local cutting = require "npp.data.heads.cutting"
+local entity_spans = require "npp.data.heads.entity_spans"
 local errors = require "npp.errors"
 local rows = require "npp.data.rows"
+local word_lists = require "npp.data.heads.word_lists"
 
 -- The columns that go together in GLUE and its like.
 local PAIRS = {
@@ -20,6 +22,10 @@ local Sequences = {
     text = { "text", "sentence1", "premise", "question1", "question", "sentence", "sequence" },
     text_pair = { "text_pair" },
     label = { "label", "labels" },
+    words = word_lists.WORDS,
+    boxes = word_lists.BOXES,
+    entity_spans = entity_spans.USUAL.entity_spans,
+    entities = entity_spans.USUAL.entities,
   },
 }
 
@@ -76,7 +82,13 @@ end
 ---@param record table
 ---@return number|number[]
 function Sequences:label(record)
-  local config, value = self:config(), self:given_label(record)
+  return self:label_of(self:given_label(record))
+end
+
+---@param value any
+---@return number|number[]
+function Sequences:label_of(value)
+  local config = self:config()
   local kind, is_list = config.problem_type, type(value) == "table"
   if is_list and next(value) and value[1] == nil then
     errors.raise "a label must be a name, a number or a list, and this is an object"
@@ -94,34 +106,56 @@ function Sequences:label(record)
 end
 
 ---@param record table
----@return table[]
----@return boolean is_cut
-function Sequences:make(record)
+---@return npp.Encoding
+---@return npp.Mentions?
+function Sequences:encode_record(record)
+  if word_lists.has_boxes(self) then
+    return (word_lists.encode_page(self, record, "text"))
+  end
   local partner = not self.settings.text and PAIRS[self:needed(record, "text")]
   if partner and columns.find(record, partner) then
     self.found.text_pair, self.known[columns.fold(partner)] = partner, true
   end
   local pair = self:column(record, "text_pair") and self:text(record, "text_pair")
-  local encoding, is_cut =
-    cutting.truncate(self:encode(self:text(record, "text"), pair), self.settings.max_length)
+  if entity_spans.are_in(self, record) then
+    return entity_spans.encode(self, record, self:text(record, "text"), pair or nil)
+  end
+  return self:encode(self:text(record, "text"), pair)
+end
+
+---@param record table
+---@return table[]
+---@return boolean is_cut
+function Sequences:make(record)
+  local whole, mentions = self:encode_record(record)
+  local encoding, is_cut = cutting.truncate(whole, self.settings.max_length)
   local fields = self:fields(encoding)
+  if mentions then
+    entity_spans.add(fields, mentions, encoding)
+  end
   fields.labels = not self.settings.unlabelled and self:label(record)
   return { fields }, is_cut
 end
 
----@param row npp.Row
+---@param label any
 ---@return string
-function Sequences:describe(row)
-  local config, label, names = self.settings.config or {}, row.labels or row.label, {}
+function Sequences:describe_label(label)
+  local config, names = self.settings.config or {}, {}
   local is_regression = config.problem_type == "regression" or config.num_labels == 1
   for place, value in ipairs(type(label) == "table" and label or {}) do
     names[#names + 1] = is_regression and value
       or value >= 0.5 and self:label_name(place - 1)
       or nil
   end
-  label = type(label) == "table" and table.concat(names, ", ")
+  return type(label) == "table" and table.concat(names, ", ")
     or is_regression and label
     or self:label_name(label)
+end
+
+---@param row npp.Row
+---@return string
+function Sequences:describe(row)
+  local label = self:describe_label(row.labels or row.label)
   return ("%s\n«%s»"):format(self:decode(row.input_ids), label)
 end
 

@@ -5,11 +5,13 @@ local cutting = require "npp.data.heads.cutting"
 local errors = require "npp.errors"
 local forms = require "npp.data.forms"
 local rows = require "npp.data.rows"
+local word_lists = require "npp.data.heads.word_lists"
 
 local Words = {
   OPTIONS = { label_all_tokens = { "boolean", default = false } },
   usual = {
-    words = { "tokens", "words", "text" },
+    words = word_lists.WORDS,
+    boxes = word_lists.BOXES,
     tags = { "ner_tags", "tags", "labels", "pos_tags", "upos", "label" },
   },
 }
@@ -22,20 +24,6 @@ function Words:start()
   -- A byte-level vocabulary has other tokens for a word that follows a space, as the first must.
   local is_spaced = self.settings.tokenizer and ids "a a" ~= ids "a" .. " " .. ids "a"
   self.margin = is_spaced and " " or ""
-end
-
----@param record table
----@param name string
----@return any[] items of a list, or of a text that has spaces between them
-local function list_of(record, name)
-  local value, list = classes.value(record, name), {}
-  if type(value) == "table" then
-    return value
-  end
-  for item in forms.text_of(record, name):gmatch "%S+" do
-    list[#list + 1] = item
-  end
-  return list
 end
 
 ---@param text string a sentence: on each line a word, perhaps other columns, and a tag
@@ -59,7 +47,7 @@ end
 function Words:read(record)
   local name = self:needed(record, "words")
   if self.settings.unlabelled then
-    return list_of(record, name)
+    return word_lists.of(record, name)
   elseif
     name == "text"
     and not self:column(record, "tags")
@@ -67,35 +55,23 @@ function Words:read(record)
   then
     return read_conll(forms.text_of(record, name))
   end
-  local words, tags = list_of(record, name), list_of(record, self:needed(record, "tags"))
+  local words, tags =
+    word_lists.of(record, name), word_lists.of(record, self:needed(record, "tags"))
   if #words ~= #tags then
     errors.raise("it has %d words but %d tags", #words, #tags)
   end
   return words, tags
 end
 
+---@param record table
 ---@param words any[]
 ---@return npp.Encoding encoding with `words`: the word of each token, from 1, or else 0
-function Words:encode_words(words)
-  local stops, texts, stop = {}, {}, #self.margin - 1
-  for i, word in ipairs(words) do
-    texts[i] = type(word) == "string" and word
-      or math.type(word) and tostring(word)
-      or errors.raise("word %d is %s, not text", i, errors.show(word))
-    stop = stop + 1 + #texts[i]
-    stops[i] = stop
-  end
-  local encoding, word = self:encode(self.margin .. table.concat(texts, " ")), 1
-  encoding.words = {}
-  for token, part in ipairs(encoding.parts) do
-    while
-      part > 0
-      and word < #stops
-      and stops[word] < math.max(encoding.starts[token], encoding.stops[token])
-    do
-      word = word + 1
-    end
-    encoding.words[token] = part > 0 and words[1] and word or 0
+function Words:encode_words(record, words)
+  local text, stops = word_lists.join(words, self.margin)
+  local encoding = self:encode(text)
+  encoding.words = word_lists.locate(encoding, stops, 1)
+  if word_lists.has_boxes(self) then
+    word_lists.add_boxes(self, record, encoding, stops, 1)
   end
   return encoding
 end
@@ -112,7 +88,8 @@ end
 ---@return boolean is_cut
 function Words:make(record)
   local words, tags = self:read(record)
-  local encoding, is_cut = cutting.truncate(self:encode_words(words), self.settings.max_length)
+  local encoding, is_cut =
+    cutting.truncate(self:encode_words(record, words), self.settings.max_length)
   local fields, ids = self:fields(encoding), {}
   if not tags then
     fields.word_of, fields.word_list = encoding.words, words

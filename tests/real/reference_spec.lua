@@ -77,6 +77,26 @@ local CHOICES = {
   },
 }
 
+local function summary_rows(tokenizer)
+  local rows = {}
+  for i, text in ipairs(TEXTS) do
+    local target = i == 3 and TEXTS[1]:rep(4, " ") or TEXTS[i % 3 + 1]
+    rows[i] =
+      { input_ids = tokenizer:encode("summarize: " .. text), labels = tokenizer:encode(target) }
+  end
+  return rows
+end
+
+local function entailment_rows(tokenizer)
+  local rows = {}
+  for i = 1, 3 do
+    rows[i] = { input_ids = tokenizer:encode(TEXTS[i], { pair = TEXTS[3] }), labels = i % 3 }
+  end
+  return rows
+end
+
+local SUMMARIES = { task = "seq2seq_lm", class = "AutoModelForSeq2SeqLM", rows = summary_rows }
+
 -- A case that is no causal LM has its `task`, the `class` of transformers that loads it, and
 -- `rows`: a function of the tokenizer, whose rows have the model's own input names.
 local CASES = {
@@ -100,6 +120,16 @@ local CASES = {
   fixtures.merge({ "FacebookAI/xlm-roberta-base" }, TAGS),
   fixtures.merge({ "google-bert/bert-base-uncased" }, MASKED),
   fixtures.merge({ "google-bert/bert-base-uncased" }, CHOICES),
+  fixtures.merge(SUMMARIES, { "google-t5/t5-small" }),
+  fixtures.merge(SUMMARIES, { "google-t5/t5-small", quantize = "int8" }),
+  fixtures.merge(SUMMARIES, { "google/flan-t5-small" }),
+  {
+    "facebook/bart-large-mnli",
+    task = "sequence_classification",
+    class = "AutoModelForSequenceClassification",
+    rows = entailment_rows,
+    lora = { r = 4, lora_alpha = 8, lora_dropout = 0.1 },
+  },
   { "distilbert/distilgpt2" },
   { "distilbert/distilgpt2", quantize = "int8" },
   { "distilbert/distilgpt2", quantize = "nf4", double_quant = true },

@@ -31,6 +31,15 @@ describe("a plan", function()
     end
   end)
 
+  it("has the peak of loading a matrix that is transposed, and then quantized", function()
+    local model <close> = tiny.load("gpt2", { quantize = "int8", device_map = POOL[1] })
+    model:add_lora { r = 1 }
+    local plan = model:plan { batch_size = 1, max_length = 2 }
+    core.reset_peaks()
+    model:load_weights()
+    assert.equal(plan.devices[1].phases.loading, core.device(POOL[1]).peak_bytes)
+  end)
+
   it("covers a batch whose rows pack worse than the longest did", function()
     local function rows(...)
       local batch = {}

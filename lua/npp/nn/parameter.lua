@@ -138,10 +138,12 @@ function Parameter:staging_bytes()
   if stored.quantized then
     read = stored.bytes + stored.quantized.bytes
   end
-  if read > 0 and self.tensor.offload then -- the result is on the device for a moment too
-    return math.max(read, stored.bytes + self.tensor:size())
+  if read == 0 then
+    return 0
   end
-  return read
+  -- It gets its own memory only after the reading; if it is offloaded, only for a moment.
+  local size = self.tensor:size()
+  return math.max(read, stored.bytes + size) - (self.tensor.offload and 0 or size)
 end
 
 ---Reads it, if that has not been done. Only this one tensor ever exists in its stored type.

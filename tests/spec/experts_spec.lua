@@ -146,7 +146,7 @@ describe("LoRA on experts", function()
   end
 
   it("selects what peft does for all-linear", function()
-    for _, case in ipairs { CASES.mixtral, CASES.qwen3_moe } do
+    for _, case in ipairs { CASES.mixtral, CASES.qwen3_moe, CASES["qwen3_moe-classes"] } do
       local expected = {}
       for _, entry in ipairs(case.trainable) do
         expected[entry[1]] = entry[2]

@@ -1,6 +1,7 @@
 -- Mixtral: Mistral with a mixture of experts for each MLP.
 local decoder = require "npp.nn.decoder"
 local fields = require "npp.models.fields"
+local heads = require "npp.nn.heads"
 local options = require "npp.options"
 local router_losses = require "npp.nn.router_losses"
 local sparse = require "npp.nn.sparse"
@@ -8,6 +9,7 @@ local sparse = require "npp.nn.sparse"
 ---@type npp.Family
 return {
   prefix = "model",
+  tasks = heads.DECODER_TASKS,
   lora_targets = { "q_proj", "v_proj" },
   config = decoder.fields {
     intermediate_size = fields.size(14336),

@@ -1,6 +1,7 @@
 -- Qwen3-MoE: Qwen3 with many small experts in place of some MLPs, or of all.
 local decoder = require "npp.nn.decoder"
 local fields = require "npp.models.fields"
+local heads = require "npp.nn.heads"
 local options = require "npp.options"
 local router_losses = require "npp.nn.router_losses"
 local sparse = require "npp.nn.sparse"
@@ -8,6 +9,8 @@ local sparse = require "npp.nn.sparse"
 ---@type npp.Family
 return {
   prefix = "model",
+  tasks = heads.DECODER_TASKS,
+  prefixes = { question_answering = "transformer" },
   lora_targets = { "q_proj", "v_proj" },
   config = decoder.fields {
     vocab_size = fields.size(151936),

@@ -6,6 +6,7 @@ import torch
 import transformers as tf
 
 from families import VOCABULARY, Case
+from families.cases.decoders import HEADS, THREE
 
 SHAPE = dict(vocab_size=VOCABULARY, pad_token_id=0, bos_token_id=1, eos_token_id=2, hidden_size=16)
 SHAPE |= dict(num_attention_heads=4, num_key_value_heads=2, attention_dropout=0.2)
@@ -90,3 +91,14 @@ CASES = [
         quantize=(),
     ),
 ]
+
+for base, stem in (("mixtral", "Mixtral"), ("qwen3_moe", "Qwen3Moe")):
+    for suffix, (ending, task, rows) in HEADS.items():
+        fields = dict(task=task, rows=rows(), quantize=(), base=base, config=THREE)
+        fields["lora"] = EVERYWHERE if suffix == "classes" else dict(target_modules=["q_proj"])
+        if suffix == "answers":
+            fields["config"] = {}
+        if suffix == "answers" and base == "qwen3_moe":  # whose weights have another prefix
+            config = dict(SHAPE, num_hidden_layers=2, moe_intermediate_size=4, num_experts=3)
+            fields |= dict(base=None, config=dict(config, num_experts_per_tok=2))
+        CASES.append(Stacked(f"{base}-{suffix}", getattr(tf, f"{stem}For{ending}"), **fields))

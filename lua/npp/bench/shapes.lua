@@ -26,9 +26,19 @@ local function llama(sizes, tied)
   }
 end
 
+---@param count integer of experts, of which each token has two
+---@return table
+local function mixtral(count)
+  local config = llama({ 4096, 512, 1024, 4, 8, 2, 64 }, false)
+  config.model_type, config.num_local_experts = "mixtral", count
+  return config
+end
+
 ---@type table<string, table>
 shapes.CONFIGS = {
   ["smollm2-135m"] = llama({ 49152, 576, 1536, 30, 9, 3, 64 }, true),
+  ["experts-4"] = mixtral(4),
+  ["experts-32"] = mixtral(32),
   ["llama-0.6b"] = llama({ 151936, 1024, 3072, 28, 16, 8, 128 }, true), -- Qwen3-0.6B's sizes
   ["llama-1b"] = llama({ 128256, 2048, 8192, 16, 32, 8, 64 }, true),
   ["llama-7b"] = llama({ 32000, 4096, 11008, 32, 32, 32, 128 }, false),
@@ -65,7 +75,9 @@ local function write_weights(path, config)
       local function bytes()
         return pattern:rep(size // #pattern) .. pattern:sub(1, size % #pattern)
       end
-      local stored = { dtype = "bf16", shape = parameter.shape, bytes = bytes }
+      local shape, layers = parameter.shape, parameter.layers
+      shape = layers and { layers, shape[1] // layers, shape[2] } or shape
+      local stored = { dtype = "bf16", shape = shape, bytes = bytes }
       tensors[parameter.name] = not parameter.tied and stored or nil
     end
   end

@@ -7,6 +7,9 @@ local scope = require "npp.scope"
 
 ---@alias npp.Feeder fun(micro_batch: table): number[], integer? and how many to take of them
 
+---What the cost of an attention op depends on.
+---@alias npp.AttentionCall { stage: integer, width: integer, spans: npp.Tensor, attrs: table }
+
 ---@class npp.Graph
 ---@field current? npp.Graph on the class: the one being recorded
 ---@field devices string[] of each stage
@@ -14,6 +17,7 @@ local scope = require "npp.scope"
 ---@field differentiated boolean
 ---@field extents table<string, integer>
 ---@field inputs table<string, { value: npp.Tensor, feeder: npp.Feeder }>
+---@field attentions npp.AttentionCall[]
 ---@field training? boolean
 ---@field private sketch? string the one device of a graph that is recorded only for its costs. Each
 ---  `use_device` starts a stage there, and tensors are stood in for, wherever they are.
@@ -48,6 +52,7 @@ function Graph.new(device, settings)
     extents = settings.extents or {},
     differentiated = false,
     inputs = {},
+    attentions = {},
     leaves = {},
     tensors = {},
     written = {},
@@ -187,6 +192,11 @@ function Graph:apply(name, inputs, attrs)
   local results = { self.handle:op(number, ids, attrs, into, where()) }
   for i, id in ipairs(results) do
     results[i] = self:wrap(id)
+  end
+  if name == "attention" then
+    local shape = results[1].shape
+    local call = { stage = #self.devices, width = shape[#shape], spans = inputs[4], attrs = attrs }
+    table.insert(self.attentions, call)
   end
   if self.observer then
     self.observer:observe(name, inputs, attrs, results[1])

@@ -13,7 +13,8 @@ local schedules = require "npp.schedules"
 ---@field handle npp.core.Program
 ---@field private differentiated boolean
 ---@field package extents table<string, integer>
----@field package inputs table<string, { value: npp.Tensor, feeder: npp.Feeder }>
+---@field attentions npp.AttentionCall[]
+---@field inputs table<string, { value: npp.Tensor, feeder: npp.Feeder }>
 local Program = {}
 Program.__index = Program
 
@@ -34,6 +35,7 @@ function Program.new(handle, graph)
     differentiated = graph.differentiated,
     extents = graph.extents,
     inputs = inputs,
+    attentions = graph.attentions,
   }, Program)
 end
 

@@ -114,6 +114,16 @@ describe("the gradient of", function()
     floats { 2, 2, 3 },
     given({ 3, 0, 3, -1 }, "i32", { 2, 2 })
   )
+  check_op(
+    "gather that reorders",
+    "gather",
+    { inverse = true },
+    X,
+    given({ 2, -1, -1, 0 }, "i32", { 2, 2 }),
+    false,
+    given({ 3, -1, 0 }, "i32", { 3 })
+  )
+  check_op("columns_back", "columns_back", { offset = 1, shape = { 3, 4 } }, floats { 3, 2 }, X)
   check_op("scatter_add", "scatter_add", { shape = { 3, 4 } }, floats { 5, 4 }, INDEX, X)
   check_op("dropout", "dropout", { dropout = 0.4, salt = 5 }, X, KEYS, X)
   check_op("layer norm", "norm", { center = true, epsilon = 0.1 }, X, ROW, ROW)

@@ -33,7 +33,6 @@ local random = require "npp.random"
 ---@field stops_before? npp.Unit the first that is not recorded
 ---@field terms { sum: npp.Tensor, count: string }[] that its layers add to the loss
 ---@field shares npp.Tensor[] whose totals over the whole step its layers read
----@field attentions { unit: npp.Unit, spans: npp.Tensor, attrs: table, width: integer }[] for costs
 ---@field private narrowed table<npp.Tensor, npp.Tensor>
 local Pass = {}
 Pass.__index = Pass
@@ -52,7 +51,6 @@ function Pass.new(graph, settings)
     stops_before = settings.stops_before,
     terms = {},
     shares = {},
-    attentions = {},
     narrowed = {},
   }, Pass)
 end

@@ -236,8 +236,6 @@ function Unit:attention(name, settings)
     local keys = pass:add_dropout(attrs, settings.dropout, path, queries)
     local operands = { q, k, v, spans, keys, extras.bias, extras.hidden, extras.places }
     local o, lse = ops.apply("attention", operands, attrs)
-    local width = settings.heads * settings.head_size
-    table.insert(pass.attentions, { unit = self, spans = spans, attrs = attrs, width = width })
     if extras.with_lse then
       return o, lse
     end

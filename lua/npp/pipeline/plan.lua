@@ -7,6 +7,7 @@ local errors = require "npp.errors"
 local memory = require "npp.placement.memory"
 local rates = require "npp.placement.rates"
 local schedules = require "npp.schedules"
+local sight = require "npp.placement.sight"
 local text = require "npp.pipeline.plan_text"
 
 ---@class npp.DevicePlan
@@ -160,6 +161,16 @@ local function add_warnings(self, model)
   end
 end
 
+---@param split npp.MicroBatch[]
+---@return npp.Part[]
+local function parts_of(split)
+  local parts = {}
+  for _, micro_batch in ipairs(split) do
+    table.move(micro_batch.parts, 1, #micro_batch.parts, #parts + 1, parts)
+  end
+  return parts
+end
+
 ---@param model npp.Model
 ---@param program npp.Program
 ---@param job npp.PlannedJob
@@ -179,7 +190,7 @@ function Plan.new(model, program, job)
     choices = job.choices,
     schedule = job.schedule,
     warned = job.warned,
-    segments = program:profile(),
+    segments = sight.profile(program, parts_of(job.split)),
     stages = program.devices,
     job = job,
   }, Plan)
@@ -266,9 +277,8 @@ function Plan:predict(model, measured)
   for _, device in ipairs(used) do
     rate[device] = measured and measured[device] or rates.nominal(model, device, used)
   end
-  local parts, scales, mean = {}, {}, batching.of(job.split).mean
+  local parts, scales, mean = parts_of(job.split), {}, batching.of(job.split).mean
   for i, micro_batch in ipairs(job.split) do
-    table.move(micro_batch.parts, 1, #micro_batch.parts, #parts + 1, parts)
     scales[i] = micro_batch.size / mean
   end
   local total, _, length = batching.measure(parts)

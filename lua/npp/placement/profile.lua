@@ -38,19 +38,14 @@ function profile.record(model, job, device, tokens, recompute)
       model,
       0
     )
-  local factors
-  local function loss(output)
-    factors = sight.factors(output.pass, parts)
-    return job.loss(output)
-  end
-  local step <close> = losses.compile(model, loss, {
+  local step <close> = losses.compile(model, job.loss, {
     extents = extents.typical(model.net, parts, tokens),
     training = job.training,
     dropout = job.dropout,
     recompute = recompute,
     sketch = device,
   })
-  local segments, pools = step.program:profile()
+  local segments, pools = sight.profile(step.program, parts)
   local stages, profiles, owners = #step.program.devices, {}, {}
   for i, unit in ipairs(model.net.units) do -- the first stage of a sketch is empty
     if #unit.parameters > 0 then
@@ -58,10 +53,6 @@ function profile.record(model, job, device, tokens, recompute)
         { forward = no_work(), backward = no_work(), saved = 0, scratch = 0, handed = 0 }
     end
     owners[i + 1], owners[2 * stages - i] = profiles[#profiles], profiles[#profiles]
-    for _, index in ipairs { i + 1, 2 * stages - i } do
-      local segment = segments[index] or no_work()
-      segment.attention = segment.attention * (factors[unit] or 1)
-    end
   end
   for index, segment in ipairs(segments) do
     local unit = owners[index] or profiles[1]

@@ -20,27 +20,33 @@ local function count(spans, attrs)
   return all, seen
 end
 
----@param pass npp.Pass that has been recorded
+---`program:profile()`, with each stage's attention scaled to what it sees in rows like these.
+---@param program npp.Program
 ---@param parts npp.Part[]
----@return table<npp.Unit, number> factors by which each unit's attention costs more than that
-function sight.factors(pass, parts)
+---@return npp.core.Segment[]
+---@return npp.core.Pool[]
+function sight.profile(program, parts)
   local micro_batch, half_row = micro_batches.of(parts), select(3, batching.measure(parts)) / 2
-  local feeders, spans, assumed, factors = {}, {}, {}, {}
-  for _, input in pairs(pass.graph.inputs) do
+  local feeders, spans, assumed, found = {}, {}, {}, {}
+  for _, input in pairs(program.inputs) do
     feeders[input.value] = input.feeder
   end
-  for _, call in ipairs(pass.attentions) do
+  for _, call in ipairs(program.attentions) do
     if feeders[call.spans] then
       spans[call.spans] = spans[call.spans] or feeders[call.spans](micro_batch)
       local queries, seen = count(spans[call.spans], call.attrs)
-      assumed[call.unit] = (assumed[call.unit] or 0) + call.width * queries * half_row
-      factors[call.unit] = (factors[call.unit] or 0) + call.width * seen
+      assumed[call.stage] = (assumed[call.stage] or 0) + call.width * queries * half_row
+      found[call.stage] = (found[call.stage] or 0) + call.width * seen
     end
   end
-  for unit, seen in pairs(factors) do
-    factors[unit] = assumed[unit] > 0 and seen / assumed[unit] or 1
+  local segments, pools = program:profile()
+  for index, segment in ipairs(segments) do
+    local stage = math.min(index, 2 * #program.devices + 1 - index)
+    if (assumed[stage] or 0) > 0 then
+      segment.attention = segment.attention * found[stage] / assumed[stage]
+    end
   end
-  return factors
+  return segments, pools
 end
 
 return sight

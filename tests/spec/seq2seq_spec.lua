@@ -190,6 +190,20 @@ describe("LayerDrop", function()
   end)
 end)
 
+describe("a policy", function()
+  it("places and plans every head of every encoder-decoder, even with no weights", function()
+    for _, case in ipairs(families.cases) do
+      if case.group == "seq2seq" then
+        local options = { devices = SPLIT.devices, weights = false, quantize = "nf4" }
+        local model <close> = families.base(case, options):add_lora {}
+        local shape = { max_length = 30, max_target_length = 9, batch_size = 16, num_beams = 2 }
+        shape.max_new_tokens = model.net.task.generates and 5 or nil
+        assert(model:plan(shape).fits, case.name)
+      end
+    end
+  end)
+end)
+
 describe("the plan of a data set", function()
   it("covers its longest source and its longest target, which no row has together", function()
     local list = {}

@@ -167,7 +167,7 @@ function seq2seq.read_source_twice(config, net)
   end
   function net.pooled_token(row)
     for token = #row.input_ids, 1, -1 do
-      if row.input_ids[token] == config.eos_token_id then
+      if row.input_ids[token] == config.eos_token_id or row.is_sample then
         return token
       end
     end

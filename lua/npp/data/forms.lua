@@ -107,11 +107,25 @@ local function encode(tokenizer, text, prompt_bytes)
   return { input_ids = ids, labels = labels }
 end
 
+---For a model whose prompt sees itself, and so can never be learnt.
+---@param tokenizer npp.Tokenizer
+---@param prompt string
+---@param completion string
+---@return table
+local function encode_after_prompt(tokenizer, prompt, completion)
+  local ids = tokenizer:encode(prompt, { pair = completion })
+  local labels = rows.filled(#tokenizer:encode(prompt), rows.IGNORED)
+  return { input_ids = ids, labels = table.move(ids, #labels + 1, #ids, #labels + 1, labels) }
+end
+
 ---@param prompt string
 ---@param completion string
 ---@param settings table
 ---@return table
 local function encode_pair(prompt, completion, settings)
+  if settings.tokenizer.ends_prompt then
+    return encode_after_prompt(settings.tokenizer, prompt, completion)
+  end
   return encode(
     settings.tokenizer,
     prompt .. completion,
@@ -150,7 +164,12 @@ local CHAT_COLUMNS = { "system", "tools", "documents", "chat_template_kwargs" }
 function forms.text(column)
   local function tokenize(record, settings)
     local text = text_of(record, column)
-    return text:find "%S" and encode(settings.tokenizer, text) or { input_ids = {} }
+    if not text:find "%S" then
+      return { input_ids = {} }
+    end
+    local tokenizer = settings.tokenizer
+    return tokenizer.ends_prompt and encode_after_prompt(tokenizer, "", text)
+      or encode(tokenizer, text)
   end
   return { needs = { column }, reads = {}, tokenize = tokenize }
 end

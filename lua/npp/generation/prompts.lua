@@ -87,6 +87,9 @@ function prompts.read(model, given, index, label, settings)
       stops[id] = true
     end
     stops[chat.end_token(model.tokenizer, given, settings) or -1] = true
+    for _, id in ipairs(model.tokenizer.turn_ends or {}) do
+      stops[id] = true
+    end
   end
   return {
     given = given,

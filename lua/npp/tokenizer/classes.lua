@@ -1,35 +1,42 @@
 -- transformers' tokenizer classes. Each has default special tokens, and supplies what a checkpoint
 -- without tokenizer.json leaves unsaid: how text is normalized, cut, framed and decoded.
-local core = require "npp.core"
+local chatglm = require "npp.tokenizer.chatglm"
 local errors = require "npp.errors"
-local json = require "npp.json"
+local japanese = require "npp.tokenizer.japanese"
 local models = require "npp.tokenizer.models"
+local options = require "npp.options"
+local parts = require "npp.tokenizer.parts"
 local sentencepiece = require "npp.tokenizer.sentencepiece"
+local translation = require "npp.tokenizer.translation"
 
 ---@class npp.TokenizerClass
 ---@field roles table<string, string>
 ---@field mask_takes_space? boolean the mask stands for a word and the space before it
 ---@field file? string the file that its vocabulary is in
 ---@field fields? table what its tokenizer_config.json need not say
----@field describe? fun(source: npp.Source, settings: npp.TokenizerConfig, path: string): table
----  a tokenizer.json, but for the post-processor
+---@field describe? npp.Describe
 ---@field frame? fun(settings: npp.TokenizerConfig, id_of: npp.RoleLookup): table the post-processor
+---@field languages? npp.LanguageScheme which frames a text in place of `frame`
+---@field is_native? boolean no tokenizer.json can stand for it, so it is saved as its own files
+---@field keeps_name? boolean it is saved under its own name, for the sake of its other methods
+---@field files? string[] those that are saved as they were read
+---@field has_fixed_roles? boolean it fails if its tokenizer_config.json names them
+---@field chat_template? fun(own: any): string? a template to use in place of the checkpoint's
+---@field turn_ends? string[] the tokens that end an answer, beside EOS
+---@field ends_prompt? boolean its frame closes the prompt, and a completion is the prompt's pair
+---@field sep_token_box? integer[]
 
----@alias npp.RoleLookup fun(role: string): string, integer
+---Gives a tokenizer.json, but for the post-processor, and what no such file can say.
+---@alias npp.Describe
+---| fun(source: npp.Source, settings: npp.TokenizerConfig, path: string): table, npp.TokenScript?
 
-local END, MARK = "<|endoftext|>", "\u{2581}"
+---@alias npp.RoleLookup fun(role: string, text?: string): string, integer by role, or as spelt
+
+local MARK = parts.MARK
 local CLIP_WORD = [[<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|]]
   .. [[\p{L}+|\p{N}|[^\s\p{L}\p{N}]+]]
 local QWEN2_WORD = [[(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|]]
   .. [[ ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+]]
-
-local function sequence(key, ...)
-  return { type = "Sequence", [key] = { ... } }
-end
-
-local function replace(old, new)
-  return { type = "Replace", pattern = { String = old }, content = new }
-end
 
 local function split(regex, behavior, invert)
   return { type = "Split", pattern = { Regex = regex }, behavior = behavior, invert = invert }
@@ -41,39 +48,6 @@ local function byte_level(add_prefix_space, use_regex)
   return step
 end
 
-local function metaspace(scheme, cuts)
-  return { type = "Metaspace", replacement = MARK, prepend_scheme = scheme, split = cuts }
-end
-
----@param single string words such as "cls A sep": A and B are the texts, and the rest roles
----@param pair string where a word that ends in 1 has that type id
----@param id_of npp.RoleLookup
----@return table
-local function template(single, pair, id_of)
-  local special_tokens = json.ordered({}, {})
-  local function items(words)
-    local list = {}
-    for name, digit in words:gmatch "(%a+)(1?)" do
-      local kind = #name > 1 and "SpecialToken" or "Sequence"
-      if #name > 1 then
-        local text, id = id_of(name .. "_token")
-        name, special_tokens[text] = text, { id = text, ids = { id }, tokens = { text } }
-      end
-      list[#list + 1] = { [kind] = { id = name, type_id = #digit } }
-    end
-    return list
-  end
-  local step = { type = "TemplateProcessing", special_tokens = special_tokens }
-  step.single, step.pair = items(single), items(pair)
-  return step
-end
-
-local function always(single, pair)
-  return function(_, id_of)
-    return template(single, pair, id_of)
-  end
-end
-
 ---@param adds_bos boolean unless tokenizer_config.json says otherwise
 local function bos_and_eos(adds_bos)
   return function(settings, id_of)
@@ -82,7 +56,7 @@ local function bos_and_eos(adds_bos)
       return wanted and settings.roles[role .. "_token"] and role or ""
     end
     local single = ("%s A %s"):format(word("bos", adds_bos), word("eos", false))
-    return template(single, single .. " " .. single:gsub("A", "B"):gsub("%a+", "%01"), id_of)
+    return parts.template(single, single .. " " .. single:gsub("A", "B"):gsub("%a+", "%01"), id_of)
   end
 end
 
@@ -110,7 +84,7 @@ local function describe_qwen2(source, settings)
   local description = describe_gpt2(source, settings)
   description.pre_tokenizer.use_regex = false
   description.pre_tokenizer =
-    sequence("pretokenizers", split(QWEN2_WORD, "Isolated", false), description.pre_tokenizer)
+    parts.sequence("pretokenizers", split(QWEN2_WORD, "Isolated", false), description.pre_tokenizer)
   description.normalizer = { type = "NFC" }
   return description
 end
@@ -118,11 +92,11 @@ end
 local function describe_clip(source, settings)
   local model = models.bpe(source)
   model.end_of_word_suffix, model.unk_token = "</w>", settings.roles.unk_token
-  local spaces = { type = "Replace", pattern = { Regex = [[\s+]] }, content = " " }
+  local spaces = parts.replace_all([[\s+]], " ")
   return {
     model = model,
-    normalizer = sequence("normalizers", { type = "NFC" }, spaces, { type = "Lowercase" }),
-    pre_tokenizer = sequence(
+    normalizer = parts.sequence("normalizers", { type = "NFC" }, spaces, { type = "Lowercase" }),
+    pre_tokenizer = parts.sequence(
       "pretokenizers",
       split(CLIP_WORD, "Removed", true),
       byte_level(false, true)
@@ -151,35 +125,6 @@ local function describe_bert(source, settings, path)
   }
 end
 
----The model, and as added tokens the pieces that SentencePiece never cuts or never makes.
----@param file npp.SentencePiece
----@param settings npp.TokenizerConfig
----@return table
-local function describe_pieces(file, settings)
-  local added, has_role = {}, {}
-  for _, text in pairs(settings.roles) do
-    has_role[text] = true
-  end
-  for _, piece in ipairs(file.pieces) do
-    if piece.kind == "control" or piece.kind == "user_defined" then
-      local special = piece.kind == "control" or has_role[piece.text] == true
-      added[#added + 1] = { content = piece.text, special = special, normalized = false }
-    end
-  end
-  return { model = models.sentencepiece(file), added_tokens = added }
-end
-
----T5's and XLM-R's way: normalized words, each with a leading mark.
-local function describe_words(file, settings, scheme)
-  local description = describe_pieces(file, settings)
-  description.normalizer = file.charsmap
-    and { type = "Precompiled", precompiled_charsmap = core.base64(file.charsmap) }
-  description.decoder = metaspace(scheme, true)
-  description.pre_tokenizer =
-    sequence("pretokenizers", { type = "WhitespaceSplit" }, description.decoder)
-  return description
-end
-
 local function describe_t5(source, settings, path)
   local file = sentencepiece.read(path)
   local count = settings.field("extra_ids", "integer", 100)
@@ -190,28 +135,62 @@ local function describe_t5(source, settings, path)
     local text = ("<extra_id_%d>"):format(number)
     table.insert(file.pieces, { text = text, score = 0.0, kind = "control" })
   end
-  return describe_words(file, settings, "always")
+  return parts.describe_words(file, settings, "always")
 end
 
----fairseq has four tokens where SentencePiece has three, so every other id is one higher.
-local function describe_xlm_roberta(_, settings, path)
-  local file = sentencepiece.read(path)
-  local function token(text)
-    return { text = text, score = 0.0, kind = text == "<unk>" and "unknown" or "control" }
+---Each token is cut out wherever it stands, and any other word is unknown.
+local function describe_esm(_, settings, path)
+  local model = models.wordpiece(path, settings.roles.unk_token)
+  local tokens = errors.names(model.vocab)
+  table.sort(tokens, function(a, b)
+    return #a > #b or #a == #b and a < b
+  end)
+  for i, token in ipairs(tokens) do
+    tokens[i] = token:gsub("%p", "\\%0")
   end
-  local pieces = { token "<s>", token "<pad>", token "</s>", token "<unk>" }
-  file.pieces = table.move(file.pieces, 4, #file.pieces, 5, pieces)
-  table.insert(pieces, token "<mask>")
-  local has_space = settings.field("add_prefix_space", "boolean", true)
-  return describe_words(file, settings, has_space and "always" or "never")
+  local known = split(table.concat(tokens, "|"), "Isolated", false)
+  return {
+    model = model,
+    pre_tokenizer = parts.sequence("pretokenizers", { type = "WhitespaceSplit" }, known),
+  }
+end
+
+---@param renumber fun(path: string): npp.SentencePiece
+local function with_prefix_space(renumber)
+  return function(_, settings, path)
+    local has_space = settings.field("add_prefix_space", "boolean", true)
+    return parts.describe_words(renumber(path), settings, has_space and "always" or "never")
+  end
+end
+
+local describe_xlm_roberta = with_prefix_space(function(path)
+  return parts.fairseq(path, { "<mask>" })
+end)
+
+local describe_camembert = with_prefix_space(function(path)
+  local before = { "<s>NOTUSED", "<pad>", "</s>NOTUSED", "<unk>", "<unk>NOTUSED" }
+  return parts.renumbered(path, 1, before, { "<mask>" })
+end)
+
+---`offset` ids after the first two are kept for pre-training. BigBird-Pegasus has none.
+local function describe_pegasus(source, settings, path)
+  local offset, before = settings.field("offset", "integer", 103), { "<pad>", "</s>" }
+  if offset ~= 0 and (offset < 2 or offset > 100000) then
+    errors.raise("%s: tokenizer_config.json: 'offset' cannot be %d", source.name, offset)
+  end
+  for number = 0, offset - 1 do
+    before[number + 3] = number < 2 and ("<mask_%d>"):format(number + 1)
+      or ("<unk_%d>"):format(number)
+  end
+  return parts.describe_spaced(parts.renumbered(path, 2, before, {}), settings)
 end
 
 local function describe_gemma(_, settings, path)
-  local description = describe_pieces(sentencepiece.read(path), settings)
-  description.normalizer = replace(" ", MARK)
-  description.decoder = sequence(
+  local description = parts.describe_pieces(sentencepiece.read(path), settings)
+  description.normalizer = parts.replace(" ", MARK)
+  description.decoder = parts.sequence(
     "decoders",
-    replace(MARK, " "),
+    parts.replace(MARK, " "),
     { type = "ByteFallback" },
     { type = "Fuse" }
   )
@@ -228,104 +207,138 @@ local function describe_llama(source, settings, path)
       { type = "Strip", content = " ", start = 1, stop = 0 }
     )
   end
-  description.normalizer, description.pre_tokenizer = nil, metaspace(scheme, false)
+  description.normalizer, description.pre_tokenizer = nil, parts.metaspace(scheme, false)
   return description
 end
-
----@param list string as in "bos=<s> eos=</s>"
----@return table<string, string>
-local function roles(list)
-  local texts = {}
-  for role, text in list:gmatch "(%a+)=(%S+)" do
-    texts[role .. "_token"] = text == "END" and END or text
-  end
-  return texts
-end
-
-local ROBERTA_ROLES = roles "bos=<s> cls=<s> eos=</s> sep=</s> unk=<unk> pad=<pad> mask=<mask>"
 
 ---@type table<string, npp.TokenizerClass>
 local by_name = {
   BertTokenizer = {
-    roles = roles "unk=[UNK] sep=[SEP] pad=[PAD] cls=[CLS] mask=[MASK]",
+    roles = parts.roles "unk=[UNK] sep=[SEP] pad=[PAD] cls=[CLS] mask=[MASK]",
     file = "vocab.txt",
     fields = { model_input_names = { "input_ids", "token_type_ids", "attention_mask" } },
     describe = describe_bert,
-    frame = always("cls A sep", "cls A sep B1 sep1"),
+    frame = parts.always("cls A sep", "cls A sep B1 sep1"),
   },
   CLIPTokenizer = {
-    roles = roles "bos=<|startoftext|> eos=END unk=END pad=END",
+    roles = parts.roles "bos=<|startoftext|> eos=END unk=END pad=END",
     file = "vocab.json",
+    keeps_name = true,
     describe = describe_clip,
     frame = roberta_frame("bos_token", "eos_token", false),
   },
+  EsmTokenizer = {
+    roles = parts.roles "cls=<cls> eos=<eos> unk=<unk> pad=<pad> mask=<mask>",
+    file = "vocab.txt",
+    is_native = true,
+    describe = describe_esm,
+    frame = function(settings, id_of)
+      local has_eos = settings.roles.eos_token
+      local single, pair = "cls A eos", "cls A eos B1 eos1"
+      return parts.template(has_eos and single or "cls A", has_eos and pair or "", id_of)
+    end,
+  },
   GemmaTokenizer = {
-    roles = roles "bos=<bos> eos=<eos> unk=<unk> pad=<pad> mask=<mask>",
+    roles = parts.roles "bos=<bos> eos=<eos> unk=<unk> pad=<pad> mask=<mask>",
     file = "tokenizer.model",
     fields = { padding_side = "left" },
     describe = describe_gemma,
     frame = bos_and_eos(true),
   },
   GPT2Tokenizer = {
-    roles = roles "bos=END eos=END unk=END",
+    roles = parts.roles "bos=END eos=END unk=END",
     file = "vocab.json",
     describe = describe_gpt2,
     frame = bos_and_eos(false),
   },
-  GPTNeoXTokenizer = { roles = roles "bos=END eos=END unk=END pad=<|padding|>" },
+  GPTNeoXTokenizer = { roles = parts.roles "bos=END eos=END unk=END pad=<|padding|>" },
   LlamaTokenizer = {
-    roles = roles "bos=<s> eos=</s> unk=<unk>",
+    roles = parts.roles "bos=<s> eos=</s> unk=<unk>",
     file = "tokenizer.model",
     fields = { padding_side = "left" },
     describe = describe_llama,
     frame = bos_and_eos(true),
   },
+  PegasusTokenizer = {
+    roles = parts.roles "eos=</s> unk=<unk> pad=<pad> mask=<mask_2>",
+    file = "spiece.model",
+    describe = describe_pegasus,
+    frame = parts.always("A eos", "A B eos"),
+  },
   Qwen2Tokenizer = {
-    roles = roles "eos=END unk=END pad=END",
+    roles = parts.roles "eos=END unk=END pad=END",
     file = "vocab.json",
     describe = describe_qwen2,
     frame = bos_and_eos(false),
   },
   RobertaTokenizer = {
-    roles = ROBERTA_ROLES,
+    roles = parts.FAIRSEQ_ROLES,
     mask_takes_space = true,
     file = "vocab.json",
     describe = describe_gpt2,
     frame = roberta_frame("cls_token", "sep_token", true),
   },
   T5Tokenizer = {
-    roles = roles "eos=</s> unk=<unk> pad=<pad>",
+    roles = parts.roles "eos=</s> unk=<unk> pad=<pad>",
     file = "spiece.model",
     describe = describe_t5,
-    frame = always("A eos", "A eos B eos"),
+    frame = parts.always("A eos", "A eos B eos"),
   },
-  WhisperTokenizer = { roles = roles "bos=END eos=END unk=END" },
-  BloomTokenizer = { roles = roles "bos=<s> eos=</s> unk=<unk> pad=<pad>" },
+  WhisperTokenizer = { roles = parts.roles "bos=END eos=END unk=END", keeps_name = true },
+  SeamlessM4TTokenizer = { roles = {}, keeps_name = true },
+  BloomTokenizer = { roles = parts.roles "bos=<s> eos=</s> unk=<unk> pad=<pad>" },
   XLMRobertaTokenizer = {
-    roles = ROBERTA_ROLES,
+    roles = parts.FAIRSEQ_ROLES,
     file = "sentencepiece.bpe.model",
     describe = describe_xlm_roberta,
-    frame = always("bos A eos", "bos A eos eos B eos"),
+    frame = parts.always("bos A eos", "bos A eos eos B eos"),
   },
 }
-by_name.BartTokenizer = by_name.RobertaTokenizer
-by_name.ElectraTokenizer = by_name.BertTokenizer
-by_name.DistilBertTokenizer = setmetatable({ fields = {} }, { __index = by_name.BertTokenizer })
+by_name = options.join(by_name, translation, japanese)
 
-local classes = { by_name = by_name, of_model = {} }
+local LUKE_FILES = { "entity_vocab.json", "vocab.json", "merges.txt" }
+
+for name, variant in pairs {
+  Bart = { "Roberta" },
+  Camembert = { "XLMRoberta", describe = describe_camembert, mask_takes_space = true },
+  CodeGen = { "GPT2" },
+  DistilBert = { "Bert", fields = {} },
+  Electra = { "Bert" },
+  LayoutLMv3 = { "Roberta", keeps_name = true, fields = { add_prefix_space = true } },
+  LayoutXLM = { "XLMRoberta", keeps_name = true, sep_token_box = { 1000, 1000, 1000, 1000 } },
+  Longformer = { "Roberta" },
+  Luke = { "Roberta", keeps_name = true, files = LUKE_FILES },
+  MT5 = { "T5" },
+} do
+  local kin = table.remove(variant) .. "Tokenizer"
+  by_name[name .. "Tokenizer"] = options.join(by_name[kin], variant)
+end
+
+local classes = { of_model = {} }
 
 for class, model_types in pairs {
   Bert = "bert electra",
   Bloom = "bloom",
+  Camembert = "camembert",
+  ChatGLM = "chatglm",
   CLIP = "clip",
   DistilBert = "distilbert",
+  Esm = "esm",
   Gemma = "gemma gemma2 gemma3 gemma3_text",
-  GPT2 = "gpt2 gpt_neo gptj opt",
+  GPT2 = "gpt2 gpt_neo gptj opt codegen",
   GPTNeoX = "gpt_neox",
-  Llama = "llama mistral mixtral",
+  GPTNeoXJapanese = "gpt_neox_japanese",
+  GPTSanJapanese = "gptsan-japanese",
+  Llama = "llama mistral mixtral phi3",
+  Luke = "luke",
+  M2M100 = "m2m_100",
+  MBart = "mbart",
+  Nllb = "nllb-moe",
+  Pegasus = "pegasus bigbird_pegasus",
+  PLBart = "plbart",
   Qwen2 = "qwen2 qwen2_moe qwen3 qwen3_moe",
-  Roberta = "roberta bart",
-  T5 = "t5 mt5",
+  Roberta = "roberta roberta-prelayernorm bart data2vec-text lilt longformer",
+  T5 = "t5 mt5 longt5 switch_transformers",
   Whisper = "whisper",
   XLMRoberta = "xlm-roberta",
 } do
@@ -344,6 +357,14 @@ function classes.guess(source)
     end
   end
   return source:find "merges.txt" and "GPT2Tokenizer"
+    or source:find(chatglm.FIRST_FILE) and "ChatGLMTokenizer"
+end
+
+---@param name string
+---@param source npp.Source
+---@return npp.TokenizerClass?
+function classes.find(name, source)
+  return name == "ChatGLMTokenizer" and chatglm.class_of(source) or by_name[name]
 end
 
 return classes

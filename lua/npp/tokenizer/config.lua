@@ -37,6 +37,7 @@ local OPT = {
 
 ---@class npp.TokenizerConfig
 ---@field class? string without "Fast"; for an unknown model type, a phrase that names it
+---@field known npp.TokenizerClass an empty one if the class is unknown
 ---@field fields table tokenizer_config.json, with its nulls
 ---@field field fun(key: string, types: string, default: any?): any one of those, checked
 ---@field roles table<string, string> the text of "bos_token" and its like
@@ -45,6 +46,8 @@ local OPT = {
 ---@field special npp.AddedToken[] tokens named as special, the roles' first
 ---@field additional string[] the special tokens that have no role
 ---@field chat_template? string|table<string, string>
+---@field files? table<string, string> the contents of the files that are saved as they were read
+---@field own_size? integer the ids from here on are not the class's own
 
 ---@param label string
 ---@param value any a text, or an object with "content" and flags
@@ -175,7 +178,10 @@ function config.read(source)
     or model.model_type and "the tokenizer of model type " .. errors.show(model.model_type)
   class = class and (tostring(class):gsub("Fast$", ""))
   class = class or not source:find "tokenizer.json" and classes.guess(source) or nil
-  local known = classes.by_name[class or "GPT2Tokenizer"] or { roles = {} }
+  local known = classes.find(class or "GPT2Tokenizer", source) or { roles = {} }
+  for key, value in pairs(known.fields or {}) do
+    fields[key] = fields[key] == nil and value or fields[key]
+  end
   local defaults = known.roles
   if model.model_type == "opt" and not source:find "tokenizer_config.json" then
     defaults, fields.add_bos_token = OPT, true
@@ -202,7 +208,8 @@ function config.read(source)
     end
   end
   for _, key in ipairs(errors.names(fields)) do -- a model's own roles, such as "image_token"
-    if key:find "_token$" and not roles[key] and type(fields[key]) == "string" then
+    local is_role = key:find "_token$" and not key:find "^entity_" -- LUKE's other vocabulary
+    if is_role and not roles[key] and type(fields[key]) == "string" then
       roles[key] = add_special(key, fields[key])
       guessed[roles[key]] = false
     end
@@ -222,6 +229,7 @@ function config.read(source)
   local template = field("chat_template", "string|table")
   return {
     class = class,
+    known = known,
     fields = fields,
     field = field,
     additional = additional,

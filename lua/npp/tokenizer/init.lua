@@ -1,10 +1,13 @@
 -- A checkpoint's tokenizer: text to ids (which start at 0) and back. The work is done in
 -- src/tokenizer; this checks arguments and keeps the special tokens.
+local Languages = require "npp.tokenizer.languages"
 local Stream = require "npp.tokenizer.stream"
 local chat = require "npp.chat"
 local config = require "npp.tokenizer.config"
+local entities = require "npp.tokenizer.entities"
 local errors = require "npp.errors"
 local json = require "npp.json"
+local layout = require "npp.tokenizer.layout"
 local load_files = require "npp.tokenizer.load"
 local methods = require "npp.methods"
 local options = require "npp.options"
@@ -25,11 +28,24 @@ local tokenizer = {}
 ---@field bos_token_id? integer
 ---@field eos_token_id? integer
 ---@field pad_token_id? integer
+---@field languages? string[] the codes of a tokenizer for translation
+---@field src_lang? string
+---@field tgt_lang? string
+---@field ends_prompt boolean whether a completion is encoded as the `pair` of its prompt
+---@field turn_ends integer[] the ids that end an answer in a chat, beside those that end any text
+---@field settings npp.TokenizerConfig for the files of this folder
 ---@field package engine npp.TokenizerEngine
----@field package settings npp.TokenizerConfig
+---@field package translation npp.Languages|false
+---@field package class_template string|false a chat template that is ours, and is not saved
 ---@field package description string|table<string, string> tokenizer.json; its members, once saved
 ---@operator len: integer
-local Tokenizer = { __name = "npp.Tokenizer", apply_chat_template = chat.apply }
+local Tokenizer = {
+  __name = "npp.Tokenizer",
+  apply_chat_template = chat.apply,
+  encode_entities = entities.encode,
+  entity_id = entities.id,
+  encode_words = layout.encode,
+}
 
 ---@param source string|npp.Source a folder, a Hub name or an open source
 ---@return npp.Tokenizer? tokenizer nil if the checkpoint has no tokenizer files
@@ -39,14 +55,25 @@ function tokenizer.load(source)
     source = sources.open(source)
   end
   local engine, settings, description = load_files(source)
-  return engine
-    and setmetatable({
-      name = source.name,
-      engine = engine,
-      settings = settings,
-      description = description,
-      chat_template = settings.chat_template,
-    }, Tokenizer)
+  if not engine then
+    return nil
+  end
+  local class, turn_ends = settings.known, {}
+  local template = class.chat_template and class.chat_template(settings.chat_template) or false
+  for _, token in ipairs(class.turn_ends or {}) do
+    turn_ends[#turn_ends + 1] = engine:find(token)
+  end
+  return setmetatable({
+    name = source.name,
+    engine = engine,
+    settings = settings,
+    description = description,
+    translation = class.languages and Languages.new(engine, settings, source.name) or false,
+    class_template = template,
+    chat_template = template or settings.chat_template,
+    ends_prompt = class.ends_prompt or false,
+    turn_ends = turn_ends,
+  }, Tokenizer)
 end
 
 ---`options.check` without the defaults, and quick where all is well: these calls run once a row.
@@ -66,8 +93,13 @@ end
 
 local NO_OPTIONS = {}
 local TEXT, LIST = { "string", required = true }, { "table", required = true }
-local ENCODE_OPTIONS =
-  { add_special_tokens = { "boolean" }, pair = { "string" }, offsets = { "boolean" } }
+local ENCODE_OPTIONS = {
+  add_special_tokens = { "boolean" },
+  pair = { "string" },
+  offsets = { "boolean" },
+  is_target = { "boolean" },
+  language = { "string" },
+}
 local DECODE_OPTIONS = { skip_special_tokens = { "boolean" } }
 local STREAM_OPTIONS = options.join(DECODE_OPTIONS, { prompt = { "table" } })
 
@@ -77,8 +109,16 @@ local STREAM_OPTIONS = options.join(DECODE_OPTIONS, { prompt = { "table" } })
 ---@field starts integer[] with `offsets`: the token is `text:sub(starts[i], stops[i])`
 ---@field stops integer[]
 
+---@param self npp.Tokenizer
+---@param caller string
+---@return npp.Languages
+local function translation_of(self, caller)
+  return self.translation or errors.raise("%s: %s has no language codes", caller, self.name)
+end
+
 ---@param text string UTF-8
----@param settings? { add_special_tokens?: boolean, pair?: string, offsets?: boolean }
+---@param settings? { add_special_tokens?: boolean, pair?: string, offsets?: boolean,
+---  is_target?: boolean, language?: string }
 ---@return integer[] ids
 ---@return npp.TokenDetails details only with `pair` or `offsets`
 function Tokenizer:encode(text, settings)
@@ -86,6 +126,9 @@ function Tokenizer:encode(text, settings)
     options.value("tokenizer:encode: the text", text, TEXT)
   end
   settings = settings == nil and NO_OPTIONS or checked("tokenizer:encode", settings, ENCODE_OPTIONS)
+  if settings.language or self.translation and settings.add_special_tokens ~= false then
+    translation_of(self, "tokenizer:encode"):select(settings.language, settings.is_target)
+  end
   local ids, type_ids, parts, starts, stops =
     self.engine:encode(text, settings.pair, settings.add_special_tokens ~= false, settings.offsets)
   if not ids then
@@ -130,6 +173,13 @@ end
 function Tokenizer:id_to_token(id)
   id = options.value("tokenizer:id_to_token: the id", id, { "integer", required = true })
   return (self.engine:token(id))
+end
+
+---@param code string such as "de_DE"
+---@return integer id of its token, as `forced_bos_token_id` takes it
+function Tokenizer:language_id(code)
+  local caller = "tokenizer:language_id"
+  return (assert(self.engine:find(translation_of(self, caller):token(caller, code))))
 end
 
 local LONGEST_TOKEN = 1024
@@ -243,7 +293,13 @@ function Tokenizer:save(folder)
   if type(self.description) == "string" then
     self.description = save.members(self.description --[[@as string]])
   end
-  local added = {}
+  if self.translation then
+    self.description.post_processor = self.translation:select()
+  end
+  local added, template = {}, self.chat_template
+  if template == self.class_template then
+    template = self.settings.chat_template
+  end
   for id = 0, #self - 1 do
     local content, token = self.engine:token(id)
     if token then
@@ -255,7 +311,7 @@ function Tokenizer:save(folder)
     members = self.description --[[@as table]],
     added = added,
     settings = self.settings,
-    chat_template = self.chat_template,
+    chat_template = template,
   })
 end
 
@@ -274,6 +330,10 @@ function Tokenizer:__index(key)
   local roles = self.settings.roles
   if key == "vocab_size" then
     return #self
+  elseif key == "languages" then
+    return self.translation and self.translation:codes() or nil
+  elseif key == "src_lang" or key == "tgt_lang" then
+    return self.translation and self.translation:get(key) or nil
   elseif key == "special_tokens_map" then
     local additional = self.settings.additional
     ---@type table<string, string|string[]|nil>
@@ -291,8 +351,10 @@ end
 ---@param value any
 function Tokenizer:__newindex(key, value)
   local role = tostring(key):gsub("_id$", "")
-  if key == "vocab_size" or key == "special_tokens_map" then
+  if key == "vocab_size" or key == "special_tokens_map" or key == "languages" then
     errors.raise("tokenizer.%s cannot be set; use tokenizer:add_special_tokens", key)
+  elseif key == "src_lang" or key == "tgt_lang" then
+    translation_of(self, "tokenizer." .. key):set(key, value, "tokenizer." .. key)
   elseif not IS_ROLE[role] then
     rawset(self, key, value)
   elseif value == nil then

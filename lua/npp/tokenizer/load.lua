@@ -1,10 +1,12 @@
 -- Chooses a checkpoint's tokenizer files, and builds the engine from them.
+local Scripted = require "npp.tokenizer.scripted"
 local classes = require "npp.tokenizer.classes"
 local config = require "npp.tokenizer.config"
 local core = require "npp.core"
 local errors = require "npp.errors"
 local files = require "npp.files"
 local json = require "npp.json"
+local options = require "npp.options"
 
 ---@param description string
 ---@param where string
@@ -51,16 +53,22 @@ end
 ---@return npp.TokenizerEngine
 ---@return string description
 local function from_vocabulary(source, settings)
-  local class = classes.by_name[settings.class]
-  if not (class and class.describe and class.frame) then
+  local class = settings.known
+  if not class.describe then
     errors.raise("%s: %s is not supported without tokenizer.json", source.name, settings.class)
   end
   local path = source:path(class.file)
-  local description = json.encode(class.describe(source, settings, path))
+  local stages, script = class.describe(source, settings, path)
+  local description = json.encode(stages)
   local engine = new_engine(description, path, false)
+  engine = script and Scripted.new(engine, script) or engine
+  settings.own_size = engine:size()
   add_tokens(engine, settings, source.name)
-  local frame = json.encode(class.frame(settings, function(role)
-    local text = errors.check(settings.roles[role], ("%s has no %s"):format(source.name, role))
+  if not class.frame then
+    return engine, description
+  end
+  local frame = json.encode(class.frame(settings, function(role, text)
+    text = errors.check(text or settings.roles[role], ("%s has no %s"):format(source.name, role))
     return text, (assert(engine:find(text)))
   end))
   errors.check(engine:set_post_processor(frame))
@@ -77,10 +85,19 @@ return function(source)
     return nil ---@diagnostic disable-line: missing-return-value
   end
   local settings = config.read(source)
-  if not whole then
+  local class = settings.known
+  settings.files = {}
+  local kept = { table.unpack(class.files or {}) }
+  kept[#kept + 1] = class.is_native and class.file or nil
+  for _, filename in ipairs(kept) do
+    local path = source:find(filename)
+    settings.files[filename] = path and files.read(path)
+  end
+  if not whole or class.is_native and source:find(class.file) then
     local engine, description = from_vocabulary(source, settings)
     return engine, settings, description
   end
+  settings.known = options.join(class, { is_native = false })
   local description = files.without_mark(files.read(whole))
   local engine = new_engine(description, whole, true)
   add_tokens(engine, settings, source.name)

@@ -8,7 +8,7 @@ local models = {}
 
 ---@param path string
 ---@return fun(): integer?, string the number and the text of each line
-local function lines(path)
+function models.lines(path)
   local text, number = files.without_mark(files.read(path)), 0
   local following = text:gmatch "([^\n]*)(\n?)"
   return function()
@@ -31,7 +31,7 @@ function models.bpe(source)
   local path = source:path "merges.txt"
   source:path "vocab.json"
   local vocabulary, merges = source:json("vocab.json", { keep_order = true }) or {}, {}
-  for number, line in lines(path) do
+  for number, line in models.lines(path) do
     local left, right = line:match "^([^ ]+) ([^ ]+)$"
     if left and vocabulary[left] and vocabulary[right] and vocabulary[left .. right] then
       merges[#merges + 1] = line
@@ -49,7 +49,7 @@ end
 ---@return table
 function models.wordpiece(path, unknown)
   local vocabulary, order = {}, {}
-  for number, line in lines(path) do
+  for number, line in models.lines(path) do
     order[number] = line:match "^.*[^ \t]" or ""
     vocabulary[order[number]] = number - 1
   end

@@ -1,6 +1,5 @@
 -- Writes a tokenizer as transformers keeps one: tokenizer.json, tokenizer_config.json and the chat
--- template.
-local classes = require "npp.tokenizer.classes"
+-- template. A class that only Python code describes gets its own files in place of the first.
 local config = require "npp.tokenizer.config"
 local errors = require "npp.errors"
 local files = require "npp.files"
@@ -8,13 +7,10 @@ local json = require "npp.json"
 
 local save = {}
 
--- Most classes of transformers 5 rebuild the stages in their own way and may give other ids, so we
--- name the one that obeys tokenizer.json. These stay, because processors call their methods.
-local KEPT_CLASSES = { "^Whisper", "^CLIP", "^MBart", "^Nllb", "^SeamlessM4T" }
-
 -- Fields that point at other files, or that tokenizer.json now settles.
-local DROPPED = "auto_map name_or_path tokenizer_file special_tokens_map_file vocab_file "
-  .. "merges_file add_bos_token add_eos_token extra_special_tokens is_local"
+local DROPPED = "name_or_path tokenizer_file special_tokens_map_file vocab_file "
+  .. "merges_file spm_file emoji_file entity_vocab_file add_bos_token add_eos_token "
+  .. "extra_special_tokens is_local"
 
 ---The members of a valid JSON object, each value as it is written. Printing the numbers again could
 ---change a score in its last place, and with it the ids.
@@ -49,22 +45,19 @@ end
 ---@param settings npp.TokenizerConfig
 ---@return table fields those of the loaded configuration that still hold
 local function inherited_fields(settings)
-  local fields = {}
-  local class = classes.by_name[settings.class] or {}
-  for _, layer in ipairs { class.fields or {}, settings.fields } do
-    for key, value in pairs(layer) do
-      -- "No limit" is a 31-digit length, which makes the parser read every number as a float.
-      fields[key] = math.type(value) == "float" and math.tointeger(value) or value
-    end
+  local fields, class = {}, settings.known
+  for key, value in pairs(settings.fields) do
+    -- "No limit" is a 31-digit length, which makes the parser read every number as a float.
+    fields[key] = math.type(value) == "float" and math.tointeger(value) or value
   end
   for key in DROPPED:gmatch "%S+" do
     fields[key] = nil
   end
-  fields.tokenizer_class = "PreTrainedTokenizerFast"
-  for _, pattern in ipairs(KEPT_CLASSES) do
-    fields.tokenizer_class = (settings.class or ""):find(pattern) and settings.class
-      or fields.tokenizer_class
-  end
+  -- Most classes of transformers 5 rebuild the stages in their own way and may give other ids, so we
+  -- name the one that obeys tokenizer.json.
+  local keeps_name = class.keeps_name or class.is_native
+  fields.tokenizer_class = keeps_name and settings.class or "PreTrainedTokenizerFast"
+  fields.auto_map = class.is_native and fields.auto_map or nil
   return fields
 end
 
@@ -90,10 +83,42 @@ end
 ---@field settings npp.TokenizerConfig
 ---@field chat_template any
 
+---@param path string
+---@param state npp.TokenizerState
+local function write_description(path, state)
+  local lines = {}
+  for i, token in ipairs(state.added) do
+    lines[i] = "\n    " .. json.encode(token)
+  end
+  files.write(path, function(write)
+    write '{\n  "version": "1.0",\n  "truncation": null,\n  "padding": null,\n'
+    write(('  "added_tokens": [%s\n  ]'):format(table.concat(lines, ",")))
+    for key in ("normalizer pre_tokenizer post_processor decoder model"):gmatch "%S+" do
+      write((',\n  "%s": '):format(key))
+      write(state.members[key] or "null")
+    end
+    write "\n}\n"
+  end)
+end
+
+---Before 4.34, which ChatGLM's code needs, transformers finds new tokens only in this file.
+---@param path string
+---@param state npp.TokenizerState
+local function write_new_tokens(path, state)
+  local ids, order = {}, {}
+  for _, token in ipairs(state.added) do
+    if token.id >= state.settings.own_size then
+      ids[token.content], order[#order + 1] = token.id, token.content
+    end
+  end
+  json.write(path, json.ordered(ids, order))
+end
+
 ---@param folder string
 ---@param state npp.TokenizerState
 function save.write(folder, state)
   local settings, template = state.settings, state.chat_template
+  local class = settings.known
   local fields = inherited_fields(settings)
   fields.chat_template = named_templates(template)
   fields.additional_special_tokens = settings.additional[1] and settings.additional
@@ -103,23 +128,26 @@ function save.write(folder, state)
   for role, text in pairs(settings.roles) do
     fields[role] = text
   end
-  local listed, order, lines = {}, {}, {}
+  for _, role in ipairs(class.has_fixed_roles and config.ROLES or {}) do
+    fields[role] = settings.roles[role] ~= class.roles[role] and fields[role] or nil
+  end
+
+  files.make_directories(folder)
+  for filename, content in pairs(settings.files) do
+    files.write(folder .. "/" .. filename, content)
+  end
+  if class.is_native then
+    files.remove(folder .. "/tokenizer.json")
+    write_new_tokens(folder .. "/added_tokens.json", state)
+  else
+    write_description(folder .. "/tokenizer.json", state)
+  end
+  local listed, order = {}, {}
   for i, token in ipairs(state.added) do
-    lines[i], order[i] = "\n    " .. json.encode(token), tostring(token.id)
+    order[i] = tostring(token.id)
     listed[order[i]], token.id = token, nil
   end
   fields.added_tokens_decoder = json.ordered(listed, order)
-
-  files.make_directories(folder)
-  files.write(folder .. "/tokenizer.json", function(write)
-    write '{\n  "version": "1.0",\n  "truncation": null,\n  "padding": null,\n'
-    write(('  "added_tokens": [%s\n  ]'):format(table.concat(lines, ",")))
-    for key in ("normalizer pre_tokenizer post_processor decoder model"):gmatch "%S+" do
-      write((',\n  "%s": '):format(key))
-      write(state.members[key] or "null")
-    end
-    write "\n}\n"
-  end)
   json.write(folder .. "/tokenizer_config.json", fields)
   for name, filename in pairs(config.template_files(folder)) do
     if name == "default" and type(template) == "string" then

@@ -21,6 +21,8 @@ local PIECE_TYPES = { "normal", "unknown", "control", "user_defined", "unused", 
 ---@field pieces npp.Piece[] by id + 1
 ---@field byte_fallback boolean
 ---@field charsmap? string
+---@field adds_space boolean before the text
+---@field trims_spaces boolean at its ends, and leaves one of each run
 
 ---@param bytes string
 ---@param position integer
@@ -102,7 +104,9 @@ function sentencepiece.read(path)
   -- These two follow the pieces, so a file that ends between two pieces lacks them.
   local trainer_fields = { [3] = VARINT, [24] = VARINT, [35] = VARINT }
   local trainer = check(model[2] and read_message(model[2], trainer_fields), "trainer_spec")
-  local normalizer = check(model[3] and read_message(model[3], { [2] = BYTES }), "normalizer_spec")
+  local normalizer_fields = { [2] = BYTES, [3] = VARINT, [4] = VARINT }
+  local normalizer =
+    check(model[3] and read_message(model[3], normalizer_fields), "normalizer_spec")
   local model_type = MODEL_TYPES[trainer[3] or 1] or trainer[3]
   if model_type ~= "Unigram" and model_type ~= "BPE" then
     errors.raise("%s: model_type '%s' is not supported", path, model_type)
@@ -122,6 +126,8 @@ function sentencepiece.read(path)
     pieces = check(#pieces > 0 and pieces, "no pieces"),
     byte_fallback = (trainer[35] or 0) ~= 0,
     charsmap = normalizer[2] ~= "" and normalizer[2] or nil,
+    adds_space = normalizer[3] ~= 0,
+    trims_spaces = normalizer[4] ~= 0,
   }
 end
 

@@ -1,0 +1,209 @@
+-- The families' own tokenizers, against their classes in transformers or their authors' code.
+local chat = require "npp.chat"
+local classes = require "support.tokenizer_classes"
+local files = require "npp.files"
+local json = require "npp.json"
+local load = require("npp.tokenizer").load
+local npp = require "npp"
+local shell = require "support.shell"
+local assert_fails = require("support.tokenizers").assert_fails
+
+local ROOT, BARE = classes.root, { add_special_tokens = false }
+local SKIP = { skip_special_tokens = true }
+
+local function reloaded(tokenizer)
+  local folder = shell.scratch()
+  tokenizer:save(folder)
+  return load(folder), folder
+end
+
+-- A copy of a fixture, with fields added to its tokenizer_config.json and files replaced.
+local function changed(name, fields, replacements)
+  local folder = shell.scratch()
+  assert(os.execute(("cp -L %s%s/* %s"):format(ROOT, name, folder)))
+  local path = folder .. "/tokenizer_config.json"
+  local settings = io.open(path) and json.read(path) or {}
+  for key, value in pairs(fields) do
+    settings[key] = value
+  end
+  json.write(path, settings)
+  for filename, content in pairs(replacements or {}) do
+    files.write(folder .. "/" .. filename, content)
+  end
+  return folder
+end
+
+local function targets_of(tokenizer, row)
+  local ids = {}
+  for _, label in ipairs(row.labels) do
+    ids[#ids + 1] = label ~= -100 and label or nil
+  end
+  return tokenizer:decode(ids)
+end
+
+describe("the tokenizer class of", function()
+  for _, name in ipairs(classes.names) do
+    it(name .. " does what the reference does, before and after saving", function()
+      local tokenizer, expected = load(ROOT .. name), classes.expected(name)
+      local again = reloaded(tokenizer)
+      classes.assert_agrees(tokenizer, expected)
+      classes.assert_agrees(again, expected)
+
+      assert.equal(1, tokenizer:add_special_tokens { additional_special_tokens = { "<new>" } })
+      local text = "the<new> café <new>"
+      local ids = tokenizer:encode(text)
+      assert.equal(expected.vocab_size, tokenizer:encode(text, BARE)[#tokenizer:encode(text, BARE)])
+      assert.same(ids, reloaded(tokenizer):encode(text))
+    end)
+  end
+end)
+
+describe("a tokenizer that only Python describes", function()
+  for _, name in ipairs { "plbart", "m2m100", "chatglm", "chatglm3", "neox-japanese", "gptsan" } do
+    it("says where its tokens came from, and streams: " .. name, function()
+      local tokenizer = load(ROOT .. name)
+      local text = "the\t港の   café\r\n🚢" .. tokenizer.eos_token .. "the"
+      local ids, details = tokenizer:encode(text, { offsets = true, add_special_tokens = false })
+      local stream, streamed, found = tokenizer:stream(), {}, {}
+      for i, id in ipairs(ids) do
+        local span = text:sub(details.starts[i], details.stops[i])
+        assert.is_true(span ~= "" and utf8.len(span) ~= nil)
+        assert.is_true(details.stops[i] >= (details.stops[i - 1] or 0))
+        found[id], streamed[i] = span, stream:push(id)
+      end
+      assert.equal(tokenizer.eos_token, found[tokenizer.eos_token_id])
+      assert.equal(#text, details.stops[#ids])
+      assert.equal(tokenizer:decode(ids), table.concat(streamed) .. stream:finish())
+      assert_fails("UTF-8", tokenizer.encode, tokenizer, "a\xFF")
+      assert_fails("item 2 is not a token id", tokenizer.decode, tokenizer, { 1, -1 })
+    end)
+  end
+
+  it("joins bytes into characters, which GPT-NeoX-Japanese's class does not", function()
+    local tokenizer = load(ROOT .. "neox-japanese")
+    assert.equal("港の鯨é", tokenizer:decode(tokenizer:encode "港の鯨é"))
+  end)
+
+  it("refuses the settings that it does not follow, and damaged files", function()
+    for key, name in pairs { do_clean_text = "gptsan", do_lower_case = "chatglm" } do
+      assert_fails(("'%s' is not supported"):format(key), load, changed(name, { [key] = true }))
+    end
+    assert_fails("'language_codes'", load, changed("plbart", { language_codes = "all" }))
+    assert_fails("emoji.json: 'emoji'", load, changed("gptsan", {}, { ["emoji.json"] = "{}" }))
+    assert_fails("vocab.json has no", load, changed("m2m100", {}, { ["vocab.json"] = '{"a":0}' }))
+  end)
+end)
+
+describe("languages", function()
+  it("are named with or without their underscores, and are saved", function()
+    local tokenizer = load(ROOT .. "m2m100")
+    assert.same({ "en", 100 }, { tokenizer.src_lang, #tokenizer.languages })
+    assert.equal(tokenizer:token_to_id "__de__", tokenizer:language_id "de")
+    tokenizer.src_lang, tokenizer.tgt_lang = "__fr__", "zu"
+    assert.equal(tokenizer:language_id "zh", tokenizer:encode("a", { language = "zh" })[1])
+    local again = reloaded(tokenizer)
+    assert.same({ "fr", "zu" }, { again.src_lang, again.tgt_lang })
+    assert.equal(tokenizer:language_id "fr", again:encode("a")[1])
+  end)
+
+  it("can be added", function()
+    local tokenizer = load(ROOT .. "nllb")
+    local size = #tokenizer
+    tokenizer:add_special_tokens { additional_special_tokens = { "tyv_Cyrl" } }
+    tokenizer.tgt_lang = "tyv_Cyrl"
+    assert.equal(size, reloaded(tokenizer):encode("a", { is_target = true })[1])
+  end)
+
+  it("of NLLB have the same ids without its tokenizer.json", function()
+    local pieces = files.read(ROOT .. "plbart/sentencepiece.bpe.model")
+    local folder = changed("nllb", {}, { ["sentencepiece.bpe.model"] = pieces })
+    assert(os.remove(folder .. "/tokenizer.json"))
+    classes.assert_agrees(load(folder), classes.expected "nllb")
+  end)
+
+  it("must exist, and a target must have one", function()
+    local tokenizer = load(ROOT .. "mbart")
+    assert_fails("did you mean 'de_DE'", function()
+      tokenizer.src_lang = "de-DE"
+    end)
+    assert_fails("set tokenizer.tgt_lang", tokenizer.encode, tokenizer, "a", { is_target = true })
+    assert_fails("'src_lang': there is no language", load, changed("mbart", { src_lang = "x" }))
+    local plain = load(ROOT .. "mt5")
+    assert.same(plain:encode "a", plain:encode("a", { is_target = true }))
+    assert_fails("has no language codes", plain.language_id, plain, "de")
+  end)
+end)
+
+describe("entities and boxes", function()
+  it("are checked", function()
+    local luke, lilt = load(ROOT .. "luke"), load(ROOT .. "lilt")
+    assert.same({ 5 }, { luke:entity_id "Port", luke:entity_id "Ferry" })
+    for message, options in pairs {
+      ["span 1 must be"] = { spans = { { 1, 2 } } },
+      ["span 2 must be"] = { spans = { { 1, 1 }, { 4, 99 } } },
+      ["takes 2 span(s), not 1"] = { spans = { { 1, 1 } }, task = "entity_pair_classification" },
+      ["0 entities for 1 spans"] = { spans = { { 1, 1 } }, entities = {} },
+    } do
+      assert_fails(message, luke.encode_entities, luke, "Fähre", options)
+    end
+    assert_fails("no entity_vocab.json", lilt.entity_id, lilt, "Port")
+    assert_fails("'boxes' has 0 items", lilt.encode_words, lilt, { "a" }, { boxes = {} })
+  end)
+end)
+
+describe("ChatGLM", function()
+  local CHAT = {
+    { role = "user", content = "when?" },
+    { role = "assistant", content = "at 7" },
+    { role = "user", content = "then?" },
+    { role = "assistant", content = "the café" },
+  }
+
+  it("learns the answers that its format ends", function()
+    for name, expected in pairs {
+      chatglm = "the café<eop>",
+      chatglm2 = "the café</s>",
+      chatglm3 = "\n at 7<|user|>\n the café</s>",
+    } do
+      local tokenizer = load(ROOT .. name)
+      assert.equal(expected, targets_of(tokenizer, chat.row(tokenizer, CHAT)))
+    end
+    local second = load(ROOT .. "chatglm2")
+    assert_fails(
+      "only a user and an assistant",
+      chat.row,
+      second,
+      { { role = "system", content = "" } }
+    )
+  end)
+
+  it("6B has its prompt before the marks, and what it learns after them", function()
+    local tokenizer = load(ROOT .. "chatglm")
+    local records = { { prompt = "the café", completion = "ok" } }
+    local row = npp.data.from(records, { tokenizer = tokenizer }):row(1)
+    assert.same(tokenizer:encode("the café", { pair = "ok" }), row.input_ids)
+    assert.equal("ok<eop>", targets_of(tokenizer, row))
+    row = npp.data.from({ { text = "ok" } }, { tokenizer = tokenizer }):row(1)
+    assert.equal("[gMASK]<sop>ok<eop>", tokenizer:decode(row.input_ids))
+    assert.equal("ok<eop>", targets_of(tokenizer, row))
+  end)
+
+  it("3 is told by its code or its tokens, and keeps 'sop' and 'eop' out of words", function()
+    local size, listed = #load(ROOT .. "chatglm3"), {}
+    for i, content in ipairs { "[gMASK]", "sop", "<|user|>" } do
+      listed[tostring(size - ({ 8, 6, 3 })[i])] = { content = content, special = false }
+    end
+    local published = "{% for message in messages %}{% if loop.first %}[gMASK]sop<|"
+      .. "{{ message['role'] }}|>{% endif %}{% endfor %}"
+    local tokenizer =
+      load(changed("chatglm2", { added_tokens_decoder = listed, chat_template = published }))
+    classes.assert_agrees(tokenizer, classes.expected "chatglm3")
+    assert.equal("sop people", tokenizer:decode(tokenizer:encode "sop people", SKIP))
+    assert.equal(published, files.read(select(2, reloaded(tokenizer)) .. "/chat_template.jinja"))
+
+    local code = { ["tokenization_chatglm.py"] = 'roles = ["<|user|>"]' }
+    local again, folder = reloaded(load(changed("chatglm2", {}, code)))
+    assert.equal(size, #again)
+    assert.equal(code["tokenization_chatglm.py"], files.read(folder .. "/tokenization_chatglm.py"))
+  end)
+end)

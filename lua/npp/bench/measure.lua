@@ -35,11 +35,18 @@ local function useful_flops(model, length)
   for _, unit in ipairs(model.net.units) do
     flops = flops + 6 * length * unit.attention_width
   end
+  local usage = {} -- of experts' parameters
   for _, module in pairs(model.modules) do
-    flops = flops + (module.kind == "linear" and 4 * module.weight.tensor:count() or 0)
+    local added = model.net:adaptation(module) or {}
+    for _, parameter in pairs { module.weight, module.bias, added.A, added.B } do
+      usage[parameter] = module.usage
+    end
+    if module.kind == "linear" or module.kind == "stack" then
+      flops = flops + 4 * module.weight.tensor:count() * (module.usage or 1)
+    end
   end
   for _, parameter in ipairs(model:trainable()) do
-    flops = flops + 6 * parameter.tensor:count()
+    flops = flops + 6 * parameter.tensor:count() * (usage[parameter] or 1)
   end
   return flops
 end

@@ -69,6 +69,7 @@ local function mixture(config, unit, inner, loss)
   local router = sparse.router(config, unit, "ffn")
   local apply = experts.separate(unit, "ffn.experts", {
     count = count,
+    k = 2,
     width = config.d_model,
     inner = inner,
     names = { "fc1", "fc2" },

@@ -9,6 +9,7 @@ local experts = {}
 
 ---@class npp.Module
 ---@field experts? integer how many experts' matrices it holds
+---@field usage? number the share of the tokens that each of those gets, on average
 ---@field former_names? string[] of the linear layers that it was until transformers 5
 
 ---A layer of one expert, or of all.
@@ -70,6 +71,7 @@ end
 
 ---@class npp.SeparateExperts
 ---@field count integer
+---@field k integer how many a token has
 ---@field width integer
 ---@field inner integer
 ---@field names string[] of an expert's two layers
@@ -90,7 +92,7 @@ function experts.separate(unit, name, settings)
       local path = ("%s.expert_%d.%s"):format(name, expert, settings.names[i])
       ---@type table
       local layer = unit:linear(path, sizes[i], sizes[i + 1], { bias = settings.bias })
-      layer.first_expert, layer.experts = expert, 1
+      layer.first_expert, layer.experts, layer.usage = expert, 1, settings.k / settings.count
       list[expert + 1] = layer
     end
   end
@@ -113,6 +115,7 @@ local QUANT_BLOCK = 64 -- no block of 4-bit codes may straddle two experts
 
 ---@class npp.StackedExperts
 ---@field count integer
+---@field k integer how many a token has
 ---@field width integer
 ---@field inner integer
 ---@field activation string
@@ -128,7 +131,7 @@ local QUANT_BLOCK = 64 -- no block of 4-bit codes may straddle two experts
 local function stack(unit, name, settings, sizes, names)
   local count, inputs, outputs = settings.count, table.unpack(sizes)
   local fields = { first_expert = 0, experts = count, in_features = inputs, out_features = outputs }
-  fields.former_names = names
+  fields.former_names, fields.usage = names, settings.k / count
   local layer =
     unit:add(name, setmetatable(fields, Stack), { weight = { count * outputs, inputs } })
   local weight = layer.weight

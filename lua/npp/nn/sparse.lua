@@ -38,6 +38,7 @@ function sparse.top_k(config, unit, settings)
   router.weight.pieces = { unit:path(settings.stored .. ".gate.weight") }
   local apply = experts.stacked(unit, "mlp.experts", {
     count = settings.count,
+    k = k,
     width = config.hidden_size,
     inner = settings.inner,
     activation = config.hidden_act,
@@ -99,6 +100,7 @@ function sparse.top_1(config, unit, name, settings)
   local router = sparse.router(config, unit, name)
   local apply = experts.separate(unit, name .. ".experts", {
     count = count,
+    k = 1,
     width = config.d_model,
     inner = config.d_ff,
     names = { "wi", "wo" },

@@ -158,6 +158,19 @@ describe("an encoder", function()
     end
   end)
 
+  it("saves its LM head's bias under each name that peft has for it", function()
+    for name, keys in pairs { roberta = { "bias", "decoder.bias" }, esm = { "bias" } } do
+      local model <close>, folder = npp.load(families.cases[name].folder), shell.scratch()
+      model:add_lora({ modules_to_save = { "lm_head" } }):save_adapter(folder)
+      local saved, found = fixtures.lists(folder .. "/adapter_model.safetensors"), {}
+      for _, key in ipairs { "bias", "decoder.bias" } do
+        found[#found + 1] = saved["base_model.model.lm_head." .. key] and key or nil
+      end
+      assert.same(keys, found)
+      model:load_adapter(folder)
+    end
+  end)
+
   it("keeps a row's choices together under any split", function()
     local case = families.cases["bert-choices"]
     local expected = families.whole_step(case)

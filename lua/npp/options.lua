@@ -72,6 +72,23 @@ function options.value(label, given, option)
   return value
 end
 
+---Raises if a list has a gap, or a named field such as an option that slipped into it.
+---@param label string
+---@param list table
+function options.check_list(label, list)
+  local count = 0
+  for _ in ipairs(list) do
+    count = count + 1
+  end
+  for key in pairs(list) do
+    if math.type(key) ~= "integer" or key < 1 then
+      errors.raise("%s must be a list, and has the key %s", label, errors.show(key))
+    elseif key > count then
+      errors.raise("%s: item %d is nil", label, count + 1)
+    end
+  end
+end
+
 local UNITS = { [""] = 1, kb = 1e3, mb = 1e6, gb = 1e9, kib = 2 ^ 10, mib = 2 ^ 20, gib = 2 ^ 30 }
 
 ---Reads a size as accelerate does: a number of bytes, "10GiB", "500MB", or "8Gb" in bits.

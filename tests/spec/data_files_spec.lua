@@ -107,12 +107,25 @@ describe("a data file", function()
     ["is a Git LFS pointer"] = { "rows.csv", "version https://git-lfs.github.com/spec/v1\n" },
     ["Markdown code fence"] = { "rows.csv", "```csv\ntext\na\n```" },
     ["if it is UTF-16"] = { "rows.csv", "t\0e\0x\0t\0" },
+    ["line 1: this is a Markdown table"] = { "rows.csv", "| text | n |\n|:--- |---|\n| a | 1 |" },
+    ["is rich text"] = { "rows.txt", "{\\rtf1\\ansi one}" },
+    ["line 3: a zero byte"] = { "rows.txt", "one\ntwo\n\0\0\0" },
+    ["line 2: this is a second list"] = { "rows.jsonl", '["ask", "reply"]\n["ask", "reply"]' },
     ["give the option 'format'"] = { "rows.dat", "text\na" },
   } do
     it("that cannot be read says why: " .. message, function()
       refuses(case[1], case[2], nil, message)
     end)
   end
+
+  it("refuses an option that its format has no use for, unless other files may", function()
+    refuses("rows.csv", CSV, { field = "data" }, "read as csv, which has no option 'field'")
+    refuses("rows.csv", CSV, { sample_by = "paragraph" }, "no option 'sample_by'")
+    refuses("rows.jsonl", JSONL, { skipfooter = 1 }, "no option 'skipfooter'")
+    refuses("rows.jsonl", JSONL, { truncation_mode = "split" }, "needs the option 'max_length'")
+    local both = { tiny.file("a.jsonl", JSONL), tiny.file("b.csv", csv ":") }
+    assert.equal(4, #npp.data.load(both, { tokenizer = data.gpt2, delimiter = ":" }))
+  end)
 
   it("that is absent or cut short is an error, not fewer rows", function()
     expect.failure(function()
@@ -214,6 +227,7 @@ describe("CSV", function()
       .. csv(",", "prompt@completion@n", "@1"),
     ["Excel's first line"] = "sep=|\n" .. csv "|",
     ["empty columns and rows"] = csv(",", "prompt@completion@@", "@@") .. ",,,\n,,,\n",
+    ["a spare delimiter after each row"] = csv(",", nil, "@"),
     ["the header again"] = CSV:gsub("\nnull", "\n" .. BOM .. "prompt,completion\nnull"),
   } do
     it("is read with " .. name, function()
@@ -223,6 +237,25 @@ describe("CSV", function()
 
   it("is read from Excel's Unicode Text", function()
     reads("Book1.txt", through("sed 's/$/\\r/' | iconv -f UTF-8 -t UTF-16", csv "\t"))
+  end)
+
+  it("is read from a .txt file, and prose there stays prose", function()
+    reads("rows.txt", CSV)
+    reads("rows.txt", "Our rows\t\n" .. csv "\t")
+    reads("rows.txt", csv ":", { delimiter = ":" })
+    assert.same({ "Sound, text, film", "b" }, texts("rows.txt", "Sound, text, film\nb"))
+  end)
+
+  it("neither learns nor drops a total or a note below the table, unless told to", function()
+    local rows = "text;n\nTotal;1\na;2\n"
+    assert.same({ "Total", "a" }, texts("rows.csv", rows))
+    assert.same({ "a", "b" }, texts("rows.csv", "text;n\na;\n\nb;\n"))
+    refuses("rows.csv", rows .. "TOTAL:;3,00 €\n", nil, "line 4: 'TOTAL:'", "skipfooter = 1 ")
+    refuses("rows.csv", rows .. ";\nBy Ann;\n", nil, "line 5: 'By Ann'", "skipfooter = 1 ")
+    rows = rows .. "Total;3\n;\nBy Ann;\n;\n"
+    refuses("rows.csv", rows, nil, "line 4: 'Total'", "skipfooter = 2 ")
+    assert.same({ "Total", "a" }, texts("rows.csv", rows, { skipfooter = 2 }))
+    assert.same({ "Total", "a", "Total", "By Ann" }, texts("rows.csv", rows, { skipfooter = 0 }))
   end)
 
   it("takes a delimiter, names, and lines to skip", function()
@@ -262,6 +295,11 @@ describe("CSV", function()
       settings
     )
     assert.same(data.expected({ { messages = chat } }, settings), data.tokens(set))
+    set = set:map(function(row)
+      row.completion = "c"
+    end)
+    chat[2].content = "c"
+    assert.same(data.expected({ { messages = chat } }, settings), data.tokens(set))
   end)
 
   it("lists the columns that it has when one is missing", function()
@@ -271,6 +309,7 @@ describe("CSV", function()
 
   for message, text in pairs {
     ["line 5: expected 2 cells"] = CSV .. "a,b,c\n",
+    ["line 2: expected 3 cells"] = "prompt,completion,note\nHi, you,Hello,\na,b,\n",
     ["line 5: 'completion' is empty"] = CSV .. "a\n",
     ["line 5: a cell that opens with a quote"] = CSV .. '"a" b,c\nd,"e"\n',
     ["line 6: a cell that opens with a quote"] = CSV .. 'a,b\nc,"d\ne,f\n',
@@ -290,6 +329,7 @@ describe("plain text", function()
     assert.same({ "[a]", "b", "c" }, texts("rows.txt", text))
     assert.same({ "[a]\nb", "c" }, texts("rows.txt", text, { sample_by = "paragraph" }))
     assert.same({ "[a]\nb\n \n\nc" }, texts("rows.txt", text, { sample_by = "document" }))
+    assert.same({ "a", "b" }, texts("joined.txt", BOM .. "a\n" .. BOM .. "b"))
     assert.matches("rows.txt, line 6$", data.load("rows.txt", text):row(3).place)
   end)
 end)

@@ -3,6 +3,7 @@ local Hub = require "support.mock_hub"
 local core = require "npp.core"
 local expect = require "support.expect"
 local files = require "npp.files"
+local fixtures = require "support.fixtures"
 local npp = require "npp"
 local shell = require "support.shell"
 
@@ -18,15 +19,20 @@ local function contents(names)
 end
 
 describe("a folder of data files", function()
+  local warned
   local function chosen(names, settings)
     local folder, found = shell.scratch(), {}
     for name, content in pairs(contents(names)) do
       files.make_directories((folder .. "/" .. name):match "(.*)/")
       files.write(folder .. "/" .. name, content)
     end
-    for record in npp.data.records(folder, settings) do
-      found[#found + 1] = record.text
-    end
+    local problem
+    warned, problem = fixtures.warnings(function()
+      for record in npp.data.records(folder, settings) do
+        found[#found + 1] = record.text
+      end
+    end)
+    assert(not problem, problem)
     return table.concat(found, " ")
   end
 
@@ -46,6 +52,34 @@ describe("a folder of data files", function()
     expect.failure(function()
       chosen(names, { split = "tests" })
     end, "no split 'tests'; did you mean 'test'")
+  end)
+
+  it("warns of files that no split takes, but not of copies", function()
+    assert.same({ "train.jsonl", "" }, { chosen "train.jsonl train.csv test.csv", warned })
+    assert.equal("train.jsonl", chosen "train.jsonl more.jsonl")
+    assert.matches("no split takes more.jsonl", warned)
+    assert.equal("a.jsonl", chosen "a.jsonl b.csv c.csv")
+    assert.matches("no split takes b.csv and 1 more", warned)
+  end)
+
+  it("takes data_files by split, and ignores no option", function()
+    local by_split = { train = "a.jsonl", test = "b.jsonl" }
+    assert.equal("a.jsonl", chosen("a.jsonl b.jsonl", { data_files = by_split }))
+    assert.equal("b.jsonl", chosen("a.jsonl b.jsonl", { data_files = by_split, split = "test" }))
+    for cause, settings in pairs {
+      ["'data_files' has no split 'test'"] = { data_files = "*.jsonl", split = "test" },
+      ["only one of the options 'name' and 'data_files'"] = { data_files = "*", name = "en" },
+      ["'revision' has nothing to choose"] = { revision = "v1" },
+    } do
+      expect.failure(function()
+        chosen("a.jsonl", settings)
+      end, cause)
+    end
+    for name, cause in pairs { json = "'json' is a format", ["a/*.csv"] = "give the folder" } do
+      expect.failure(function()
+        npp.data.load(name)
+      end, cause)
+    end
   end)
 
   it("does not join the subsets that its card declares", function()

@@ -164,6 +164,42 @@ describe("a row", function()
     assert.same({ { 2, 2 }, 1 }, { set:row(1).seq_lengths, set.truncated })
   end)
 
+  it("that is split does not copy a long column into each chunk", function()
+    local set = from({ { body = ("one thing "):rep(200), by = "a" } }, {
+      max_length = 16,
+      truncation_mode = "split",
+      map = function(record)
+        return record.body
+      end,
+    })
+    assert.same({ "a" }, { set:row(2).by, set:row(2).body })
+  end)
+
+  it("of two texts warns once that its system message or a template is not used", function()
+    local pair = { prompt = "a", completion = "b", system = "s" }
+    for cause, template in pairs { ["column 'system'"] = false, ["'chat_template'"] = CHATML } do
+      local warned = fixtures.warnings(function()
+        from({ pair, pair }, { tokenizer = data.tokenizer "gpt2", chat_template = template or nil })
+      end)
+      assert.matches("^[^\n]*" .. cause .. " does not apply[^\n]*$", warned)
+    end
+  end)
+
+  it("that fails leaves the tokenizer its template, and one may be chosen by name", function()
+    local tokenizer, own = data.tokenizer "smollm2", { default = "{{ 1 }}", other = CHATML }
+    local chats = { { prompt = { { role = "user", content = "a" } }, completion = "b" } }
+    tokenizer.chat_template = own
+    for _, template in ipairs { "chatml.jinja", "{% if %}" } do
+      expect.failure(function()
+        from(chats, { tokenizer = tokenizer, chat_template = template })
+      end, "chat template")
+      assert.equal(own, tokenizer.chat_template)
+    end
+    local set = from(chats, { tokenizer = tokenizer, chat_template = "other" })
+    assert.matches("«b<|im_end|>»", shown(set), 1, true)
+    assert.equal(CHATML, tokenizer.chat_template)
+  end)
+
   it("that the model cannot take is named before training", function()
     local text = '{"input_ids": [1, 2]}\n{"input_ids": [1, 900]}'
     for _, settings in ipairs { {}, { packing = true, max_length = 8 } } do
@@ -214,6 +250,19 @@ describe("records", function()
       end,
     })
     assert.same(data.expected { "Q: a" }, data.tokens(set))
+  end)
+
+  it("are never lost to a gap in a list, nor an option to a misplaced brace", function()
+    local turn = { role = "user", content = "a" }
+    for cause, records in pairs {
+      ["the rows: item 2 is nil"] = { "one", [3] = "three" },
+      ["the rows must be a list, and has the key 'max_length'"] = { "one", max_length = 3 },
+      ["row 1: 'messages': item 2 is nil"] = { { messages = { turn, [3] = turn } } },
+    } do
+      expect.failure(function()
+        from(records)
+      end, cause)
+    end
   end)
 
   it("name the one that a user's function fails on", function()

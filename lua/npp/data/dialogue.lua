@@ -1,6 +1,7 @@
 -- Dialogues as people store them, ShareGPT's among them, as the messages that templates take.
 local errors = require "npp.errors"
 local json = require "npp.json"
+local options = require "npp.options"
 
 local dialogue = {}
 
@@ -60,6 +61,7 @@ function dialogue.append(turns, column, messages)
   if type(turns) ~= "table" or turns[1] == nil and next(turns) ~= nil then
     errors.raise("'%s' must be a list of messages, not %s", column, errors.show(turns))
   end
+  options.check_list("'" .. column .. "'", turns)
   for i, turn in ipairs(turns) do
     messages[#messages + 1] = to_message(turn, ("message %d of '%s'"):format(i, column))
   end

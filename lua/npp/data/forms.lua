@@ -44,7 +44,9 @@ local function text_of(record, name)
   if value == nil or math.type(value) == "integer" then
     return tostring(value or "")
   elseif type(value) ~= "string" then
-    local hint = type(value) == "table" and "; for a dialogue, use the option 'messages'" or ""
+    local hint = type(value) == "table"
+        and "; use the option 'messages' for a dialogue, or 'field' for a list of rows"
+      or ""
     errors.raise("'%s' must be text, not %s%s", name, errors.show(value), hint)
   elseif not utf8.len(value) then
     errors.raise("'%s' is not UTF-8; save it so, or give the option 'encoding', as 'cp1252'", name)
@@ -189,6 +191,21 @@ local function is_dialogue(cell)
   return type(cell) == "string" and cell:find "^%[%s*{.*[\"']role[\"']:" ~= nil
 end
 
+local has_warned = setmetatable({}, { __mode = "k" }) -- by the settings of a data set
+
+---@param record table whose prompt and completion are texts
+---@param settings table
+local function warn_if_meant_as_chat(record, settings)
+  local unused = settings.chat_template and "the option 'chat_template'"
+    or (forms.value(record, "system") or "") ~= "" and "the column 'system'"
+  if unused and not has_warned[settings] then
+    has_warned[settings] = true
+    local text = "%s does not apply to a prompt and a completion that are texts; to train on "
+      .. "chats, make 'messages' of them with map"
+    errors.warn(text, unused)
+  end
+end
+
 ---Two texts, or two lists of messages.
 ---@param prompt string
 ---@param completion string
@@ -196,10 +213,11 @@ end
 function forms.completion(prompt, completion)
   local function tokenize(record, settings)
     local asked, answered = forms.value(record, prompt), forms.value(record, completion)
-    if getmetatable(record) == columns.CELLS and is_dialogue(asked) then
+    if is_dialogue(asked) then
       asked = structure_of(record, prompt)
       answered = is_dialogue(answered) and structure_of(record, completion) or answered
     elseif type(asked) ~= "table" then
+      warn_if_meant_as_chat(record, settings)
       return encode_pair(text_of(record, prompt), text_of(record, completion), settings)
     end
     local messages = dialogue.append(asked, prompt, {})

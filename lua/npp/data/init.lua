@@ -4,11 +4,13 @@ local Dataset = require "npp.data.dataset"
 local Given = require "npp.data.given"
 local Model = require "npp.model"
 local Preparer = require "npp.data.preparer"
+local Renderer = require "npp.chat.renderer"
 local classes = require "npp.data.heads.classes"
 local columns = require "npp.data.columns"
 local errors = require "npp.errors"
 local options = require "npp.options"
 local records = require "npp.data.records"
+local scope = require "npp.scope"
 local tasks = require "npp.tasks"
 
 local data = {}
@@ -46,6 +48,9 @@ end
 ---@return string[]
 local function read_names(caller, source)
   local names = {}
+  if type(source) == "table" and source[1] then
+    options.check_list(caller .. ": the paths", source)
+  end
   for i, name in ipairs(type(source) == "table" and source[1] and source or { source or false }) do
     names[i] = options.value(caller .. ": the path", name or nil, options.PATH)
   end
@@ -64,6 +69,16 @@ local function prepare(caller, name, settings, class, open, source)
     errors.raise("%s: packing needs the option 'max_length'", caller)
   end
   local preparer = class.new(settings, caller)
+  local tokenizer = settings.chat_template and settings.tokenizer
+  local template_before = tokenizer and tokenizer.chat_template
+  local _ <close> = scope.on_exit(function(problem)
+    if problem and tokenizer then
+      tokenizer.chat_template = template_before
+    end
+  end)
+  if tokenizer then -- so that it is saved with the result
+    tokenizer.chat_template = Renderer.source(tokenizer, settings)
+  end
   settings.known = preparer.known
   local next_record, _, _, guard = open(source, settings)
   local _ <close> = guard

@@ -37,6 +37,7 @@ Preparer.OPTIONS = {
 }
 
 local TOKENS = forms.TOKENS
+local LONGEST_COPIED = 1024 -- bytes of a column that each chunk of a split row keeps
 local USUAL = {
   TOKENS,
   forms.completion("prompt", "completion"),
@@ -51,10 +52,11 @@ local USUAL = {
 ---@param caller string
 ---@return npp.Preparer
 function Preparer.new(settings, caller)
+  local mode = settings.truncation_mode or "keep_start"
   if settings.tokenizer and not settings.tokenizer.encode then
     errors.raise("%s: option 'tokenizer' must be a tokenizer", caller)
-  elseif settings.chat_template and settings.tokenizer then
-    settings.tokenizer.chat_template = settings.chat_template -- so that it is saved with the result
+  elseif mode ~= "keep_start" and not settings.max_length then
+    errors.raise("%s: truncation_mode needs the option 'max_length'", caller)
   end
   local named = {}
   named[#named + 1] = settings.text and forms.text(settings.text)
@@ -215,6 +217,11 @@ function Preparer:finish(record, form, place)
   end
   for _, name in ipairs(form ~= TOKENS and form.needs or {}) do
     row[assert(columns.find(row, name))] = nil -- or each chunk would hold the whole text
+  end
+  for name, value in pairs(row) do
+    if type(value) == "string" and #value > LONGEST_COPIED and name ~= "place" then
+      row[name] = nil -- such as the column that `map` made the text from
+    end
   end
   local chunks = {}
   for first = 1, length, most do

@@ -22,6 +22,7 @@ records.FILE_OPTIONS = options.join(records.OPTIONS, {
   format = { "string", choices = formats.NAMES },
   encoding = { "string" },
   skiprows = { "integer", default = 0, min = 0 },
+  skipfooter = { "integer", min = 0, max = 1000 },
   field = { "string" },
   delimiter = { "string" },
   quotes = { "boolean", default = true },
@@ -149,7 +150,7 @@ function records.read(names, settings)
   local reading = coroutine.create(function()
     for _, name in ipairs(names) do
       sources.each_file(name, settings, function(path)
-        formats.read(path, settings, coroutine.yield)
+        formats.read(path, settings, coroutine.yield, #names > 1)
       end)
     end
   end)
@@ -172,6 +173,8 @@ end
 function records.from(items, settings)
   if type(items) == "table" and #items == 0 and next(items) ~= nil then
     errors.raise("expected a list of rows, not a table with the keys %s", columns.list(items))
+  elseif type(items) == "table" then
+    options.check_list("the rows", items)
   end
   local index = 0
   return refine(function()

@@ -77,13 +77,43 @@ local function select_files(paths, globs, name)
   return chosen
 end
 
+---@param path string
+---@return string? format if it is a data file
+local function format_of(path)
+  local is_other = NOT_DATA[path:lower():match "[^/]*$"] or ("/" .. path):find "/[._]"
+  return not is_other and formats.by_name(path) or nil
+end
+
+---Warns of data files that no split takes, unless one takes the same name in another format.
+---@param paths string[]
+---@param splits table<string, string[]>
+---@param name string
+local function warn_of_unused(paths, splits, name)
+  local function stem(path)
+    return (path:gsub("%.[Gg][Zz]$", ""):gsub("%.%w+$", ""))
+  end
+  local taken, unused = {}, {}
+  for _, members in pairs(splits) do
+    for _, path in ipairs(members) do
+      taken[stem(path)] = true
+    end
+  end
+  for _, path in ipairs(paths) do
+    unused[#unused + 1] = format_of(path) and not taken[stem(path)] and path or nil
+  end
+  if unused[1] then
+    local text = "%s: no split takes %s%s; the option 'data_files' chooses the files"
+    errors.warn(text, name, unused[1], #unused > 1 and (" and %d more"):format(#unused - 1) or "")
+  end
+end
+
 ---@param paths string[]
 ---@return table<string, string[]> splits
 local function splits_by_name(paths)
   local groups, unnamed = {}, {}
   for _, path in ipairs(paths) do
-    local format, lower = formats.by_name(path), path:lower()
-    if format and not NOT_DATA[lower:match "[^/]*$"] and not ("/" .. path):find "/[._]" then
+    local format, lower = format_of(path), path:lower()
+    if format then
       local split = path:match "^data/([%w_]+)%-%d%d%d%d%d%-of%-%d%d%d%d%d"
       for word in lower:gmatch "%a+" do
         split = split or SPLIT_OF_WORD[word]
@@ -153,8 +183,25 @@ local function files_of_split(paths, config, settings, name)
       split,
       errors.suggest(split, errors.names(splits))
     )
+  elseif not globs then
+    warn_of_unused(paths, splits, name)
   end
   return globs and select_files(paths, splits[split], name) or splits[split]
+end
+
+---@param settings npp.ReadSettings with `data_files`: patterns, or a table of them by split
+---@param name string
+---@return any globs
+local function given_globs(settings, name)
+  local given, split = settings.data_files, settings.split or "train"
+  local splits = type(given) == "table" and given[1] == nil and given or { train = given }
+  if settings.name then
+    errors.raise("%s: give only one of the options 'name' and 'data_files'", name)
+  elseif not splits[split] then
+    local hint = errors.suggest(split, errors.names(splits))
+    errors.raise("%s: the option 'data_files' has no split '%s'; %s", name, split, hint)
+  end
+  return splits[split]
 end
 
 ---@param folder string
@@ -189,7 +236,13 @@ end
 function sources.each_file(name, settings, visit)
   local kind = core.file_kind(name)
   local is_remote = not kind and names.is_model(name) and not formats.by_name(name)
-  if kind ~= "directory" and not is_remote then
+  if not kind and (name == "text" or formats.by_name("." .. name) and name:find "^%a+$") then
+    errors.raise("'%s' is a format; give the path of the file or folder in its place", name)
+  elseif not kind and name:find("*", 1, true) then
+    errors.raise("%s: give the folder, and the pattern as the option 'data_files'", name)
+  elseif kind == "directory" and settings.revision then
+    errors.raise("%s is a folder, so the option 'revision' has nothing to choose", name)
+  elseif kind ~= "directory" and not is_remote then
     for _, option in ipairs { "split", "name", "data_files", "revision" } do
       if kind and settings[option] then
         errors.raise("%s is one file, so the option '%s' has nothing to choose", name, option)
@@ -203,7 +256,7 @@ function sources.each_file(name, settings, visit)
     paths, card = repository:list()
   end
   paths = paths or walk(name, "", {})
-  local chosen = settings.data_files and select_files(paths, settings.data_files, name)
+  local chosen = settings.data_files and select_files(paths, given_globs(settings, name), name)
   if not chosen then
     check_single_subset(name)
     local config = choose_config(as_list(card.configs), settings.name, name)

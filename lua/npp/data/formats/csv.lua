@@ -1,4 +1,5 @@
 -- Records in CSV and TSV. The delimiter and the header are found in the start of the file.
+local Footer = require "npp.data.formats.footer"
 local Stream = require "npp.data.formats.stream"
 local columns = require "npp.data.columns"
 local core = require "npp.core"
@@ -6,7 +7,7 @@ local errors = require "npp.errors"
 
 local csv = {}
 
-local SAMPLE_BYTES, MOST_TITLE_ROWS = 64 << 10, 30
+local SAMPLE_BYTES, MOST_TITLE_ROWS, MOST_TEXT_TITLE_ROWS = 64 << 10, 30, 5
 local DELIMITERS = { ",", "\t", ";", "|" }
 
 ---@param cell string
@@ -28,7 +29,7 @@ local function measure(cells)
   return filled, last
 end
 
----@param cells npp.Cells
+---@param cells string[]
 ---@param known table<string, boolean> folded names
 ---@return boolean
 local function names_a_column(cells, known)
@@ -165,38 +166,17 @@ local function to_record(cells, names)
 end
 
 ---@param stream npp.DataStream
----@param settings npp.ReadSettings
----@param emit npp.EmitRecord
-function csv.read(stream, settings, emit)
-  local layout, names = find_layout(stream, settings), settings.column_names
-  for _ = 1, layout.header_line do
-    stream:take_line()
-  end
-  local parser <close> = core.csv_parser(layout.delimiter, settings.quotes, layout.is_padded)
+---@param layout npp.CsvLayout
+---@param has_quotes boolean
+---@param visit fun(cells: npp.Cells, line: integer)
+local function each_row(stream, layout, has_quotes, visit)
+  local parser <close> = core.csv_parser(layout.delimiter, has_quotes, layout.is_padded)
   local first_line, pending = stream.line, 0
   repeat
     local text = stream:take_some()
     local rows, ok, open_line = parser:feed(text)
     for _, cells in ipairs(rows) do
-      local line, last = first_line + cells.line, select(2, measure(cells))
-      if last > 0 and not names then
-        local ambiguous
-        names, ambiguous = read_names(cells, settings.known)
-        if ambiguous then
-          stream:fail(line, "two columns are called '%s'", ambiguous)
-        end
-      elseif last > 0 and last > #names then
-        local problem = "expected %d cells (%s), not %d; a cell that holds the delimiter %s needs "
-          .. "quotes, and the option 'delimiter' sets another"
-        local listed = errors.show(table.concat(names, ", "))
-        local delimiter = layout.delimiter == "\t" and "(a tab)" or errors.show(layout.delimiter)
-        stream:fail(line, problem, #names, listed, last, delimiter)
-      elseif last > 0 then
-        local record = to_record(cells, names)
-        if record then
-          emit(record, ("%s, line %d"):format(stream.path, line))
-        end
-      end
+      visit(cells, first_line + cells.line)
     end
     pending = #rows > 0 and 0 or pending + #text
     if not ok then
@@ -210,14 +190,72 @@ function csv.read(stream, settings, emit)
   until text == ""
 end
 
----Whether a .txt file is a table, as Excel's "Unicode Text" and "Tab delimited Text" are.
----@param first_line string
+---@param stream npp.DataStream
+---@param settings npp.ReadSettings
+---@param emit npp.EmitRecord
+function csv.read(stream, settings, emit)
+  local layout, names = find_layout(stream, settings), settings.column_names
+  for _ = 1, layout.header_line do
+    stream:take_line()
+  end
+  if layout.delimiter == "|" and stream:peek(4096):find "^[^\n]*\n[| :]*%-%-%-[-| :]*\n" then
+    stream:fail(stream.line, "this is a Markdown table; save it as CSV")
+  end
+  local function fail_with_width(line, count)
+    local problem = "expected %d cells (%s), not %d; a cell that holds the delimiter %s needs "
+      .. "quotes, and the option 'delimiter' sets another"
+    local delimiter = layout.delimiter == "\t" and "(a tab)" or errors.show(layout.delimiter)
+    stream:fail(line, problem, #names, errors.show(table.concat(names, ", ")), count, delimiter)
+  end
+  local footer, width = Footer.new(settings.skipfooter, emit), names and #names
+  local is_apart, has_exact, wide = false, false, nil
+  each_row(stream, layout, settings.quotes, function(cells, line)
+    local last = select(2, measure(cells))
+    if last > 0 and not names then
+      local ambiguous
+      width, names, ambiguous = #cells, read_names(cells, settings.known)
+      if ambiguous then
+        stream:fail(line, "two columns are called '%s'", ambiguous)
+      end
+    elseif last > 0 then
+      -- Every row may end in a spare delimiter. If only some do, a cell of theirs has been split.
+      has_exact, wide = has_exact or #cells == width, wide or #cells > width and { line, #cells }
+      if last > #names then
+        fail_with_width(line, last)
+      elseif wide and has_exact then
+        fail_with_width(wide[1], wide[2])
+      end
+      local record = to_record(cells, names)
+      if record then
+        local place = ("%s, line %d"):format(stream.path, line)
+        footer:add(record, place, #names > 1 and cells or nil, is_apart)
+      end
+    end
+    is_apart = last == 0
+  end)
+  footer:finish()
+end
+
+---Whether a .txt file is a table, as Excel's "Unicode Text" and "Tab delimited Text" are. Prose has
+---commas too, so but for tabs at the very top, a header must be single words with no spaces.
+---@param start string
 ---@param known table<string, boolean>
 ---@return boolean
-function csv.is_tab_header(first_line, known)
-  local parser <close> = core.csv_parser("\t", false, false)
-  local cells = parser:feed(first_line .. "\n")[1]
-  return #cells > 1 and names_a_column(cells, known)
+function csv.has_header(start, known)
+  local number = 0
+  for line in start:gmatch "[^\n]+" do
+    number = number + 1
+    local is_bare = number <= MOST_TEXT_TITLE_ROWS and line:find '^[%w_"\t,;|]+$'
+    local cells = {}
+    for cell in line:gmatch(is_bare and "[^\t,;|]+" or "[^\t]+") do
+      cells[#cells + 1] = cell
+    end
+    local is_header = is_bare and #cells > 1 or number == 1 and line:find "\t"
+    if is_header and names_a_column(cells, known) then
+      return true
+    end
+  end
+  return false
 end
 
 return csv

@@ -31,6 +31,7 @@ local UNREADABLE = {
   { "^%(\181/\253", "compressed with zstd; unpack it, or use gzip" },
   { "^\2537zXZ", "compressed with xz; unpack it, or use gzip" },
   { "^BZh%d1AY", "compressed with bzip2; unpack it, or use gzip" },
+  { "^{\\rtf", "rich text; save it as plain text" },
   { "^ARROW1", "an Arrow file; save it as Parquet or JSON Lines" },
   { "^\255\255\255\255", "an Arrow file; save it as Parquet or JSON Lines" },
   { "^version https://git%-lfs", "a Git LFS pointer; fetch the data with `git lfs pull`" },
@@ -61,7 +62,9 @@ local function detect(stream, settings)
     errors.raise("%s is inside a Markdown code fence; remove the lines of ```", stream.path)
   elseif start:find '^%s*%[?%s*{%s*"[^"\n]*"%s*:' or not named and start:find "^%s*[[{]" then
     return "json"
-  elseif named == "text" and csv.is_tab_header(start:match "[^\n]*", settings.known) then
+  elseif named == "text" and (settings.delimiter or settings.column_names) then
+    return "csv"
+  elseif named == "text" and csv.has_header(start, settings.known) then
     return "tsv"
   end
   local problem = "%s: neither the name nor the content tells the format; give the option 'format'"
@@ -69,10 +72,32 @@ local function detect(stream, settings)
   return errors.check(named, problem:format(stream.path, table.concat(formats.NAMES, ", ")))
 end
 
+---Raises if an option is set that the format has no use for.
+---@param path string
+---@param format string
+---@param settings npp.ReadSettings
+local function check_options(path, format, settings)
+  local is_table = READERS[format] == csv.read
+  for name, is_unused in pairs {
+    field = settings.field and format ~= "json",
+    delimiter = settings.delimiter and not is_table,
+    column_names = settings.column_names and not is_table,
+    skipfooter = settings.skipfooter and not is_table,
+    sample_by = settings.sample_by ~= "line" and format ~= "text",
+    skiprows = settings.skiprows > 0 and format == "parquet",
+  } do
+    if is_unused then
+      local problem = "%s is read as %s, which has no option '%s'; 'format' sets another"
+      errors.raise(problem, path, format, name)
+    end
+  end
+end
+
 ---@param path string
 ---@param settings npp.ReadSettings
 ---@param emit npp.EmitRecord
-function formats.read(path, settings, emit)
+---@param is_listed boolean whether the options may be meant for other files
+function formats.read(path, settings, emit, is_listed)
   local size = select(2, core.file_kind(path)) or 0
   local is_shown = size > QUIET_BYTES and not settings.disable_tqdm
   local bar <close> = is_shown and Progress.new("reading " .. path:match "[^/]*$", size) or nil
@@ -82,12 +107,15 @@ function formats.read(path, settings, emit)
     end
   end)
   stream:skip_mark()
-  for _ = 1, settings.skiprows do
+  for _ = 1, stream:peek(5) == "PAR1\21" and 0 or settings.skiprows do
     if not stream:take_line() then
       break
     end
   end
   local format = settings.format or detect(stream, settings)
+  if not is_listed then
+    check_options(path, format, settings)
+  end
   if format == "parquet" then
     parquet.read(path, emit)
   else

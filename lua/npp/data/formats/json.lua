@@ -155,10 +155,14 @@ end
 ---@param settings npp.ReadSettings
 ---@param emit npp.EmitRecord
 function reader.read(stream, settings, emit)
-  local is_first = true
+  local is_first, has_list = true, false
   for start in peek, stream do
     local place = ("%s, line %d"):format(stream.path, stream.line)
-    if start == "[" then
+    if start == "[" and has_list then -- the items of each would pass for rows
+      local problem = 'this is a second list; a row must be an object, as in {"messages": [...]}'
+      stream:fail(stream.line, problem)
+    elseif start == "[" then
+      has_list = true
       read_list(stream, emit)
     elseif start ~= "{" then
       fail_expecting(stream, "JSON: an object on each line, or a list of them")

@@ -1,5 +1,6 @@
 -- Records in plain text: each line, each paragraph, or the whole file, as the column "text".
 local Stream = require "npp.data.formats.stream"
+local files = require "npp.files"
 
 local text = {}
 
@@ -18,6 +19,10 @@ function text.read(stream, settings, emit)
     lines, size = {}, 0
   end
   for line in stream.take_line, stream do
+    if line:find("\0", 1, true) then
+      stream:fail(stream.line - 1, "a zero byte is no text; is the file damaged, or in UTF-16?")
+    end
+    line = files.without_mark(line) -- files that were joined have one each
     local is_blank = not line:find "%S"
     if #lines > 0 or not is_blank then
       first = #lines == 0 and stream.line - 1 or first

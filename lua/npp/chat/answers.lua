@@ -16,8 +16,9 @@ local answers = {}
 
 ---@param reason string
 local function refuse(reason)
-  local text = "cannot tell the assistant's text apart: the chat template %s; put that text "
-    .. "between {%% generation %%} and {%% endgeneration %%} in the template"
+  local text = "cannot tell the assistant's text apart: the chat template %s. In the template, "
+    .. "put what the assistant says between {%% generation %%} and {%% endgeneration %%}; or learn "
+    .. "the whole chat, with assistant_only_loss = false"
   errors.raise(text, reason)
 end
 
@@ -72,6 +73,12 @@ local function last_text(message)
   return type(content) == "string" and strings.strip(content) or nil
 end
 
+---@param message table
+---@return boolean
+local function has_calls(message)
+  return type(message.tool_calls) == "table" and message.tool_calls[1] ~= nil
+end
+
 ---@param turn string
 ---@param span npp.jinja.Span
 ---@param skipped integer the bytes of its header
@@ -123,8 +130,7 @@ end
 ---@param text string
 ---@return npp.Answer? answer nil if the template leaves the message out
 local function probe(renderer, messages, index, text)
-  local message = messages[index]
-  if type(message.tool_calls) == "table" and message.tool_calls[1] then
+  if has_calls(messages[index]) then
     refuse "does not write each message in one round of a loop"
   end
   local changed = renderer:render_with(messages, { index }, PROBE)
@@ -152,6 +158,27 @@ local function check_apart(renderer, messages, index)
     if turn.first <= at and at <= turn.last then
       refuse "writes tools' results inside the assistant's turn"
     end
+  end
+end
+
+---Raises if a template loses what is to be learnt, as one that is meant for other keys does.
+---@param renderer npp.ChatRenderer
+---@param messages table[]
+---@param text string their rendering
+function answers.check_written(renderer, messages, text)
+  for i, message in ipairs(messages) do
+    if has_calls(message) and not renderer.source_text:find("tool_calls", 1, true) then
+      errors.raise("message %d has 'tool_calls', which the chat template never writes", i)
+    end
+  end
+  local last = messages[#messages]
+  local content = last.role == "assistant" and not has_calls(last) and last.content
+  if
+    type(content) == "string"
+    and not text:find(strings.strip(content):sub(-64), 1, true)
+    and renderer:render_with(messages, { #messages }, PROBE) == text
+  then
+    errors.raise("the chat template never writes the 'content' of message %d", #messages)
   end
 end
 

@@ -35,6 +35,7 @@ end
 ---@param first_target integer
 ---@return integer[] ids
 ---@return table<integer, true> said whether each token holds any of an answer
+---@return string text
 local function encode_answers(renderer, messages, first_target)
   local text, found = answers.find(renderer, messages, first_target)
   local ids, details = renderer.tokenizer:encode(text, WITH_OFFSETS)
@@ -52,7 +53,7 @@ local function encode_answers(renderer, messages, first_target)
       said[i] = true
     end
   end
-  return ids, said
+  return ids, said, text
 end
 
 local APPLY = options.join(Renderer.OPTIONS, {
@@ -147,11 +148,15 @@ function chat.row(tokenizer, messages, settings)
   settings = options.check("chat.row", settings, ROW)
   local renderer = Renderer.new(tokenizer, settings)
   Renderer.check(messages)
+  messages = renderer:without_none(messages)
   if not settings.assistant_only_loss and settings.first_target == 1 then
-    local ids = tokenizer:encode((renderer:render(messages)), UNFRAMED)
+    local text = renderer:render(messages)
+    answers.check_written(renderer, messages, text)
+    local ids = tokenizer:encode(text, UNFRAMED)
     return { input_ids = ids, labels = table.move(ids, 1, #ids, 1, {}) }
   end
-  local ids, said = encode_answers(renderer, messages, settings.first_target)
+  local ids, said, text = encode_answers(renderer, messages, settings.first_target)
+  answers.check_written(renderer, messages, text)
   local labels = {}
   for i, id in ipairs(ids) do
     labels[i] = said[i] and id or IGNORED

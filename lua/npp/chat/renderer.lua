@@ -9,6 +9,7 @@ local strings = require "npp.jinja.text"
 ---@class npp.ChatRenderer
 ---@field tokenizer npp.Tokenizer
 ---@field template npp.Template
+---@field source_text string
 ---@field private variables table<string, any>
 local Renderer = {}
 Renderer.__index = Renderer
@@ -66,9 +67,7 @@ end
 ---@param list table?
 ---@param what string
 local function check_objects(list, what)
-  if list and list[1] == nil and next(list) ~= nil then
-    errors.raise("'%s' must be a list", what)
-  end
+  options.check_list("'" .. what .. "'", list or {})
   for i, item in ipairs(list or {}) do
     if type(item) ~= "table" or item[1] ~= nil then
       errors.raise("item %d of '%s' must be a table of fields, not %s", i, what, errors.show(item))
@@ -81,6 +80,9 @@ end
 ---@return npp.ChatRenderer
 function Renderer.new(tokenizer, settings)
   local variables = {}
+  if (settings.chat_template_kwargs or {})[1] ~= nil then
+    errors.raise "'chat_template_kwargs' must be a table of variables by name, not a list"
+  end
   for _, name in ipairs { "tools", "documents" } do
     check_objects(settings[name], name)
     variables[name] = settings[name] or json.null
@@ -90,11 +92,13 @@ function Renderer.new(tokenizer, settings)
       variables[name] = value
     end
   end
-  local template = compile(Renderer.source(tokenizer, settings))
-  return setmetatable(
-    { tokenizer = tokenizer, template = template, variables = variables },
-    Renderer
-  )
+  local source = Renderer.source(tokenizer, settings)
+  return setmetatable({
+    tokenizer = tokenizer,
+    template = compile(source),
+    source_text = source,
+    variables = variables,
+  }, Renderer)
 end
 
 ---@param messages any
@@ -147,6 +151,23 @@ function Renderer:render_with(messages, indices, content)
     messages[index] = with(messages[index] or { role = "assistant" }, "content", content)
   end
   return self:render(messages)
+end
+
+---Some templates test for a null content, so it stays null unless it would be written as "None".
+---@param messages table[]
+---@return table[] messages
+function Renderer:without_none(messages)
+  local blanked
+  for i, message in ipairs(messages) do
+    if message.content == json.null then
+      blanked = blanked or table.move(messages, 1, #messages, 1, {})
+      blanked[i] = with(message, "content", "")
+    end
+  end
+  local text = blanked and self:render(messages) or ""
+  local other = text:find "None" and self:render(blanked)
+  local is_written = other and other ~= text and other:gsub("None", "") == text:gsub("None", "")
+  return is_written and blanked or messages
 end
 
 ---Renders a chat up to the end of its last message's text, for a model to go on from.

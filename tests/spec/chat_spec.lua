@@ -126,7 +126,48 @@ describe("a chat template", function()
     for _, template in ipairs { inside, "{{ messages | map(attribute='content') | join }}" } do
       expect.failure(function()
         chat.row(tokenizer_for("qwen2", template), chats.ALL["a tool called"].messages)
-      end, "cannot tell the assistant's text apart", "{% generation %}")
+      end, "cannot tell the assistant's text apart", "{% generation %}", "assistant_only_loss")
+    end
+  end)
+
+  it("is refused for training if it never writes the answer or its tool calls", function()
+    for _, assistant_only_loss in ipairs { true, false } do
+      for cause, case in pairs {
+        ["never writes the 'content' of message 6"] = { "m.value", SEVERAL },
+        ["message 2 has 'tool_calls'"] = { "m.content", chats.ALL["a tool called"].messages },
+      } do
+        local template = "{% for m in messages %}{{ " .. case[1] .. " }}<|im_end|>{% endfor %}"
+        local settings = { assistant_only_loss = assistant_only_loss }
+        expect.failure(function()
+          chat.row(tokenizer_for("qwen2", template), case[2], settings)
+        end, cause)
+      end
+    end
+  end)
+
+  it("never learns a null content as 'None', and may still test for one", function()
+    local call = { role = "assistant", content = json.null, tool_calls = { "f" } }
+    for _, body in ipairs {
+      "{{ m.content }}{{ m.tool_calls[0] if m.tool_calls }}",
+      "{{ m.tool_calls[0] if m.content is none else m.content }}",
+    } do
+      local template = "{% for m in messages %}" .. body .. "<|im_end|>{% endfor %}"
+      local tokenizer = tokenizer_for("qwen2", template)
+      local row = chat.row(tokenizer, { { role = "user", content = "None" }, call })
+      assert.equal("None<|im_end|>f<|im_end|>", tokenizer:decode(row.input_ids))
+    end
+  end)
+
+  it("is named with the prompt that it fails on, and is not for other prompts", function()
+    local model <close> = npp.load(chats.model_folder "qwen2-plain")
+    for cause, call in pairs {
+      ["prompt 2: message 1 has no 'content'"] = { { ASKED, { { role = "user" } } } },
+      ["prompt 2: tokenizer:encode"] = { { "a", "\255" } },
+      ["'chat_template_kwargs' is for messages"] = { "a", { chat_template_kwargs = {} } },
+    } do
+      expect.failure(function()
+        model:generate(call[1], call[2])
+      end, cause)
     end
   end)
 

@@ -1,5 +1,6 @@
 local core = require "npp.core"
 local expect = require "support.expect"
+local fixtures = require "support.fixtures"
 local json = require "npp.json"
 local npp = require "npp"
 local read_settings = require("npp.generation.settings").read
@@ -91,6 +92,8 @@ describe("model:generate", function()
     for cause, prompts in pairs {
       ["prompt 2: item 1 of 'input_ids' is 99"] = { { 1 }, { 99 } },
       ["prompt 2 has no tokens"] = { { 1 }, {} },
+      ["the prompts must be a list, and has the key 'top_k'"] = { { 1 }, top_k = 1 },
+      ["the prompt holds the option 'top_k'"] = { 1, top_k = 1 },
       ["prompt 1: with no tokenizer"] = { "a" },
       ["prompt 1 must be text, a list of ids or"] = { { { 1 } } },
     } do
@@ -98,6 +101,22 @@ describe("model:generate", function()
         model:generate(prompts)
       end, cause)
     end
+  end)
+
+  it("takes ids that are whole floats", function()
+    local model <close> = tiny.load "llama"
+    assert.same(model:generate { 5, 6 }, model:generate { 5.0, 6.0 })
+  end)
+
+  it("warns of an option of sampling if do_sample is forgotten", function()
+    local model <close> = tiny.load "llama"
+    local function warned(settings)
+      return (fixtures.warnings(function()
+        model:generate({ 5, 6 }, settings)
+      end))
+    end
+    assert.matches("'top_p' has no effect without do_sample = true", warned { top_p = 0.9 })
+    assert.equal("", warned { top_p = 0.9, do_sample = true } .. warned { temperature = 0 })
   end)
 
   it("follows generation_config.json unless told otherwise, or refuses it", function()

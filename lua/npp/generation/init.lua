@@ -197,10 +197,14 @@ function generation.generate(model, given, settings, memory)
   model:follow_map()
   settings = settings_of.read(CALLER, model, settings)
   local is_list, list = not prompts.kind(given), {}
+  if is_list then
+    options.check_list(CALLER .. ": the prompts", given)
+  end
   for i = 1, is_list and #given or 1 do
     local label = CALLER .. (is_list and ": prompt " .. i or ": the prompt")
     list[i] = prompts.read(model, (is_list and given or { given })[i], i, label, settings)
   end
+  prompts.check_options(list, CALLER, settings)
   local sequences, results = start_sequences(model, list, settings), {}
   run(model, sequences, settings, memory)
   for _, sequence in ipairs(sequences) do

@@ -2,10 +2,12 @@
 local chat = require "npp.chat"
 local errors = require "npp.errors"
 local options = require "npp.options"
+local records = require "npp.data.records"
 local rows = require "npp.data.rows"
 
 local prompts = {}
 
+local OPTIONS = require("npp.generation.settings").OPTIONS
 local DEFAULT_NEW_TOKENS = 20
 
 ---@class npp.Prompt
@@ -54,12 +56,19 @@ function prompts.encode(model, given, label, settings)
     local rendering = options.select(settings, chat.OPTIONS)
     rendering.continue_final_message = settings.continue_final_message
     rendering.add_generation_prompt = not settings.continue_final_message
-    ids = kind == "text" and encode_text(tokenizer, given)
-      or chat.apply(tokenizer, given, rendering)
+    ids = kind == "text" and records.at(label, encode_text, tokenizer, given)
+      or records.at(label, chat.apply, tokenizer, given, rendering)
   end
   errors.check(#ids > 0, label .. " has no tokens; it is text, a list of ids or a list of messages")
   rows.check({ input_ids = ids }, model, label)
-  return ids
+  local copy = {} -- of integers, where the ids may be whole floats
+  for key, value in pairs(ids) do
+    if OPTIONS[key] then
+      errors.raise("%s holds the option '%s', which belongs in a table of its own", label, key)
+    end
+    copy[key] = math.type(key) and math.tointeger(value) or value
+  end
+  return copy
 end
 
 ---@param model npp.Model
@@ -102,6 +111,23 @@ function prompts.read(model, given, index, label, settings)
     stops = stops,
     is_answer = source_ids ~= nil or kind == "messages" and not settings.continue_final_message,
   }
+end
+
+---Raises if an option is for messages, and no prompt is messages.
+---@param list npp.Prompt[]
+---@param caller string
+---@param settings table
+function prompts.check_options(list, caller, settings)
+  for _, prompt in ipairs(list) do
+    if prompt.kind == "messages" then
+      return
+    end
+  end
+  local name = errors.names(options.select(settings, chat.OPTIONS))[1]
+  if name then
+    local text = '%s: \'%s\' is for messages, as in { { role = "user", content = "Hi" } }'
+    errors.raise(text, caller, name)
+  end
 end
 
 return prompts

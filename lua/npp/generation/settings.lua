@@ -152,6 +152,19 @@ function settings.from_model_config(config)
   return found
 end
 
+local SAMPLING =
+  { "temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff" }
+
+---@param caller string
+---@param given table the options of a call that does not sample
+local function warn_of_sampling(caller, given)
+  for _, name in ipairs(SAMPLING) do
+    if given[name] then
+      return errors.warn("%s: '%s' has no effect without do_sample = true", caller, name)
+    end
+  end
+end
+
 ---@param caller string
 ---@param checked table
 local function check_beams(caller, checked)
@@ -231,6 +244,9 @@ function settings.read(caller, model, given)
   local tokenizer = model.tokenizer
   if not checked.has_own_stops and tokenizer and tokenizer.eos_token_id then
     checked.stops[tokenizer.eos_token_id] = true -- what ends a row in training
+  end
+  if given.do_sample == nil and not checked.do_sample and given.temperature ~= 0 then
+    warn_of_sampling(caller, given)
   end
   checked.do_sample = checked.do_sample and checked.temperature > 0
   checked.temperature = checked.do_sample and checked.temperature or 0

@@ -89,7 +89,7 @@ template <bool CAPS> struct WeighChunk : Kernel {
         if (threadIdx.x == 0)
             running[row] = {maximum, before.others * fade + others,
                             target >= 0 && target < words
-                                ? capped(read<1>(exact, row, target).at[0], cap)
+                                ? capped(read<1>(exact, row, target).at[0], CAPS ? cap : 0)
                                 : before.target};
         if (first_word && fade != 1)
             for (int64_t col = threadIdx.x; col < total.cols; col += THREADS)

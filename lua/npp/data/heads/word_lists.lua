@@ -3,6 +3,7 @@ local boxes = require "npp.data.boxes"
 local classes = require "npp.data.heads.classes"
 local errors = require "npp.errors"
 local forms = require "npp.data.forms"
+local layout = require "npp.tokenizer.layout"
 
 local word_lists = { WORDS = { "tokens", "words", "text" }, BOXES = { "bboxes", "boxes", "bbox" } }
 
@@ -74,7 +75,7 @@ function word_lists.add_boxes(preparer, record, encoding, stops, own)
   encoding.bbox = {}
   for token, word in ipairs(word_lists.locate(encoding, stops, own)) do
     local role = encoding.parts[token] > 0 and "pad" or token == 1 and "cls" or "sep"
-    encoding.bbox[token] = given[word] or require("npp.tokenizer.layout").box_of(tokenizer, role)
+    encoding.bbox[token] = given[word] or layout.box_of(tokenizer, role)
   end
 end
 

@@ -164,6 +164,7 @@ end
 ---@return integer status 1 if the job does not fit
 function command.main(words)
   local args = parse(words)
+  collectgarbage("incremental", 400) -- a search makes much garbage, and keeps little
   local plan, model = make_plan(args)
   if not plan.fits or next(plan.offload) and model.policy then
     advise(args, plan, model)

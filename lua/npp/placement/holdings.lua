@@ -93,12 +93,14 @@ local function give_way(state, set, candidates, value)
     return
   end
   local low, high, all = 0, #candidates, bytes_with(#candidates)
-  while all <= budget and high - low > 1 do
-    local middle = (low + high) // 2
-    if bytes_with(middle) <= budget then
-      high = middle
+  -- Layers are much alike, so the count is near the one that a straight line gives.
+  local guess = all <= budget and math.ceil(high * (none - budget) / (none - all))
+  while guess and high - low > 1 do
+    guess = math.min(math.max(guess, low + 1), high - 1)
+    if bytes_with(guess) <= budget then
+      high, guess = guess, guess - 1
     else
-      low = middle
+      low, guess = guess, guess + 1
     end
   end
   bytes_with(all < none and high or 0)
@@ -152,14 +154,13 @@ function holdings.fit(tenancy)
     end
   end
   give_way(state, state.recomputed, blocks, true)
-  local best = conclude(state)
-  if not tenancy.stream or best.excess == 0 then
-    return best
+  if not tenancy.stream or peak(state) <= tenancy.budget then
+    return conclude(state)
   end
 
   -- Once weights must stream anyway, streaming more of them may be quicker than recomputing.
   give_way(state, state.offloaded, movable, tenancy.stream)
-  best = conclude(state)
+  local best = conclude(state)
   for _, i in ipairs(blocks) do
     state.recomputed[i] = nil
   end

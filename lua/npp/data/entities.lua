@@ -28,7 +28,8 @@ local IS_PRESENT = { [0] = false, [1] = true, [false] = false, [true] = true }
 function entities.field(row, name, label)
   local function own(field)
     local list = row[field]
-    return row.choice and type(list) == "table" and (list[row.choice] or false) or list
+    return row.choice_number and type(list) == "table" and (list[row.choice_number] or false)
+      or list
   end
   local list, ids = own(name), own "entity_ids" or {}
   if list ~= nil and (type(list) ~= "table" or type(ids) ~= "table" or #list ~= #ids) then

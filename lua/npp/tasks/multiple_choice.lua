@@ -29,7 +29,7 @@ local function unlabelled(given, model, label)
       end
       row[name] = given[name] and given[name][choice]
     end
-    row.place, row.choice = ("%s, choice %d"):format(label, choice), choice
+    row.place, row.choice_number = ("%s, choice %d"):format(label, choice), choice
     row = inputs.read(row, model, label)
     parts[choice] = inputs.part(model, row, { model.net.pooled_token(row) })
   end

@@ -24,8 +24,7 @@ function trainable.replace(model, parameter, tensor, is_filled)
   parameter.tensor:close()
   parameter.tensor, parameter.loaded = tensor, is_filled or nil
   parameter.dtype, parameter.shape, parameter.edited = tensor.dtype, tensor.shape, true
-  for _, module in ipairs(model.net:tied_modules()) do
-    local follower = assert(module.weight)
+  for _, follower in ipairs(model:parameters()) do
     if follower.tied == parameter then
       follower.dtype, follower.shape, follower.edited = tensor.dtype, tensor.shape, true
       follower:unload()

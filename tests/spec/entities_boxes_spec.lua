@@ -160,6 +160,17 @@ describe("a row with entities", function()
     expect.near(sum / count, loss_of("luke", row))
   end)
 
+  it("trains the entities' table and its tied decoder as one, on two devices too", function()
+    local function step(options)
+      local model <close> = families.base(families.cases.luke, options)
+      model:set_trainable { "entity_embeddings.entity_embeddings" }
+      assert.equal(1, #model:trainable())
+      return fixtures.step(model, families.cases.luke.rows)
+    end
+    local two = { "cpu:0", "cpu:1" }
+    fixtures.assert_step(step(), step { devices = two, device_map = fixtures.runs_on(two) }, 1e-5)
+  end)
+
   it("is refused if they do not fit the model", function()
     local row = families.cases["luke-spans"].rows[2]
     for text, fields in pairs {

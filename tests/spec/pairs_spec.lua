@@ -1,4 +1,5 @@
 -- Text for encoder-decoders: sources and targets, evaluation on generated text, and the example.
+local answers = require "npp.metrics.answers"
 local expect = require "support.expect"
 local files = require "npp.files"
 local fixtures = require "support.fixtures"
@@ -11,7 +12,7 @@ local tiny = require "support.tiny"
 
 local function checkpoint(tokenizer, config)
   local folder = shell.scratch()
-  files.copy("tests/fixtures/tokenizers/" .. tokenizer, folder)
+  files.copy(fixtures.root .. tokenizer, folder)
   config.vocab_size = #require("npp.tokenizer").load(require("npp.source").open(folder))
   shapes.write(folder, config)
   return folder
@@ -103,6 +104,34 @@ describe("rows of text for an encoder-decoder", function()
     assert.same({ "is low", "stood" }, seen.predictions)
     assert.same({ "is low", "stood" }, model:generate(seen.prompts))
   end)
+end)
+
+describe("a translator", function()
+  for _, case in ipairs {
+    { "mbart", "mbart", "en_XX", "de_DE" },
+    { "mbart50", "mbart", "en_XX", "de_DE" },
+    { "nllb", "m2m_100", "eng_Latn", "deu_Latn" },
+    { "m2m100", "m2m_100", "en", "de" },
+  } do
+    it("with the tokenizer of " .. case[1] .. " is evaluated in its targets' language", function()
+      local config = { model_type = case[2], d_model = 16, encoder_layers = 1, decoder_layers = 1 }
+      config.encoder_ffn_dim, config.decoder_ffn_dim, config.decoder_start_token_id = 8, 8, 2
+      local model <close>, tokenizer = npp.load(checkpoint("tokenizer_classes/" .. case[1], config))
+      local options = { tokenizer = tokenizer, source_lang = case[3], target_lang = case[4] }
+      options.max_target_length = 4
+      local data = npp.data.from({ { source = SUMMARY, target = ARTICLE } }, options)
+      local row, code = data:row(1), tokenizer:language_id(case[4])
+      local whole = tokenizer:encode(ARTICLE, { is_target = true })
+      assert.same(tokenizer:encode(SUMMARY, { language = case[3] }), row.input_ids)
+      assert.same({ whole[1], whole[2], whole[#whole] }, { row.labels[1], row.labels[2], row.labels[4] })
+
+      local settings = answers.settings("npp.evaluate", model, data)
+      settings.return_full_text = true
+      local place = case[1] == "mbart" and 1 or 2
+      assert.equal(code, model.net.shift(row.labels)[place])
+      assert.equal(code, model:generate(row.input_ids, settings)[place])
+    end)
+  end
 end)
 
 describe("the example summarize_t5.lua", function()

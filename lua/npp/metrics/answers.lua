@@ -47,11 +47,13 @@ end
 ---@param settings table
 local function start_in_language(model, data, settings)
   local tokenizer, ids = assert(model.tokenizer), assert(model.net.shift)(data:row(1).labels)
-  local code = tokenizer.tgt_lang and tokenizer:language_id(tokenizer.tgt_lang)
-  if code and ids[1] == code and not settings.decoder_input_ids then
-    settings.decoder_start_token_id = settings.decoder_start_token_id or code
-  elseif code and ids[2] == code then
-    settings.forced_bos_token_id = code
+  for _, language in ipairs(tokenizer.languages) do
+    local code = tokenizer:language_id(language)
+    if ids[1] == code and not settings.decoder_input_ids then
+      settings.decoder_start_token_id = settings.decoder_start_token_id or code
+    elseif ids[2] == code then
+      settings.forced_bos_token_id = settings.forced_bos_token_id or code
+    end
   end
 end
 
@@ -75,7 +77,7 @@ function answers.settings(caller, model, data, given)
     settings.eos_token_id[#settings.eos_token_id + 1] = end_of_turn(model.tokenizer)
   end
   local tokenizer = assert(model.tokenizer)
-  if model.net.shift and tokenizer.languages and #checked.forced_bos_token_id == 0 then
+  if model.net.shift and tokenizer.languages then
     start_in_language(model, data, settings)
   end
   -- A summarizer's own limits are part of how it is meant to be used.

@@ -21,7 +21,7 @@ end
 local function t5()
   local config = { model_type = "t5", d_model = 32, d_kv = 8, d_ff = 32, num_layers = 1 }
   return checkpoint(
-    "t5",
+    "tokenizers/t5",
     fixtures.merge(config, { num_heads = 4, dropout_rate = 0, decoder_start_token_id = 0 })
   )
 end
@@ -123,7 +123,10 @@ describe("a translator", function()
       local row, code = data:row(1), tokenizer:language_id(case[4])
       local whole = tokenizer:encode(ARTICLE, { is_target = true })
       assert.same(tokenizer:encode(SUMMARY, { language = case[3] }), row.input_ids)
-      assert.same({ whole[1], whole[2], whole[#whole] }, { row.labels[1], row.labels[2], row.labels[4] })
+      assert.same(
+        { whole[1], whole[2], whole[#whole] },
+        { row.labels[1], row.labels[2], row.labels[4] }
+      )
 
       local settings = answers.settings("npp.evaluate", model, data)
       settings.return_full_text = true

@@ -9,6 +9,7 @@ local losses = require "npp.pipeline.loss"
 local npp = require "npp"
 local numbers = require "support.numbers"
 local rows = require "npp.data.rows"
+local runs = require "support.runs"
 local shell = require "support.shell"
 
 local T5, BART = families.cases.t5, families.cases.bart
@@ -136,7 +137,7 @@ describe("the embedding of an encoder-decoder", function()
     copy = { modules_to_save = { "shared" }, ensure_weight_tying = true },
     lora = { target_modules = { "embed_tokens" }, ensure_weight_tying = true },
   } do
-    it("grows, learns as one through an adapter's " .. name .. ", and is saved", function()
+    it("grows, learns through an adapter's " .. name .. ", and is saved", function()
       local batch = { { input_ids = { 37, 5, 38 }, labels = { 38, 37, 6 } } }
       local model <close> = families.base(BART, SPLIT):resize_token_embeddings(39)
       model:add_lora(lora)
@@ -148,7 +149,9 @@ describe("the embedding of an encoder-decoder", function()
       end
       assert(loss_of(model, batch) < before - 0.01)
       local saved, folder, index = shell.scratch(), export(model)
-      assert(not index["lm_head.weight"] and not index["model.decoder.embed_tokens.weight"])
+      for _, use in ipairs { "lm_head.weight", "model.decoder.embed_tokens.weight" } do
+        assert.equal(name == "lora", index[use] ~= nil) -- each stack has a LoRA of its own
+      end
       assert.same({ 1, 39 }, index.final_logits_bias.shape)
       model:save_adapter(saved)
       local reloaded <close> = families.base(BART):load_adapter(saved)
@@ -187,6 +190,45 @@ describe("LayerDrop", function()
     local step = fixtures.step(whole, batch)
     assert.near(0.25, (step.loss - run) / (skipped - run), 0.07)
     families.assert_step(step, fixtures.step(cut, batch, { micro_batch_size = 7 }), 2e-5)
+  end)
+end)
+
+describe("an encoder-decoder", function()
+  it("gives the reference's results with all its weights on disk", function()
+    local model <close> = families.model(T5, { device_map = { [""] = "disk" } })
+    families.assert_reference(T5, T5.variants[1], model)
+    families.assert_generations(T5, model)
+  end)
+
+  it("is near the reference in 16 bits, and exports quantized with `wo` in float", function()
+    local model <close> = families.model(T5, { dtype = "bf16", quantize = "int8" })
+    assert.near(T5.variants[2].loss, fixtures.step(model, T5.rows, { dropout = false }).loss, 0.02)
+    local folder = shell.scratch()
+    model:save_merged(folder, { quantize = "int8", verbose = false })
+    local merged <close> = fixtures.model(folder)
+    local layer = "decoder.block.1.layer.2.DenseReluDense."
+    assert.equal("int8", merged.modules[layer .. "wi"].weight.dtype)
+    assert.equal("bf16", merged.modules[layer .. "wo"].weight.dtype)
+    assert.near(T5.variants[2].loss, loss_of(merged, T5.rows), 0.02)
+  end)
+
+  it("resumes to the bytes of an unbroken run", function()
+    local function train(folder, stop)
+      local model <close> = families.base(BART, SPLIT):add_lora { lora_dropout = 0.1 }
+      local settings = { model = model, data = npp.data.from(BART.rows), output_dir = folder }
+      local callback = {}
+      function callback.on_step_end(run, figures)
+        run.should_training_stop = figures.step == stop
+      end
+      settings.batch_size, settings.max_steps, settings.save_steps = 3, 4, 2
+      npp.train(
+        fixtures.merge(settings, { resume = true, disable_tqdm = true, callbacks = { callback } })
+      )
+      return runs.adapter(folder)
+    end
+    local broken = shell.scratch()
+    assert(train(broken, 2) ~= train(broken))
+    assert(train(shell.scratch()) == runs.adapter(broken))
   end)
 end)
 

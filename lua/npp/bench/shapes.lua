@@ -77,6 +77,7 @@ local function write_weights(path, config)
       end
       local shape, layers = parameter.shape, parameter.layers
       shape = layers and { layers, shape[1] // layers, shape[2] } or shape
+      shape = parameter.is_buffer and parameter:stored_shape "bf16" or shape
       local stored = { dtype = "bf16", shape = shape, bytes = bytes }
       tensors[parameter.name] = not parameter.tied and stored or nil
     end

@@ -94,7 +94,7 @@ end
 
 ---@private
 ---@param module npp.Module
----@param original? npp.Adaptation the embedding's, which a tied module shares
+---@param original? npp.Adaptation the embedding's, which a tied head shares
 function Adapter:add_lora(module, original)
   local config = self.config
   local r, alpha = targets.rank_and_alpha(config, targets.key(config, module))
@@ -103,18 +103,8 @@ function Adapter:add_lora(module, original)
     { scale = alpha / (config.use_rslora and math.sqrt(r) or r), dropout = config.lora_dropout }
   if module.kind == "embedding" then
     outputs, inputs = inputs, outputs
-    added.A = self:declare(
-      module,
-      "lora_embedding_A",
-      { r, inputs },
-      { tied = original and original.A }
-    )
-    added.B = self:declare(
-      module,
-      "lora_embedding_B",
-      { outputs, r },
-      { tied = original and original.B }
-    )
+    added.A = self:declare(module, "lora_embedding_A", { r, inputs })
+    added.B = self:declare(module, "lora_embedding_B", { outputs, r })
   elseif module.kind == "stack" then
     local path, count = experts.wrapper(config, module), assert(module.experts)
     added.A = self:declare(module, "", { count * r, inputs })
@@ -197,10 +187,10 @@ function Adapter:initialize(model)
   for _, module in ipairs(self.modules) do
     local added = self.layers[module]
     core.check_interrupt()
-    if module.kind == "embedding" and not added.A.tied then
+    if module.kind == "embedding" then
       draw(added.A, how ~= false, true, 1)
       draw(added.B, false, true, 1)
-    elseif not added.A.tied then
+    elseif not added.flipped then
       local r, inputs = table.unpack(added.A.shape)
       draw(
         added.A,

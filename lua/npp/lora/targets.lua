@@ -267,8 +267,8 @@ local function tie(net, config)
           table.insert(config[field], path)
         end
       end
-      for _, module in ipairs(followers) do
-        tied[kind == 1 and "saved" or "lora"][module] = true
+      for _, module in ipairs(followers) do -- PEFT gives each stack's embedding a LoRA of its own
+        tied[kind == 1 and "saved" or "lora"][module] = kind == 1 or not module.is_guest or nil
       end
       break
     end

@@ -156,6 +156,7 @@ return function(name, settings)
     originals = {
       config = configs.remember(source, "config.json", config),
       generation_config = configs.remember(source, "generation_config.json", generation_config),
+      code = configs.remember_code(source, family),
     },
     family = family,
     net = net,

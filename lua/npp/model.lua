@@ -24,7 +24,7 @@ local vocabulary = require "npp.vocabulary"
 ---@field revision? string
 ---@field config table config.json, with the defaults filled in
 ---@field generation_config table
----@field originals table<"config"|"generation_config", npp.Original>
+---@field originals { config: npp.Original, generation_config: npp.Original, code: table }
 ---@field family npp.Family
 ---@field net npp.Net
 ---@field carried npp.StoredTensor[] weights that only an export reads; see npp.Family

@@ -198,7 +198,7 @@ describe("ChatGLM", function()
     local tokenizer =
       load(changed("chatglm2", { added_tokens_decoder = listed, chat_template = published }))
     classes.assert_agrees(tokenizer, classes.expected "chatglm3")
-    assert.equal("sop people", tokenizer:decode(tokenizer:encode "sop people", SKIP))
+    assert.equal("sop people", tokenizer:decode(tokenizer:encode "sop people<|user|>", SKIP))
     assert.equal(published, files.read(select(2, reloaded(tokenizer)) .. "/chat_template.jinja"))
 
     local code = { ["tokenization_chatglm.py"] = 'roles = ["<|user|>"]' }

@@ -206,7 +206,7 @@ function Checkpoint:get(parameter)
   return errors.check(self:find(parameter), absent)
 end
 
----Claims all that lies under some modules, with or without the prefix.
+---Claims all that is left under some modules, with or without the prefix.
 ---@param modules string[]
 ---@return npp.StoredTensor[]
 function Checkpoint:take_under(modules)
@@ -214,7 +214,7 @@ function Checkpoint:take_under(modules)
   for _, name in ipairs(modules[1] and errors.names(self.stored) or {}) do
     for _, module in ipairs(modules) do
       for _, prefix in ipairs(self.prefixes) do
-        if name:find(prefix .. module .. ".", 1, true) == 1 then
+        if not self.claimed[name] and name:find(prefix .. module .. ".", 1, true) == 1 then
           taken[#taken + 1], self.claimed[name] = self.stored[name], true
         end
       end

@@ -46,6 +46,18 @@ function configs.remember(source, file, config)
   return { text = path and files.read(path) or "{}", loaded = loaded }
 end
 
+---@param source npp.Source
+---@param family npp.Family
+---@return table<string, string> contents by name
+function configs.remember_code(source, family)
+  local contents = {}
+  for _, name in ipairs(family.code or {}) do
+    local path = source:find(name)
+    contents[name] = path and files.read(path)
+  end
+  return contents
+end
+
 ---@param original npp.Original
 ---@param config table
 ---@return table fields of the file, but for those that have been changed since it was read
@@ -73,6 +85,7 @@ function configs.write(model, folder, facts)
   config.torch_dtype = config.dtype -- its name before transformers 4.56
   local net = model.net
   config.vocab_size = net:vocabulary()
+  config.padded_vocab_size = model.config.padded_vocab_size and config.vocab_size -- ChatGLM's name
   if net.output_embedding then
     config.tie_word_embeddings = facts.tied
   end
@@ -97,6 +110,9 @@ function configs.write(model, folder, facts)
   end
   config.quantization_config = facts.quantization and bitsandbytes.write_config(facts.quantization)
   json.write(folder .. "/config.json", config)
+  for name, content in pairs(model.originals.code) do
+    files.write(folder .. "/" .. name, content)
+  end
 
   local generation = updated(model.originals.generation_config, model.generation_config)
   if next(generation) then

@@ -48,7 +48,9 @@ local function block(config, unit, layer)
     local x, first = state.hidden, 2 * layer * width + 1
     local spout = state.spout
       and { state.spout:columns(first, width), state.spout:columns(first + width, width) }
-    local places = prefix.places(pass, config.separator_token_id)
+    local places = prefix.places(pass, function(row)
+      return prefix.length(row, config.separator_token_id)
+    end)
     local context = prefix.attend(attend, pass, { q_proj(x), k_proj(x), v_proj(x) }, places, spout)
     x = x + attention_norm(out_proj(context), "f32")
     state.hidden = x + mlp_norm(mlp(x), "f32")

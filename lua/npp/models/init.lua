@@ -15,6 +15,7 @@ local tasks = require "npp.tasks"
 ---@field unused? string[] patterns of the names in a checkpoint that mean nothing to it
 ---@field lora_targets string[]|string PEFT's default
 ---@field carried? string[] modules that it does not compute, and that an export keeps
+---@field code? string[] the files that transformers needs for it, which an export keeps
 ---@field config table<string, npp.Option> the fields that it reads, with transformers' defaults
 ---@field build fun(config: table, net: npp.Net, ...) more arguments are for its kin
 

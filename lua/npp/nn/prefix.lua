@@ -1,4 +1,4 @@
--- What a row of GPTSAN may have before its causal part: tokens that all see one another, and a
+-- What a row may have before its causal part: tokens that all see one another and, in GPTSAN, a
 -- "spout", a vector from which each layer gets one more key and value.
 local errors = require "npp.errors"
 
@@ -12,17 +12,23 @@ local function input(row, name)
 end
 
 ---@param row npp.Row
+---@param id integer?
+---@return integer? count of the tokens before the first with this id, which is not a generated one
+function prefix.before(row, id)
+  for token = 1, row.prompt_length or #row.input_ids do
+    if row.input_ids[token] == id then
+      return token - 1
+    end
+  end
+end
+
+---@param row npp.Row
 ---@param separator integer?
 ---@return integer length as `token_type_ids` say, or else that of what precedes the separator
-local function length_of(row, separator)
+function prefix.length(row, separator)
   local types, count = input(row, "token_type_ids"), row.prompt_length or #row.input_ids
   if not types then
-    for token = 1, count do
-      if row.input_ids[token] == separator then
-        return token - 1
-      end
-    end
-    return 0
+    return prefix.before(row, separator) or 0
   end
   local length, is_valid = 0, type(types) == "table" and #types == count
   for token = 1, is_valid and count or 0 do
@@ -39,13 +45,13 @@ local function length_of(row, separator)
 end
 
 ---@param pass npp.Pass
----@param separator integer?
+---@param length_of fun(row: npp.Row): integer
 ---@return npp.Tensor places i32 [tokens], as causal attention takes them
-function prefix.places(pass, separator)
+function prefix.places(pass, length_of)
   local length = 0
   return pass:each("places after a prefix", "tokens", function(part, token)
     if token == part.first then
-      length = length_of(part.row, separator)
+      length = length_of(part.row)
       if pass.graph.training and (part.targets[1] or length) < length then
         local text = "%s: the first %d tokens are a prefix and see one another, so their labels "
           .. "must be -100; make them the prompt"

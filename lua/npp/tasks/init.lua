@@ -32,6 +32,7 @@ local CLASSES = {
   causal_lm = {
     "ForCausalLM$",
     "LMHeadModel$",
+    "^ChatGLMForConditionalGeneration$",
     "^Gemma3ForConditionalGeneration$",
     "^GPTSanJapaneseForConditionalGeneration$",
   },

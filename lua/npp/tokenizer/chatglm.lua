@@ -50,7 +50,8 @@ local SECOND_TEMPLATE = ALTERNATING
 {%- if has_answer %}{% generation %} {{ messages[-1].content }}</s>{% endgeneration %}{% endif %}]]
 
 -- An answer ends with the token of whoever speaks next. The space before a text stands for the one
--- that SentencePiece adds, since the authors encode each text alone.
+-- that SentencePiece adds, since the authors encode each text alone. An answer that the model has
+-- just made starts with that line break and space.
 local THIRD_TEMPLATE = [[
 {%- macro speaker(message) %}
   {%- set role = 'observation' if message.role == 'tool' else message.role %}
@@ -67,7 +68,9 @@ local THIRD_TEMPLATE = [[
 {{- '[gMASK]sop' ~ speaker(messages[0]) }}
 {%- for message in messages %}
   {%- set offered = message.role == 'system' and (message.tools or loop.first and tools) %}
-  {%- set text = message.content ~ ('\n' ~ offered | tojson(indent=4) if offered else '') %}
+  {%- set is_plain = message.role == 'assistant' and not message.metadata %}
+  {%- set text = message.content.lstrip() if is_plain else message.content %}
+  {%- set text = text ~ ('\n' ~ offered | tojson(indent=4) if offered else '') %}
   {%- set turn = (message.metadata or '') ~ '\n' ~ (' ' ~ text if text else '') %}
   {%- if not loop.last %}{% set turn = turn ~ speaker(loop.nextitem) %}
   {%- elif add_generation_prompt %}{% set turn = turn ~ '<|assistant|>' %}
@@ -149,7 +152,10 @@ local function describe_later(speakers)
       tokens[i] = (token == "sop" or token == "eop") and " " .. token or token -- a word's part too
     end
     local vocabulary = Scripted.numbered(table.move(more, 1, #more, #tokens + 1, tokens))
-    local script = { unknown = "<unk>", hidden = { sop = true, eop = true } }
+    local script = { unknown = "<unk>", fixed = {} }
+    for _, token in ipairs(more) do
+      script.fixed[token] = true
+    end
     local cut = processor.cutter(file, function(_, id)
       return id
     end)

@@ -53,8 +53,8 @@ local function inherited_fields(settings)
   for key in DROPPED:gmatch "%S+" do
     fields[key] = nil
   end
-  -- Most classes of transformers 5 rebuild the stages in their own way and may give other ids, so we
-  -- name the one that obeys tokenizer.json.
+  -- Most classes of transformers 5 rebuild the stages in their own way and may give other ids, so
+  -- we name the one that obeys tokenizer.json.
   local keeps_name = class.keeps_name or class.is_native
   fields.tokenizer_class = keeps_name and settings.class or "PreTrainedTokenizerFast"
   fields.auto_map = class.is_native and fields.auto_map or nil

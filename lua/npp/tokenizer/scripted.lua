@@ -17,7 +17,7 @@ local json = require "npp.json"
 ---@field join fun(tokens: string[], is_special: boolean[]): string
 ---@field finish? fun(tokens: npp.Tokens) changes a text that has its frame
 ---@field aliases? table<string, integer> more spellings of tokens
----@field hidden? table<string, true> special tokens that are not to be cut out of any text
+---@field fixed? table<string, true> special tokens that are cut out only if it was described so
 
 ---@class npp.ScriptedEngine: npp.TokenizerEngine
 ---@field private engine npp.TokenizerEngine
@@ -70,8 +70,8 @@ for _, name in ipairs { "size", "token", "set_post_processor" } do
 end
 
 function Scripted:add(token)
-  local hidden = self.script.hidden
-  if hidden and hidden[json.decode(token, "a token").content] then
+  local fixed = self.script.fixed
+  if fixed and fixed[json.decode(token, "a token").content] then
     return true
   end
   return self.engine:add(token)
@@ -120,10 +120,10 @@ function Scripted:decode(ids, skips_special)
   if not is_sound then
     return nil, problem
   end
-  local tokens, is_special, hidden = {}, {}, self.script.hidden or {}
+  local tokens, is_special, fixed = {}, {}, self.script.fixed or {}
   for _, id in ipairs(ids) do
     local token, flags = self.engine:token(id)
-    local special = flags and flags.special or hidden[token] or false
+    local special = flags and flags.special or fixed[token] or false
     if token and not (special and skips_special) then
       tokens[#tokens + 1], is_special[#tokens + 1] = token, special
     end

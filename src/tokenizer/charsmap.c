@@ -1,6 +1,6 @@
 /* Applies a charsmap as `tokenizers` does, which is not quite as SentencePiece does: a grapheme of
  * under 6 bytes is replaced whole by the shortest rule that starts it, and any other goes
- * character by character. */
+ * character by character. A greedy one is applied as SentencePiece does. */
 #include "tokenizer/charsmap.h"
 
 #include "tokenizer/piece.h"
@@ -15,22 +15,29 @@ static uint32_t offset_of(uint32_t unit) {
     return (unit >> 10) << ((unit & 1U << 9) >> 6);
 }
 
-/* The replacement, or NULL. Reading has checked every leaf, so only the steps need a bound. */
-static const char *find_rule(const NppCharsmap *charsmap, NppText text) {
+/* The replacement, or NULL: that of the shortest rule, or with `longest` that of the longest, whose
+ * size is stored there. Reading has checked every leaf, so only the steps need a bound. */
+static const char *find_rule(const NppCharsmap *charsmap, NppText text, size_t *longest) {
+    const char *rule = NULL;
     uint32_t node = offset_of(charsmap->units[0]);
     for (size_t i = 0; i < text.size && text.bytes[i] != 0; i++) {
         unsigned char byte = (unsigned char)text.bytes[i];
         node ^= byte;
         if (node >= charsmap->unit_count || (charsmap->units[node] & (IS_LEAF | 0xFF)) != byte) {
-            return NULL;
+            break;
         }
         uint32_t unit = charsmap->units[node];
         node ^= offset_of(unit);
-        if (unit & HAS_LEAF) {
-            return charsmap->replacements.bytes + (charsmap->units[node] & ~IS_LEAF);
+        bool is_whole = i + 1 == text.size || (text.bytes[i + 1] & 0xC0) != 0x80;
+        if ((unit & HAS_LEAF) && is_whole) {
+            rule = charsmap->replacements.bytes + (charsmap->units[node] & ~IS_LEAF);
+            if (!longest) {
+                break;
+            }
+            *longest = i + 1;
         }
     }
-    return NULL;
+    return rule;
 }
 
 static bool has_sound_leaves(const NppCharsmap *charsmap) {
@@ -83,7 +90,7 @@ bool npp_charsmap_read(NppCharsmap *charsmap, NppText base64, NppError *error) {
     }
     for (int code = 0; code < 0x80; code++) {
         char byte = (char)code;
-        charsmap->is_plain[code] = code != '\r' && !find_rule(charsmap, (NppText){&byte, 1});
+        charsmap->is_plain[code] = code != '\r' && !find_rule(charsmap, (NppText){&byte, 1}, NULL);
     }
     return true;
 }
@@ -138,17 +145,20 @@ bool npp_charsmap_apply(const NppCharsmap *charsmap, NppText text, size_t limit,
     for (size_t position = 0, end = 0; position < text.size;) {
         size_t start = position;
         const char *rule = NULL;
-        if (start == end) {
+        if (charsmap->is_greedy) {
+            rule = find_rule(charsmap, npp_text_slice(text, start, text.size), &end);
+            end += rule ? start : 0;
+        } else if (start == end) {
             end = grapheme_end(text, start);
             rule = end - start <= LONGEST_GRAPHEME
-                       ? find_rule(charsmap, npp_text_slice(text, start, end))
+                       ? find_rule(charsmap, npp_text_slice(text, start, end), NULL)
                        : NULL;
         }
         if (rule) {
             position = end;
         } else {
             npp_text_next(text, &position);
-            rule = find_rule(charsmap, npp_text_slice(text, start, position));
+            rule = find_rule(charsmap, npp_text_slice(text, start, position), NULL);
         }
         NppText old = npp_text_slice(text, start, position);
         if (!replace(old, rule ? npp_text_of(rule) : old, edits, error)) {

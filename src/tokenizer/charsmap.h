@@ -11,6 +11,7 @@ typedef struct {
     size_t unit_count;
     NppText replacements; /* each ends with a zero byte */
     bool is_plain[128];   /* ASCII that no rule replaces on its own */
+    bool is_greedy;       /* set by the caller: the longest rule wins, as in SentencePiece itself */
 } NppCharsmap;
 
 bool npp_charsmap_read(NppCharsmap *charsmap, NppText base64, NppError *error);

@@ -207,7 +207,8 @@ static bool read_step(void *stage, const char *type, const json_t *description, 
     if (strcmp(type, "Precompiled") == 0) {
         NppText base64 = npp_description_text(json_object_get(description, "precompiled_charsmap"));
         Step *step = add_step(stage, (Step){.kind = CHARSMAP}, error);
-        return step && npp_charsmap_read(&step->charsmap, base64, error);
+        return step && npp_charsmap_read(&step->charsmap, base64, error) &&
+               npp_description_flag(description, "greedy", &step->charsmap.is_greedy, error);
     }
     if (strcmp(type, "Replace") == 0) {
         Step *step = add_step(stage, (Step){.kind = REPLACE}, error);

@@ -90,6 +90,7 @@ def write_translation(unigram, bpe):
     write("nllb-legacy", {}, calls, texts[:2], tokenizer_config=legacy)
     (ROOT / "nllb-legacy/tokenizer.json").symlink_to("../nllb/tokenizer.json")
 
+    texts += ["e\u0301\u0323 the"]  # `tokenizers` would lose the second accent, unlike SentencePiece
     write("plbart", {file: bpe}, translating("java", "en_XX"), texts, config=of("plbart"))
     multi = named("PLBart", language_codes="multi", src_lang="__go__")
     write("plbart-multi", {file: bpe}, translating("php", "ruby"), texts, tokenizer_config=multi)
@@ -109,7 +110,8 @@ def write_translation(unigram, bpe):
 
 
 def write_pieces(unigram):
-    write("camembert", {"sentencepiece.bpe.model": unigram}, (), TEXTS + SPECIAL, config=of("camembert"))
+    files = {"sentencepiece.bpe.model": unigram}
+    write("camembert", files, texts=TEXTS + SPECIAL, config=of("camembert"))
     ids = dict(pad_id=0, eos_id=1, unk_id=2, bos_id=-1, model_type="unigram", rules=True)
     mt5 = ModelProto.FromString(train_pieces(CORPUS, **ids, vocab_size=420, byte_fallback=True))
     for number in (1, 0):
@@ -178,7 +180,8 @@ def write_byte_level():
 
 
 def write_esm():
-    tokens = ["<cls>", "<pad>", "<eos>", "<unk>", *"LAGVSERTIDPKQNFYMHWCXBUZO.-", "<null_1>", "<mask>"]
+    residues = "LAGVSERTIDPKQNFYMHWCXBUZO.-"
+    tokens = ["<cls>", "<pad>", "<eos>", "<unk>", *residues, "<null_1>", "<mask>"]
     texts = ["", "MKTAYIAK", "M K\nT<mask>A.-<null_1>", "MKjj*aL J <cls"]
     write("esm", {"vocab.txt": "\n".join(tokens).encode()}, texts=texts, config=of("esm"))
 
@@ -222,7 +225,8 @@ def write_chatglm():
     tags = ["<n>", "[MASK]", "[gMASK]", "<sop>", "<eop>", "<|tab|>"]
     tags += [f"<|blank_{length}|>" for length in range(2, 81)]
     shared = dict(byte_fallback=True, **LIMITED)
-    first = train_pieces(CORPUS, "unigram", True, vocab_size=500, pad_id=3, user_defined_symbols=tags, **shared)
+    own = dict(vocab_size=500, pad_id=3, user_defined_symbols=tags)
+    first = train_pieces(CORPUS, "unigram", True, **own, **shared)
     options = dict(python="NPP_PYTHON_CHATGLM", skips=[False])
     for name, images in ("chatglm", 0), ("chatglm-images", 7):
         write(

@@ -84,9 +84,9 @@ describe("ChatGLM", function()
       messages[3] = kind == "chatglm3" and { role = "user", content = "ok" } or nil
       local data = npp.data.from({ { messages = messages } }, { tokenizer = tokenizer })
       model:add_lora { target_modules = "all-linear", modules_to_save = { model.net.head.path } }
-      local optimizer <close> = npp.optim.adamw(model:trainable(), { learning_rate = 3e-2 })
+      local optimizer <close> = npp.optim.adamw(model:trainable(), { learning_rate = 1e-2 })
       local pipeline <close> = npp.pipeline(model)
-      for _ = 1, 40 do
+      for _ = 1, 150 do
         pipeline:step { data:row(1) }
         optimizer:step()
       end

@@ -116,8 +116,7 @@ return {
   prefix = "transformer",
   tasks = { "causal_lm", "sequence_classification" },
   classes = { causal_lm = "ChatGLMForConditionalGeneration" },
-  unused = { "%.inv_freq$" },
-  carried = { "transformer.output_layer" }, -- its classifier has that layer too
+  carried = { "transformer.rotary_pos_emb", "transformer.output_layer" }, -- a classifier has both
   code = { "configuration_chatglm.py", "modeling_chatglm.py", "quantization.py" },
   lora_targets = { "query_key_value" },
   config = {

@@ -8,7 +8,7 @@ local ops = require "npp.ops"
 local prefix = require "npp.nn.prefix"
 local rope = require "npp.nn.rope"
 
-local ALPHA = math.sqrt(2 * 28) -- its code has the published number of layers, whatever the config's
+local ALPHA = math.sqrt(2 * 28) -- its code has 28 layers here, whatever the config says
 
 local chatglm_6b = {}
 

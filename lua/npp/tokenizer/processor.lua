@@ -16,8 +16,8 @@ local processor = {}
 ---@return table description for a text that has its leading space already
 local function describe(file)
   local steps, pieces, added = {}, {}, {}
-  steps[1] = file.charsmap
-    and { type = "Precompiled", precompiled_charsmap = core.base64(file.charsmap) }
+  steps[1] = file.charsmap -- "greedy" is our own field
+    and { type = "Precompiled", precompiled_charsmap = core.base64(file.charsmap), greedy = true }
   if file.trims_spaces then
     local extra = [[(?<= ) +| +\z]] .. (file.adds_space and "" or [[|\A +]])
     steps[#steps + 1] = parts.replace_all(extra, "")

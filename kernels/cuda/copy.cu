@@ -83,26 +83,36 @@ struct Link {
     static constexpr int32_t NONE = INT32_MAX;
 };
 
-struct LinkRows {
-    Link *links;
+/* First, a pile for each row of y, in whatever order the threads arrive. Rows count from 1 in it.
+ */
+struct Piles {
     const int32_t *index;
+    int32_t *tops, *below;
+    int64_t count;
 
-    template <int W> NPP_DEVICE void at(const Team &team) const {
-        int32_t row = (int32_t)team.row, wanted = index[row], first = row, next = Link::NONE;
-        team.columns<W>([&](int64_t start) {
-#pragma unroll
-            for (int i = 0; i < W; i++) {
-                int32_t other = (int32_t)start + i;
-                if (index[other] == wanted) {
-                    first = lesser(first, other);
-                    next = other > row ? lesser(next, other) : next;
-                }
-            }
-        });
-        auto least = [](int32_t a, int32_t b) { return lesser(a, b); };
-        Link link = {team.reduce(next, least), team.reduce(first, least) == row};
-        if (team.leads())
-            links[row] = link;
+    NPP_DEVICE int32_t *top_for(int64_t row) const {
+        return index[row] >= 0 && index[row] < count ? tops + index[row] : nullptr;
+    }
+
+    template <int W> NPP_DEVICE void at(int64_t row, int64_t) const {
+        if (int32_t *top = top_for(row))
+            below[row] = atomicExch(top, (int32_t)row + 1);
+    }
+};
+
+/* Then each row finds its successor in its pile, which does not depend on that order. */
+struct LinkRows {
+    Piles piles;
+    Link *links;
+
+    template <int W> NPP_DEVICE void at(int64_t row, int64_t) const {
+        Link link = {Link::NONE, true};
+        const int32_t *top = piles.top_for(row);
+        for (int32_t other = top ? *top - 1 : -1; other >= 0; other = piles.below[other] - 1) {
+            link.first &= other >= row;
+            link.next = other > row ? lesser(link.next, other) : link.next;
+        }
+        links[row] = link;
     }
 };
 
@@ -207,7 +217,11 @@ void op_scatter_add(Call &call) {
     auto *index = (const int32_t *)call.in(1).data;
     auto *links = (Link *)call.scratch(x.rows * sizeof(Link));
     combine(call, y.flat(), {}, {}, {}, addend.flat());
-    each_row(call, LinkRows{links, index}, x.rows, x.rows, x.rows % 8 == 0);
+    Matrix tops = call.temporary(NPP_F32, 1, y.rows), below = call.temporary(NPP_I32, 1, x.rows);
+    Piles piles = {index, (int32_t *)tops.data, (int32_t *)below.data, y.rows};
+    combine(call, tops.flat(), {}); /* the zeros of both types are the same */
+    each_element<1>(call, piles, x.rows, 1);
+    each_element<1>(call, LinkRows{piles, links}, x.rows, 1);
     each_element(call, Scatter{y, x, addend, index, links}, x.rows, x.cols, x.wide());
 }
 

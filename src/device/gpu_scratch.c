@@ -155,7 +155,8 @@ size_t npp_gpu_scratch(int architecture, const NppLaunch *launch) {
     case NPP_OP_SUM_SQUARES:
         return sum_everything(in[0]);
     case NPP_OP_SCATTER_ADD:
-        return temporary(NPP_I32, in[0].rows, 2);
+        return temporary(NPP_I32, in[0].rows, 2) + temporary(NPP_I32, in[0].rows, 1) +
+               temporary(NPP_I32, launch->out[0].rows, 1);
     case NPP_OP_LINEAR:
         return in[7].present ? 0 : linear(gpu, launch, forward);
     case NPP_OP_LINEAR_DX:

@@ -69,6 +69,13 @@ template <typename T> T __shfl_up_sync(uint32_t mask, T value, int distance) {
     return sim::shuffle(mask, value, sim::lane() < distance ? sim::lane() : sim::lane() - distance);
 }
 
+/* The double's threads take turns. */
+inline int atomicExch(int *address, int value) {
+    int old = *address;
+    *address = value;
+    return old;
+}
+
 inline int __ffs(uint32_t x) {
     return __builtin_ffs((int)x);
 }

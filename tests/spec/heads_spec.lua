@@ -1,5 +1,6 @@
 -- Heads that a checkpoint lacks, their adapters, and each task from a file to a prediction. Their
 -- maths is in families_spec.lua.
+local core = require "npp.core"
 local expect = require "support.expect"
 local families = require "support.families"
 local files = require "npp.files"
@@ -204,6 +205,49 @@ describe("an encoder", function()
     local broken = shell.scratch()
     train(broken, { callbacks = { runs.stop_at(2) } })
     assert(train(shell.scratch()) == train(broken, { resume = true }))
+  end)
+end)
+
+describe("under a limit on memory,", function()
+  local DEVICE, TEXT = "cpu:7", ("the mill stood still "):rep(4)
+
+  local function limited(bytes)
+    return heads.load("sequence_classification", { devices = { DEVICE }, max_memory = { [DEVICE] = bytes } })
+  end
+
+  local function peak_of(model, texts)
+    core.release_arenas()
+    core.reset_peaks()
+    local results = model:predict(texts)
+    for _, use in ipairs(npp.memory()) do
+      if use.device == DEVICE then
+        return use.peak_bytes, results
+      end
+    end
+  end
+
+  it("predictions keep to it, and a row that cannot is refused with the numbers", function()
+    local free, texts = limited(1 << 30), {}
+    for i = 1, 40 do
+      texts[i] = TEXT:sub(i)
+    end
+    local one, all, expected = peak_of(free, TEXT), peak_of(free, texts)
+    free:close()
+    assert(all > one)
+    local model = limited(one)
+    local peak, results = peak_of(model, texts)
+    model:close()
+    assert(peak <= one, ("%d bytes, above %d"):format(peak, one))
+    for i, result in ipairs(results) do
+      expect.near(expected[i].logits, result.logits)
+    end
+    local small <close> = limited(one - 1)
+    expect.failure(function()
+      small:predict { "a", TEXT }
+    end, ("input 2 has %d tokens, which do not fit in memory: cpu:7 needs"):format(#small.tokenizer:encode(TEXT)))
+    expect.failure(function()
+      small:logits(TEXT)
+    end, "the prompt does not fit in memory: cpu:7 needs")
   end)
 end)
 

@@ -125,22 +125,6 @@ function Decoder:bytes()
   return bytes
 end
 
----@param model npp.Model
----@return table<string, integer> room what each device's budget leaves beside the model
-local function room_of(model)
-  local room, used = {}, model:used_devices()
-  for _, device in ipairs(used) do
-    room[device] = memory.budget(model, device, used) - model:resident_bytes(device)
-  end
-  for _, parameter in ipairs(model:parameters()) do
-    local tensor = parameter.tensor
-    if parameter:is_pending() and not tensor.offload then
-      room[tensor.device] = room[tensor.device] - tensor:size() * (tensor.grad and 2 or 1)
-    end
-  end
-  return room
-end
-
 ---@private
 ---@param room table<string, integer>
 ---@return string? shortage with the numbers; nil if it fits
@@ -167,7 +151,7 @@ end
 ---@return npp.Decoder? decoder
 ---@return string? shortage if not even one row fits
 function Decoder.fit(model, job)
-  local room, decoder, chunk = room_of(model), Decoder.new(model, job), PROMPT_CHUNK
+  local room, decoder, chunk = memory.spare(model), Decoder.new(model, job), PROMPT_CHUNK
   while true do
     local shortage, rows = decoder:shortage(room), decoder.rows
     if not shortage then

@@ -87,6 +87,22 @@ function memory.budget(model, device, sharing)
 end
 
 ---@param model npp.Model
+---@return table<string, integer> room what each device's budget leaves beside the model
+function memory.spare(model)
+  local room, used = {}, model:used_devices()
+  for _, device in ipairs(used) do
+    room[device] = memory.budget(model, device, used) - model:resident_bytes(device)
+  end
+  for _, parameter in ipairs(model:parameters()) do
+    local tensor = parameter.tensor
+    if parameter:is_pending() and not tensor.offload then
+      room[tensor.device] = room[tensor.device] - tensor:size() * (tensor.grad and 2 or 1)
+    end
+  end
+  return room
+end
+
+---@param model npp.Model
 ---@param storage "cpu"|"disk"
 ---@return integer
 local function storage_room(model, storage)

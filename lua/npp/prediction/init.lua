@@ -9,7 +9,7 @@ local records = require "npp.data.records"
 local prediction = {}
 
 local CALLER = "model:predict"
-local BATCH = 64 -- inputs whose logits are held at once
+local BATCH = 64 -- inputs that are computed together
 
 ---@param model npp.Model
 ---@param reader npp.Reader
@@ -29,10 +29,16 @@ local function predict_batch(model, reader, preparer, batch, results)
       end
     end
   end
-  logits.fill(model, all)
+  logits.compute(model, all)
   for _, input in ipairs(batch) do
     core.check_interrupt()
+    for _, part in ipairs(input.parts) do
+      part.logits = logits.lists(part)
+    end
     results[#results + 1] = reader.read(input, model, settings)
+    for _, part in ipairs(input.parts) do
+      part.logits = nil -- a vocabulary's are large as lists
+    end
   end
 end
 

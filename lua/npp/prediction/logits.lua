@@ -1,7 +1,10 @@
 -- The logits of rows that have no labels, for any task.
 local Tensor = require "npp.tensor"
 local core = require "npp.core"
+local errors = require "npp.errors"
 local extents = require "npp.pipeline.extents"
+local format = require "npp.format"
+local memory = require "npp.placement.memory"
 local micro_batches = require "npp.pipeline.micro_batches"
 local prompts = require "npp.generation.prompts"
 
@@ -23,6 +26,20 @@ function logits.micro_batch(model, row, label)
   return micro_batch, (extents.needed(model.net, { micro_batch }, micro_batch.size))
 end
 
+---@param program npp.Program
+---@param count integer of its micro-batches
+---@param room table<string, integer> by device
+---@return string? shortage with the numbers; nil if it fits
+local function shortage(program, count, room)
+  local arenas = program:arenas(count)
+  for _, device in ipairs(errors.names(arenas)) do
+    if arenas[device] > room[device] then
+      local text = "%s needs %s for activations, and the weights leave %s"
+      return text:format(device, format.bytes(arenas[device]), format.bytes(math.max(room[device], 0)))
+    end
+  end
+end
+
 ---model:logits
 ---@param model npp.Model
 ---@param prompt string|table text, ids, messages, or a row
@@ -38,8 +55,13 @@ function logits.of(model, prompt)
   local program <close> = model:record({ extents = sizes }, function(state, pass)
     return pass.graph:compile { net:logits(state, pass), state.entity_logits }
   end)
+  local problem = shortage(program, 1, memory.spare(model))
+  if problem then
+    errors.raise("%s does not fit in memory: %s", label, problem)
+  end
   model:load_weights()
   local outputs, results = program:run({ micro_batch })[1], {}
+  core.release_arenas() -- the results take their place
   local shapes = {
     { micro_batch.targets, net.head.out_features },
     { sizes.entities, model.config.entity_vocab_size },
@@ -50,35 +72,72 @@ function logits.of(model, prompt)
   return table.unpack(results)
 end
 
----Gives each part its `logits`: a list for each of its targets.
 ---@param model npp.Model
----@param parts npp.Part[]
-function logits.fill(model, parts)
-  local net, sizes = model.net, {}
-  for _, part in ipairs(parts) do
-    micro_batches.measure(part, net)
-  end
-  local split = micro_batches.by_tokens(parts, 1, MICRO_BATCH_TOKENS)
+---@param split npp.MicroBatch[]
+---@return npp.Program
+local function compile(model, split)
+  local sizes = {}
   for _, micro_batch in ipairs(split) do
-    for name in pairs(extents.typical(net, micro_batch.parts, 1)) do
+    for name in pairs(extents.typical(model.net, micro_batch.parts, 1)) do
       sizes[name] = math.max(sizes[name] or 1, micro_batch[name])
     end
   end
-  local program <close> = model:record({ extents = sizes }, function(state, pass)
-    return pass.graph:compile { net:logits(state, pass) }
+  return model:record({ extents = sizes }, function(state, pass)
+    return pass.graph:compile { model.net:logits(state, pass) }
   end)
+end
+
+---@param model npp.Model
+---@param program npp.Program
+---@param split npp.MicroBatch[]
+---@param at_once integer micro-batches
+local function run(model, program, split, at_once)
   model:load_weights()
-  local bytes = 4 * net.head.out_features
-  for m, outputs in ipairs((program:run(split))) do
-    local taken = 0
-    for _, part in ipairs(split[m].parts) do
-      part.logits = {}
-      for target = 1, #part.targets do
-        part.logits[target], taken =
-          core.unpack("f32", outputs[1]:sub(taken + 1, taken + bytes)), taken + bytes
+  for first = 1, #split, at_once do
+    local wave = table.move(split, first, first + at_once - 1, 1, {})
+    for m, outputs in ipairs((program:run(wave))) do
+      local taken = 0
+      for _, part in ipairs(wave[m].parts) do
+        local size = 4 * model.net.head.out_features * #part.targets
+        part.bytes, taken = outputs[1]:sub(taken + 1, taken + size), taken + size
       end
     end
   end
+end
+
+---Runs the parts in the largest micro-batches that fit, and gives each its `bytes`.
+---@param model npp.Model
+---@param parts npp.Part[]
+function logits.compute(model, parts)
+  local longest = parts[1]
+  for _, part in ipairs(parts) do
+    part.group, part.follows = nil, nil -- with no loss, a row's choices need not meet
+    longest = micro_batches.measure(part, model.net).size > longest.size and part or longest
+  end
+  local room, limit = memory.spare(model), MICRO_BATCH_TOKENS
+  while true do
+    local split = micro_batches.by_tokens(parts, 1, limit)
+    local program <close> = compile(model, split)
+    local at_once = shortage(program, #split, room) and 1 or #split
+    local problem = shortage(program, at_once, room)
+    if not problem then
+      return run(model, program, split, at_once)
+    elseif limit == 1 then
+      local text = "%s has %d tokens, which do not fit in memory: %s; max_length cuts it"
+      errors.raise(text, longest.row.place, longest.last, problem)
+    end
+    limit = limit // 2 < longest.size and 1 or limit // 2 -- in the end, each part by itself
+  end
+end
+
+---@param part npp.Part that has been computed
+---@return number[][] logits a list for each of its targets
+function logits.lists(part)
+  local lists, size = {}, #part.bytes // math.max(#part.targets, 1)
+  for target = 1, #part.targets do
+    lists[target] = core.unpack("f32", part.bytes:sub((target - 1) * size + 1, target * size))
+  end
+  return lists
 end
 
 return logits

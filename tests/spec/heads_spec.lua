@@ -226,6 +226,30 @@ describe("under a limit on memory,", function()
     end
   end
 
+  it("a plan counts every choice of a row, and advises on their length", function()
+    local model = heads.load("multiple_choice"):add_lora()
+    local function shape(choices)
+      return { batch_size = 1, max_length = 60, num_choices = choices }
+    end
+    local row = { input_ids = {}, labels = 0 }
+    for choice = 1, 7 do
+      row.input_ids[choice] = require("npp.data.rows").filled(60, 5)
+    end
+    local peak = model:plan(shape(7)).devices[1].phases.training
+    assert.equal(npp.pipeline(model):plan({ row }).devices[1].phases.training, peak)
+    expect.failure(function()
+      model:plan(shape())
+    end, "multiple_choice needs 'num_choices'")
+    local settings = { gradient_checkpointing = false }
+    local least = model:plan(fixtures.merge(shape(4), settings)).devices[1].peak_bytes
+    model:close()
+    local placing = { devices = { DEVICE }, device_map = { [""] = DEVICE }, max_memory = { [DEVICE] = least } }
+    local small <close> = heads.load("multiple_choice", placing):add_lora()
+    local advice = table.concat(small:plan(fixtures.merge(shape(7), settings)).advice, "; ")
+    local length = math.tointeger(advice:match "rows of at most (%d+) tokens")
+    assert(length >= 30 and length * 7 <= 4 * 60, advice)
+  end)
+
   it("predictions keep to it, and a row that cannot is refused with the numbers", function()
     local free, texts = limited(1 << 30), {}
     for i = 1, 40 do

@@ -46,6 +46,7 @@ local function parse(words)
   parser:option("--batch --batch-size", "rows for each replica", "8", count(1))
   parser:option("--length --max-length", "tokens in a row", "512", count(2))
   parser:option("--max-target-length", "for an encoder-decoder (default: --length)", nil, count(1))
+  parser:option("--num-choices", "the most in a row of multiple choice", nil, count(2))
   parser:option("--accumulate", "batches in a step", "1", count(1))
   parser:option("--micro-batch-size", "rows (default: the plan's choice)", nil, count(1))
   parser:option("--schedule", nil, "1f1b"):choices(schedules.NAMES)
@@ -95,6 +96,7 @@ local function make_plan(args)
     gradient_accumulation_steps = args.accumulate,
     max_length = args.length,
     max_target_length = args.max_target_length,
+    num_choices = args.num_choices,
     micro_batch_size = args.micro_batch_size,
     schedule = args.schedule,
     chunks = args.chunks,

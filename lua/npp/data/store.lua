@@ -35,7 +35,7 @@ end
 ---@param row npp.Row
 ---@return integer tokens those of all its choices, if it has some
 function Store.length(row)
-  local ids, length = row.input_ids, 0
+  local ids, length = row.input_ids or {}, 0
   for _, choice in ipairs(type(ids[1]) == "table" and ids or { ids }) do
     length = length + #choice
   end

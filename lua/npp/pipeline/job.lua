@@ -2,6 +2,7 @@
 -- steps. If that does not fit, it says what would.
 local Pipeline = require "npp.pipeline"
 local Planner = require "npp.pipeline.planner"
+local errors = require "npp.errors"
 local format = require "npp.format"
 local generation = require "npp.generation"
 local losses = require "npp.pipeline.loss"
@@ -65,6 +66,20 @@ local function plan_whole(pipeline, whole)
   return pipeline:plan(whole.batch, whole.loss)
 end
 
+---@param row npp.Row
+---@return integer length of the row, or of its longest choice
+---@return integer? choices
+local function measure(row)
+  local ids, length = row.input_ids, 0
+  if type(ids[1]) ~= "table" then
+    return #ids
+  end
+  for _, choice in ipairs(ids) do
+    length = math.max(length, #choice)
+  end
+  return length, #ids
+end
+
 ---@param net npp.Net
 ---@param batch npp.Row[]
 ---@param length integer
@@ -72,10 +87,11 @@ end
 local function shortened(net, batch, length)
   local rows, made = {}, {}
   for i, row in ipairs(batch) do
-    local count = math.min(#row.input_ids, length)
+    local count, choices = measure(row)
+    count = math.min(count, length)
     local target = net.task.has_target_length and math.min(#row.labels, length) or nil
-    local key = count .. " " .. (target or "")
-    made[key] = made[key] or net.task.sample(net, count, target)
+    local key = count .. " " .. (target or choices or "")
+    made[key] = made[key] or net.task.sample(net, count, target, choices)
     rows[i] = made[key]
   end
   return rows
@@ -130,7 +146,7 @@ local function advise(pipeline, whole, plan)
   end
   local low, high, most = 0, 0, 0
   for _, row in ipairs(whole.batch) do
-    high = math.max(high, #row.input_ids)
+    high = math.max(high, (measure(row)))
   end
   while high - low > math.max(low // 16, 1) do
     local middle = low == 0 and math.min(high - 1, 16) or (low + high) // 2
@@ -167,6 +183,7 @@ local SHAPE = options.join(Pipeline.OPTIONS, {
   gradient_accumulation_steps = { "integer", default = 1, min = 1, max = 1 << 10 },
   max_length = { "integer", required = true, min = 2, max = 1 << 24 },
   max_target_length = { "integer", min = 1, max = 1 << 24 },
+  num_choices = { "integer", min = 2, max = 1 << 10 },
   num_beams = { "integer", default = 1, min = 1, max = 1 << 10 },
   loss = { "function" },
   eval_batch_size = { "integer", min = 1, max = 1 << 16 },
@@ -183,7 +200,13 @@ local SHAPE = options.join(Pipeline.OPTIONS, {
 function job.plan_shape(model, given)
   local settings = options.check("model:plan", given, SHAPE)
   local pipeline <close> = Pipeline.new(model, options.select(settings, Pipeline.OPTIONS))
-  local row = model.net.task.sample(model.net, settings.max_length, settings.max_target_length)
+  local net, choices = model.net, settings.num_choices
+  if choices and not net.task.has_choices then
+    errors.raise("model:plan: 'num_choices' is for multiple_choice, not for %s", net.task.name)
+  elseif net.task.has_choices and not choices then
+    errors.raise "model:plan: multiple_choice needs 'num_choices', the most in a row"
+  end
+  local row = net.task.sample(net, settings.max_length, settings.max_target_length, choices)
   row.place = "model:plan: a row"
   local function batch_of(count)
     local batch = {}

@@ -7,8 +7,9 @@ local errors = require "npp.errors"
 ---  a row, and gives what runs of it; `label` is what to call a row that does not know its place
 ---@field unlabelled fun(row: npp.Row, model: npp.Model, label: string): npp.Part[] the same for a
 ---  row with no labels: there is a target wherever the model gives logits
----@field sample fun(net: npp.Net, length: integer, target_length?: integer): npp.Row one that needs
----  the most for its length
+---@field sample fun(net: npp.Net, length: integer, target_length?: integer, choices?: integer): table
+---  a row that needs the most for its length
+---@field has_choices? boolean whether a row has a list of ids for each
 ---@field has_target_length? boolean whether a row's labels are a sequence of their own
 ---@field loss npp.Loss
 ---@field data string the module whose class prepares its rows

@@ -5,7 +5,7 @@ local inputs = require "npp.tasks.inputs"
 local options = require "npp.options"
 local rows = require "npp.data.rows"
 
-local SAMPLE_CHOICES = 4
+local USUAL_CHOICES = 4
 
 ---@param given any
 ---@param model npp.Model
@@ -57,6 +57,7 @@ end
 return {
   name = "multiple_choice",
   outputs = 1,
+  has_choices = true,
   data = "npp.data.heads.choices",
   predict = "choices",
   scorer = "choices",
@@ -72,9 +73,9 @@ return {
     return parts
   end,
   unlabelled = unlabelled,
-  sample = function(_, length)
+  sample = function(_, length, _, count)
     local choices = {}
-    for choice = 1, SAMPLE_CHOICES do
+    for choice = 1, count or USUAL_CHOICES do
       choices[choice] = rows.filled(length, 0)
     end
     return { input_ids = choices, labels = 0, is_sample = true }

@@ -1,5 +1,6 @@
 -- The option `eval_data`: one data set, or several by name. As in Trainer, the figures of a named
 -- one have its name before theirs, as in "news_loss".
+local Store = require "npp.data.store"
 local errors = require "npp.errors"
 local evaluation = require "npp.evaluation"
 local options = require "npp.options"
@@ -33,7 +34,7 @@ function held_out.read(eval_data, given)
     local label = prefix == "" and "eval_data" or "eval_data." .. prefix:sub(1, -2)
     local own = options.join(given, { data = named[prefix] })
     sets[i] = { prefix = prefix, settings = evaluation.read("npp.train", own, label) }
-    local length = #(own.data:longest(1)[1].input_ids or {})
+    local length = Store.length(own.data:longest(1)[1])
     if length > most then
       largest, most = sets[i].settings, length
     end

@@ -101,6 +101,38 @@ describe("a label", function()
     assert.same({ 3.8, 2 }, labels({ num_labels = 1 }, "a.csv", "text,label\nx,3.8\ny,2\n"))
   end)
 
+  it("is no list of ids if it has a 0 or 1 for more labels than the model has", function()
+    expect.failure(function()
+      labels({}, "a.jsonl", '{"text":"x","labels":[0,1,0,0,1]}\n')
+    end, "line 1: the row has a 0 or 1 for each of 5 labels, and the model has 2")
+  end)
+
+  it("keeps its meaning, or is refused by a model that gives its id another", function()
+    local function evaluate(made, used, label)
+      local first <close> = heads.load("sequence_classification", { id2label = made })
+      local second <close> = heads.load("sequence_classification", { id2label = used })
+      return npp.evaluate { model = second, data = load(first, "a.csv", "text,label\nx," .. label) }
+    end
+    assert.equal(evaluate({ "a", "b" }, { "a", "b" }, "b").loss, evaluate(nil, { "a", "b" }, 1).loss)
+    expect.failure(function()
+      evaluate({ "a", "b" }, { "b", "a" }, "b")
+    end, "prepared for the labels 'a, b', and the model's are 'b, a'")
+    expect.failure(function()
+      evaluate(nil, { "1", "2" }, 1)
+    end, "prepared for the labels 0 to 1, and the model's are '1, 2'")
+  end)
+
+  it("of a word is listed from every form of file, without -100", function()
+    local task = { task = "token_classification" }
+    for name, text in pairs {
+      ["a.txt"] = "Marie B-PER\nleft O\n\nRome B-LOC\n",
+      ["a.csv"] = "words,tags\nMarie left,B-PER O\nto Rome,-100 B-LOC\n",
+      ["a.jsonl"] = '{"tokens":["a","b","c"],"ner_tags":["O","B-PER","B-LOC"]}\n',
+    } do
+      assert.same({ "B-LOC", "B-PER", "O" }, npp.data.labels(tiny.file(name, text), nil, task))
+    end
+  end)
+
   it("is in the fingerprint, follows data:map, and is shown by name", function()
     local model <close> = heads.load("sequence_classification", { id2label = { "neg", "pos" } })
     local set = load(model, "a.csv", "text,label\nfine,pos\n")

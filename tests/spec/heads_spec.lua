@@ -105,6 +105,17 @@ describe("a head that the checkpoint lacks", function()
 end)
 
 describe("npp.load", function()
+  it("never gives a trained head's rows to other labels of its own", function()
+    local folder, order = families.cases["bert-multi-label"].folder, { id2label = { "b", "a", "c" } }
+    expect.failure(function()
+      classifier(order, folder)
+    end, "its head has another id for the label 'b'; leave out 'id2label'")
+    local new <close> = classifier(fixtures.merge(order, { ignore_mismatched_sizes = true }), folder)
+    local renamed <close> = classifier({ id2label = { "x", "b", "z" } }, folder)
+    assert.is_true(new.modules.classifier.weight.is_new)
+    assert.is_nil(renamed.modules.classifier.weight.is_new)
+  end)
+
   it("takes labels as transformers does, and names what does not fit", function()
     for _, settings in ipairs {
       { id2label = { [0] = "x", [1] = "y" } },

@@ -28,8 +28,9 @@ end
 ---@param parameter npp.Parameter
 ---@param checkpoint npp.Checkpoint
 ---@param ignores_sizes boolean
+---@param moved? string a label for which the stored weights have another row
 ---@return "absent"|"mismatched"|nil
-local function find_fault(parameter, checkpoint, ignores_sizes)
+local function find_fault(parameter, checkpoint, ignores_sizes, moved)
   local stored = checkpoint:look_up(parameter)
   if not stored then
     return "absent"
@@ -40,8 +41,12 @@ local function find_fault(parameter, checkpoint, ignores_sizes)
     local text = "%s: '%s' is [%s], but this head needs [%s]; "
       .. "ignore_mismatched_sizes = true replaces it with a new one"
     errors.raise(text, stored.path, parameter.name, found, wanted)
+  elseif moved and not ignores_sizes then
+    local text = "%s: its head has another id for the label %s; leave out 'id2label' to keep its "
+      .. "order, or give ignore_mismatched_sizes = true for a new head"
+    errors.raise(text, stored.path, errors.show(moved))
   end
-  return found ~= wanted and "mismatched" or nil
+  return (found ~= wanted or moved) and "mismatched" or nil
 end
 
 ---A checkpoint that says it has the head and lacks some of it is damaged, and gets nothing new.
@@ -53,10 +58,11 @@ function new_weights.make(name, net, checkpoint, settings)
   local is_promised, paths = tasks.is_saved(net.config, net.task), {}
   for _, unit in ipairs(net.units) do
     for _, module in ipairs(unit.modules) do
+      local moved = module == net.head and net.moved_label or nil
       for _, parameter in pairs { module.weight, module.bias } do
         local fault = parameter.initial
           and not parameter.tied
-          and find_fault(parameter, checkpoint, settings.ignore_mismatched_sizes)
+          and find_fault(parameter, checkpoint, settings.ignore_mismatched_sizes, moved)
         if fault and parameter.initial.values then
           parameter.stored = draw(parameter, settings.seed)
         elseif fault == "mismatched" or fault and not is_promised then

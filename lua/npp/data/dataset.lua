@@ -96,6 +96,9 @@ function Dataset.check(value, label, model)
       "%s was prepared for %s, and the model's task is %s; give npp.data the option 'model'"
     errors.raise(text, label, made_for, task.name)
   elseif task.name ~= "causal_lm" or not preparer.packs then
+    if preparer.check_labels then
+      preparer:check_labels(model.config, label)
+    end
     for i = 1, #value do
       task.parts(value:row(i), model, "row " .. i)
     end

@@ -5,6 +5,7 @@ local Given = require "npp.data.given"
 local Model = require "npp.model"
 local Preparer = require "npp.data.preparer"
 local Renderer = require "npp.chat.renderer"
+local Words = require "npp.data.heads.words"
 local classes = require "npp.data.heads.classes"
 local columns = require "npp.data.columns"
 local errors = require "npp.errors"
@@ -135,10 +136,26 @@ end
 ---@return string[]
 function data.labels(source, column, settings)
   local names = read_names("npp.data.labels", source)
-  column = options.value("npp.data.labels: the column", column, { "string", default = "label" })
-  settings = options.check("npp.data.labels", settings, records.FILE_OPTIONS)
+  column = options.value("npp.data.labels: the column", column, { "string" })
+  local declared = options.join(records.FILE_OPTIONS, { task = TASK.task })
+  settings = options.check("npp.data.labels", settings, declared)
+  if settings.task == "token_classification" then
+    settings.tags = column
+    local preparer = Words.new(settings, "npp.data.labels")
+    settings.known = preparer.known
+    return classes.collect(function(record)
+      return select(2, preparer:read(record))
+    end, records.read(names, settings))
+  end
+  column = column or "label"
   settings.known = { [columns.fold(column)] = true }
-  return classes.collect(column, records.read(names, settings))
+  return classes.collect(function(record)
+    local value = classes.value(record, column)
+    if value == nil and not columns.find(record, column) then
+      errors.raise("'%s' is missing or null; the row has: %s", column, columns.list(record))
+    end
+    return value
+  end, records.read(names, settings))
 end
 
 return data

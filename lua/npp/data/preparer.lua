@@ -14,6 +14,8 @@ local rows = require "npp.data.rows"
 ---@field packs boolean whether its rows are a causal LM's, which can be packed
 ---@field has_text? boolean whether it has tokenized any
 ---@field has_target? fun(self, row: npp.Row): boolean default: as for a causal LM
+---@field check_labels? fun(self, config: table, label: string)
+---@field question? fun(self, row: npp.Row): any what the rows that belong together share
 ---@field size? fun(self, row: npp.Row): integer by which the longest rows are found
 ---@field show? fun(self, row: npp.Row, is_coloured: boolean): string
 local Preparer = { packs = true }

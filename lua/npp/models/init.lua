@@ -93,14 +93,14 @@ function models.build(config, wanted, written)
   fields.read(config, family.config, written or config)
   wanted = wanted or {}
   local task = tasks.choose(config, family.tasks or { "causal_lm" }, wanted.task)
+  local net, prefix = Net.new(task, config), (family.prefixes or {})[task.name]
   if task.has_labels then
-    labels.settle(config, wanted)
+    net.moved_label = labels.settle(config, wanted)
   else
     for name in pairs(options.select(wanted, labels.OPTIONS)) do
       errors.raise("the task is %s, which has no use for the option '%s'", task.name, name)
     end
   end
-  local net, prefix = Net.new(task, config), (family.prefixes or {})[task.name]
   net.renamed = prefix and { from = family.prefix, to = prefix }
   family.build(config, net)
   if not net.head then

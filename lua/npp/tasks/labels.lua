@@ -79,10 +79,26 @@ function labels.are_nameless(config)
     == table.concat(default_names(config.num_labels), "\n")
 end
 
+---@param names string[]
+---@param others string[]
+---@return string? name one that both have, under different ids
+function labels.find_moved(names, others)
+  local places = {}
+  for place, name in ipairs(others) do
+    places[name] = places[name] or place
+  end
+  for place, name in ipairs(names) do
+    if places[name] and others[place] ~= name then
+      return name
+    end
+  end
+end
+
 ---Writes `num_labels`, `id2label`, `label2id` and `problem_type` into a config. What a script gives
 ---comes before what the file has.
 ---@param config table
 ---@param given table
+---@return string? moved a name to which the script gives another id than the file does
 function labels.settle(config, given)
   local stored = {}
   for name, option in pairs(labels.OPTIONS) do
@@ -104,6 +120,7 @@ function labels.settle(config, given)
   if config.problem_type == "single_label_classification" and count == 1 then
     errors.raise "'problem_type' \"single_label_classification\" needs at least 2 labels"
   end
+  return id2label and stored.id2label and labels.find_moved(names, read_names(stored.id2label))
 end
 
 return labels

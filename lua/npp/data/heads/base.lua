@@ -1,6 +1,7 @@
 -- What the preparers of the heads' rows share. Each is made from a description of its task's
 -- columns and of how a record becomes rows; rows that are tokens already pass through.
 local Store = require "npp.data.store"
+local classes = require "npp.data.heads.classes"
 local columns = require "npp.data.columns"
 local entity_spans = require "npp.data.heads.entity_spans"
 local errors = require "npp.errors"
@@ -18,6 +19,7 @@ local show = require "npp.data.show"
 ---@field make fun(self, record: table): table[], boolean? each row's fields; whether any were cut
 ---@field describe fun(self, row: npp.Row): string a row that was made from text
 ---@field start? fun(self) checks the settings
+---@field private labelled? table the config as it was when labels became ids
 ---@field private found table<string, string|false> the column of each role
 ---@field [string] any
 local Base = {}
@@ -90,7 +92,20 @@ end
 ---@return table config
 function Base:config()
   local config = self.settings.config
-  return errors.check(config and config.id2label and config, "labels need the option 'model'")
+  errors.check(config and config.id2label, "labels need the option 'model'")
+  self.labelled = self.labelled or options.join(config) -- an adapter may yet rename the model's
+  return self.labelled
+end
+
+---Raises if the ids of these rows mean other labels to a model.
+---@param config table the model's
+---@param label string
+function Base:check_labels(config, label)
+  if self.labelled and config.id2label and not classes.mean_the_same(self.labelled, config) then
+    local text = "%s was prepared for the labels %s, and the model's are %s; "
+      .. "load it after the adapter, and with the option 'model'"
+    errors.raise(text, label, classes.list(self.labelled), classes.list(config))
+  end
 end
 
 ---@param text string

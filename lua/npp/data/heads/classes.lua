@@ -4,6 +4,7 @@ local errors = require "npp.errors"
 local forms = require "npp.data.forms"
 local labels = require "npp.tasks.labels"
 local records = require "npp.data.records"
+local rows = require "npp.data.rows"
 
 local classes = {}
 
@@ -28,6 +29,28 @@ local function has_numerals(config)
 end
 
 ---@param config table
+---@return string labels for a message
+function classes.list(config)
+  return labels.are_nameless(config) and "0 to " .. config.num_labels - 1
+    or errors.show(table.concat(labels.names(config), ", "))
+end
+
+---@param made table the config under which a file's labels became ids
+---@param config table
+---@return boolean whether no id stands for another label under this one
+function classes.mean_the_same(made, config)
+  if labels.are_nameless(made) then
+    return not has_numerals(config)
+  end
+  for id, name in pairs(labels.are_nameless(config) and {} or made.id2label) do
+    if config.id2label[id] ~= name then
+      return false
+    end
+  end
+  return true
+end
+
+---@param config table
 ---@param value any
 ---@return integer id
 function classes.id(config, value)
@@ -40,12 +63,10 @@ function classes.id(config, value)
   local id = whole and config.label2id[tostring(whole)]
     or whole and whole >= 0 and whole < config.num_labels and not has_numerals(config) and whole
   if not id then
-    local known = labels.are_nameless(config) and "0 to " .. config.num_labels - 1
-      or errors.show(table.concat(labels.names(config), ", "))
     local hint = number and not whole and "num_labels = 1 for regression"
       or "id2label, which npp.data.labels finds"
     local text = "the label %s is not one of the model's, which are %s; give npp.load %s"
-    errors.raise(text, errors.show(value), known, hint)
+    errors.raise(text, errors.show(value), classes.list(config), hint)
   end
   return id --[[@as integer]]
 end
@@ -64,17 +85,14 @@ function classes.value(record, name)
 end
 
 ---The distinct labels of some records: numbers in their order, then names in theirs.
----@param column string
+---@param read fun(record: table): any gives its label, or a list of them
 ---@param ... any what `npp.data.records` returns
 ---@return string[]
-function classes.collect(column, ...)
-  local seen, names = {}, {}
+function classes.collect(read, ...)
+  local seen, names = { [tostring(rows.IGNORED)] = true }, {}
   for record, place in ... do
     records.at(place, function()
-      local value = classes.value(record, column)
-      if value == nil and not columns.find(record, column) then
-        errors.raise("'%s' is missing or null; the row has: %s", column, columns.list(record))
-      end
+      local value = read(record)
       for _, each in ipairs(type(value) == "table" and value or { value }) do
         local name = classes.name(each)
         names[#names + 1], seen[name] = not seen[name] and name or nil, true

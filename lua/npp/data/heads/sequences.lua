@@ -57,8 +57,12 @@ function Sequences:label_set(list, config)
     errors.raise "some rows list their labels, and some have a 0 or 1 for each; use one form"
   end
   for place, item in ipairs(list) do
-    self.has_vectors = form
-    values[form and place or classes.id(config, item) + 1] = form and number(item) or 1
+    local at = form and place or classes.id(config, item) + 1
+    if values[at] == 1 and is_vector(list, #list) then
+      local text = "the row has a 0 or 1 for each of %d labels, and the model has %d; "
+      errors.raise(text .. "give npp.load num_labels or id2label", #list, config.num_labels)
+    end
+    self.has_vectors, values[at] = form, form and number(item) or 1
   end
   return values
 end

@@ -184,6 +184,34 @@ describe("a file", function()
     end, "question 'a': the context does not have 'the mill' at 'answer_start' 11")
   end)
 
+  it("of questions is split with each one's windows on one side", function()
+    local model <close>, records = heads.load "question_answering", {}
+    for i = 1, 6 do
+      records[i] = { question = i .. "?", context = ("a b "):rep(20) .. "mill", answer = "mill" }
+    end
+    local set = npp.data.from(records, { model = model, max_length = 24, stride = 2 })
+    local rest, held_out = set:split(2)
+    assert(#set > 12)
+    assert.same({ #set // 6 * 4, #set // 6 * 2 }, { #rest, #held_out })
+    for _, question in ipairs(data.column(held_out, "question")) do
+      assert.not_matches(question, table.concat(data.column(rest, "question")), 1, true)
+    end
+  end)
+
+  it("with a passage beside its question keeps the passage", function()
+    local record = { passage = "It rains.", question = "Sky?", options = { "red", "grey" }, label = 1 }
+    local chooser <close> = heads.load "multiple_choice"
+    local classifier <close> = heads.load "sequence_classification"
+    assert.same(
+      chooser.tokenizer:encode("It rains.", { pair = "Sky? grey" }),
+      npp.data.from({ record }, { model = chooser }):row(1).input_ids[2]
+    )
+    assert.same(
+      classifier.tokenizer:encode("Sky?", { pair = "It rains." }),
+      npp.data.from({ record }, { model = classifier }):row(1).input_ids
+    )
+  end)
+
   it("of choices names the right one by number, letter, key or text", function()
     local model <close> = heads.load("multiple_choice")
     local texts, records = { "red", "blue", "green" }, {}

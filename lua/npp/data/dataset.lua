@@ -239,18 +239,45 @@ function Dataset:shuffle(seed)
   return self:subset(1, #self, shuffled(#self, options.value("data:shuffle: the seed", seed, SEED)))
 end
 
----Holds rows out at random.
+---@private
+---@return integer count of the questions
+---@return integer[] numbers that of each row's question, from 1
+function Dataset:questions()
+  local count, numbers, seen = 0, {}, {}
+  for index = 1, #self do
+    core.check_interrupt()
+    local question = self.preparer:question(self.store:row(index)) or {}
+    count = count + (seen[question] and 0 or 1)
+    seen[question] = seen[question] or count
+    numbers[index] = seen[question]
+  end
+  return count, numbers
+end
+
+---Holds rows out at random; or questions, each with all its windows.
 ---@param size number how many; below 1, what share of them, rounded up
 ---@param seed? integer
 ---@return npp.Dataset rest
 ---@return npp.Dataset held_out
 function Dataset:split(size, seed)
+  local total, questions = #self, nil
+  if self.preparer.question then
+    total, questions = self:questions()
+  end
   size = options.value("data:split: the size", size, { "number", required = true })
-  size = size > 0 and size < 1 and math.ceil(size * #self) or size
+  size = size > 0 and size < 1 and math.ceil(size * total) or size
   local count =
-    options.value("data:split: the count", size, { "integer", min = 1, max = #self - 1 })
-  local index_at = shuffled(#self, options.value("data:split: the seed", seed, SEED))
-  return self:subset(count + 1, #self, index_at), self:subset(1, count, index_at)
+    options.value("data:split: the count", size, { "integer", min = 1, max = total - 1 })
+  local index_at = shuffled(total, options.value("data:split: the seed", seed, SEED))
+  if not questions then
+    return self:subset(count + 1, total, index_at), self:subset(1, count, index_at)
+  end
+  local function side(is_held)
+    return self:subset(1, #self, function(index)
+      return (index_at(questions[index]) <= count) == is_held and index or nil
+    end)
+  end
+  return side(false), side(true)
 end
 
 ---@param keeps fun(row: npp.Row, index: integer): any

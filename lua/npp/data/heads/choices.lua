@@ -1,4 +1,5 @@
--- Rows for multiple choice: a text is paired with each of its choices.
+-- Rows for multiple choice: a text is paired with each of its choices. If there is a context too,
+-- as in RACE, that is paired with the text and the choice.
 local Base = require "npp.data.heads.base"
 local classes = require "npp.data.heads.classes"
 local columns = require "npp.data.columns"
@@ -10,6 +11,7 @@ local Choices = {
   OPTIONS = { choices = { "string|table" } },
   usual = {
     text = { "question", "prompt", "text", "ctx", "sent1", "context" },
+    context = { "context", "article", "passage" },
     choices = { "choices", "options", "endings" },
     label = { "label", "labels", "answer", "answerKey" },
   },
@@ -75,8 +77,15 @@ end
 function Choices:make(record)
   local text, texts, keys = self:text(record, "text"), self:read(record)
   local fields, is_cut = { choice_texts = texts }, false
+  local first, lead, context = text, "", self:column(record, "context")
+  if context and context ~= self:column(record, "text") then
+    if self.settings.context or forms.value(record, context) ~= nil then
+      first, lead = self:text(record, "context"), text .. " "
+    end
+  end
   for i, choice in ipairs(texts) do
-    local encoding, is_short = cutting.truncate(self:encode(text, choice), self.settings.max_length)
+    local whole = self:encode(first, lead .. choice)
+    local encoding, is_short = cutting.truncate(whole, self.settings.max_length)
     for name, list in pairs(self:fields(encoding)) do
       fields[name] = fields[name] or {}
       fields[name][i] = list

@@ -175,6 +175,12 @@ function Questions:make(record)
 end
 
 ---@param row npp.Row
+---@return integer?
+function Questions.question(_, row)
+  return row.window and row.window.question
+end
+
+---@param row npp.Row
 ---@return string
 function Questions:describe(row)
   local start, stop = row.start_positions, row.end_positions

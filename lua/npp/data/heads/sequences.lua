@@ -10,10 +10,10 @@ local word_lists = require "npp.data.heads.word_lists"
 
 -- The columns that go together in GLUE and its like.
 local PAIRS = {
-  sentence1 = "sentence2",
-  premise = "hypothesis",
-  question1 = "question2",
-  question = "sentence",
+  sentence1 = { "sentence2" },
+  premise = { "hypothesis" },
+  question1 = { "question2" },
+  question = { "sentence", "passage", "context" },
 }
 
 local Sequences = {
@@ -116,9 +116,10 @@ function Sequences:encode_record(record)
   if word_lists.has_boxes(self) then
     return (word_lists.encode_page(self, record, "text"))
   end
-  local partner = not self.settings.text and PAIRS[self:needed(record, "text")]
-  if partner and columns.find(record, partner) then
-    self.found.text_pair, self.known[columns.fold(partner)] = partner, true
+  for _, name in ipairs(not self.settings.text and PAIRS[self:needed(record, "text")] or {}) do
+    if not self.found.text_pair and columns.find(record, name) then
+      self.found.text_pair, self.known[columns.fold(name)] = name, true
+    end
   end
   local pair = self:column(record, "text_pair") and self:text(record, "text_pair")
   if entity_spans.are_in(self, record) then

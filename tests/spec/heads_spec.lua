@@ -141,6 +141,20 @@ describe("npp.load", function()
     end
   end)
 
+  it("takes an ESM from before its contact head, without a word", function()
+    local case, folder = families.cases.esm, shell.scratch()
+    local tensors = npp.safetensors.load(case.folder .. "/model.safetensors")
+    for _, name in ipairs { "weight", "bias" } do
+      assert(tensors["esm.contact_head.regression." .. name]):close()
+      tensors["esm.contact_head.regression." .. name] = nil
+    end
+    npp.safetensors.save(folder .. "/model.safetensors", tensors)
+    files.copy(case.folder .. "/config.json", folder .. "/config.json")
+    local model <close> = families.base(fixtures.merge(case, { folder = folder }))
+    model:load_adapter(case.folder .. "/adapter", { trainable = true })
+    families.assert_reference(case, case.variants[1], model)
+  end)
+
   it("refuses what an encoder cannot do", function()
     expect.failure(function()
       npp.load(edited({ position_embedding_type = "relative_key" }))

@@ -63,7 +63,7 @@ function new_weights.make(name, net, checkpoint, settings)
         local fault = parameter.initial
           and not parameter.tied
           and find_fault(parameter, checkpoint, settings.ignore_mismatched_sizes, moved)
-        if fault and parameter.initial.values then
+        if fault and parameter.initial.is_optional then
           parameter.stored = draw(parameter, settings.seed)
         elseif fault == "mismatched" or fault and not is_promised then
           parameter.stored = draw(parameter, settings.seed)

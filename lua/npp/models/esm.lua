@@ -56,7 +56,7 @@ local function rotations(config, unit)
   end
   local frequencies = unit:parameter("inv_freq", { #exact })
   local weight = assert(frequencies.weight)
-  weight.initial, weight.fixed = { values = exact }, true
+  weight.initial, weight.fixed = { values = exact, is_optional = true }, true
   local in_layer = "esm.encoder.layer.%s.attention.self.rotary_embeddings.inv_freq"
   weight.aliases = { in_layer:format "0", in_layer:format "*" } -- transformers 5 writes the star
   function unit.forward(state, pass)
@@ -73,12 +73,14 @@ local function rotary_attention(config, unit)
   end)
 end
 
----No task runs the head that predicts contacts, but exports and PEFT's adapters have it.
+---No task runs the head that predicts contacts, but exports and PEFT's adapters have it. Older
+---checkpoints lack it.
 ---@param config table
 ---@param unit npp.Unit
 local function contact_head(config, unit)
   local maps = config.num_hidden_layers * config.num_attention_heads
-  heads.new_linear(config, unit, "regression", maps, 1)
+  local regression = heads.new_linear(config, unit, "regression", maps, 1)
+  regression.weight.initial.is_optional, regression.bias.initial.is_optional = true, true
   unit.forward = function() end
 end
 

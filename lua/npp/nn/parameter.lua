@@ -5,6 +5,12 @@ local mirrors = require "npp.mirrors"
 local ops = require "npp.ops"
 local stored_tensors = require "npp.checkpoint.stored"
 
+---@class npp.Initial
+---@field deviation? number
+---@field value? number
+---@field values? number[]
+---@field is_optional? boolean whether a whole checkpoint may lack it: it needs no training
+
 ---@class npp.Parameter
 ---@field name string as in the checkpoint, or in PEFT's file less "base_model.model."
 ---@field shape integer[] a matrix is [out, in], however the checkpoint has it
@@ -14,7 +20,7 @@ local stored_tensors = require "npp.checkpoint.stored"
 ---@field stored_name? string what checkpoints call it, if transformers renames it as it loads
 ---@field aliases? string[] other names that a checkpoint may have it under
 ---@field twin? string a second name that transformers has for it, so that files hold it twice
----@field initial? { deviation?: number, value?: number, values?: number[] } what it is if the
+---@field initial? npp.Initial what it is if the
 ---  checkpoint lacks it; `values` follow from the config, and need no training
 ---@field is_new? boolean whether it was made so
 ---@field stored? npp.StoredTensor

@@ -20,6 +20,17 @@ local function edited(name, fields)
   return folder
 end
 
+describe("a row's token_type_ids", function()
+  it("are refused where transformers would add their embeddings", function()
+    for _, name in ipairs { "gpt2", "gptj", "gpt-neo", "codegen" } do
+      local model <close> = families.base(families.cases[name])
+      expect.failure(function()
+        npp.pipeline(model):evaluate { { input_ids = { 4, 5 }, token_type_ids = { 0, 0 } } }
+      end, "'token_type_ids' are not supported")
+    end
+  end)
+end)
+
 describe("a decoder's config.json", function()
   local function long_rope(short)
     return { rope_type = "longrope", short_factor = short, long_factor = { 1, 2, 3, 4 } }

@@ -115,7 +115,10 @@ function rows.check(row, model, label)
     end
   end
   local types = model and model.net.token_types and row.token_type_ids
-  if types and (type(types) ~= "table" or #types ~= length) then
+  if types and model.net.token_types == 0 then
+    local text = "%s: 'token_type_ids' are not supported in this family, to which they are more "
+    errors.raise(text .. "tokens to add; take the column out", label)
+  elseif types and (type(types) ~= "table" or #types ~= length) then
     errors.raise("%s: 'token_type_ids' must have an item for each of the 'input_ids'", label)
   elseif types and not core.survey_ids(types, model.net.token_types, false) then
     errors.raise(

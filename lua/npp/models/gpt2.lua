@@ -68,6 +68,7 @@ return {
     errors.check(not config.add_cross_attention, "'add_cross_attention' is not supported")
     fields.follow_gpt_aliases(config)
     net:limit_length(config.n_positions, "n_positions")
+    net.token_types = 0
 
     local tokens = net:token_embedding("transformer.wte", config.vocab_size, config.n_embd)
     local wpe = net:unit "transformer.wpe"

@@ -93,6 +93,7 @@ return {
       { num_hidden_layers = "num_layers", num_attention_heads = "num_heads" }
     )
     net:limit_length(config.max_position_embeddings, "max_position_embeddings")
+    net.token_types = 0
     local width = config.hidden_size
 
     local tokens = net:token_embedding("transformer.wte", config.vocab_size, width)

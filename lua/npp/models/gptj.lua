@@ -77,6 +77,7 @@ return {
       errors.raise("'rotary_dim' must be even, and at most the size of a head (%d)", head_size)
     end
     net:limit_length(config.n_positions, "n_positions")
+    net.token_types = 0
 
     local tokens = net:token_embedding("transformer.wte", config.vocab_size, config.n_embd)
     net:layer("transformer.drop", function(unit)

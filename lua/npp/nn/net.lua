@@ -19,7 +19,8 @@ local scope = require "npp.scope"
 ---@field output_embedding? npp.Linear the head, if it has a row for each token
 ---@field renamed? { from: string, to: string } a prefix that the task's class has for the family's
 ---@field moved_label? string one whose id is not the one that the checkpoint's head has for it
----@field token_types? integer how many values `token_type_ids` has, if the model reads them
+---@field token_types? integer how many values `token_type_ids` has, if the model reads them;
+---  0 if transformers does, and they are refused here
 ---@field pooled_token fun(row: npp.Row): integer the token, from 1, at which a row is classified
 ---@field read_row? fun(row: npp.Row, label: string): npp.Row a head task's, as the model reads it
 ---@field embedding npp.Embedding of the input tokens

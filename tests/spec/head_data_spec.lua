@@ -113,7 +113,10 @@ describe("a label", function()
       local second <close> = heads.load("sequence_classification", { id2label = used })
       return npp.evaluate { model = second, data = load(first, "a.csv", "text,label\nx," .. label) }
     end
-    assert.equal(evaluate({ "a", "b" }, { "a", "b" }, "b").loss, evaluate(nil, { "a", "b" }, 1).loss)
+    assert.equal(
+      evaluate({ "a", "b" }, { "a", "b" }, "b").loss,
+      evaluate(nil, { "a", "b" }, 1).loss
+    )
     expect.failure(function()
       evaluate({ "a", "b" }, { "b", "a" }, "b")
     end, "prepared for the labels 'a, b', and the model's are 'b, a'")
@@ -145,7 +148,7 @@ describe("a label", function()
 end)
 
 describe("a file", function()
-  it("in CoNLL's form gives the rows of its words and tags", function()
+  it("in CoNLL's form, or any other, gives the rows of its words and tags", function()
     local model <close> = heads.load("token_classification", { id2label = TAGS })
     local text = "-DOCSTART- -X- O\n\nMarie NNP B-PER\nleft VBD O\n\nRome\tB-LOC\n"
     local set
@@ -155,6 +158,14 @@ describe("a file", function()
     local records =
       { { words = "Marie left", tags = "B-PER O" }, { words = { "Rome" }, tags = { 3 } } }
     assert.same(data.tokens(npp.data.from(records, { model = model })), data.tokens(set))
+    for name, other in pairs {
+      ["a.conll"] = "Marie B-PER\r\nleft O\r\n\r\nRome B-LOC",
+      ["a.csv"] = "words,tags\nMarie left,B-PER O\nRome,B-LOC\n",
+      ["a.json"] = json.encode(records),
+      ["a.jsonl"] = '{"tokens":["Marie","left"],"ner_tags":[1,0]}\n{"tokens":["Rome"],"ner_tags":[3]}',
+    } do
+      assert.same(data.tokens(set), data.tokens(load(model, name, other)))
+    end
     local all = npp.data.from({ records[1] }, { model = model, label_all_tokens = true }):row(1)
     assert.same({ -100, 1, 2 }, { table.unpack(all.labels, 1, 3) })
     expect.failure(function()
@@ -199,7 +210,8 @@ describe("a file", function()
   end)
 
   it("with a passage beside its question keeps the passage", function()
-    local record = { passage = "It rains.", question = "Sky?", options = { "red", "grey" }, label = 1 }
+    local record =
+      { passage = "It rains.", question = "Sky?", options = { "red", "grey" }, label = 1 }
     local chooser <close> = heads.load "multiple_choice"
     local classifier <close> = heads.load "sequence_classification"
     assert.same(

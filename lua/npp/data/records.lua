@@ -38,6 +38,7 @@ records.FILE_OPTIONS = options.join(records.OPTIONS, {
 ---The options above, and what the task adds.
 ---@class npp.ReadSettings
 ---@field known table<string, boolean> the folded names of columns by which a header is recognized
+---@field text_unit? string what the task takes for `sample_by`, should a file be plain text
 ---@field text? string the column that a bare string stands for
 ---@field [string] any
 

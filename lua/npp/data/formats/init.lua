@@ -20,6 +20,7 @@ local BY_EXTENSION = {
   csv = "csv",
   tsv = "tsv",
   txt = "text",
+  conll = "text",
   parquet = "parquet",
 }
 local QUIET_BYTES = 16 << 20 -- a smaller file gets no progress bar

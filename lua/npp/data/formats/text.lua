@@ -8,7 +8,7 @@ local text = {}
 ---@param settings npp.ReadSettings
 ---@param emit npp.EmitRecord
 function text.read(stream, settings, emit)
-  local unit, lines, first, size = settings.sample_by, {}, 0, 0
+  local unit, lines, first, size = settings.text_unit or settings.sample_by, {}, 0, 0
   local function flush()
     while #lines > 0 and not lines[#lines]:find "%S" do
       lines[#lines] = nil

@@ -17,7 +17,7 @@ local Words = {
 }
 
 function Words:start()
-  self.settings.sample_by = "paragraph" -- a text file is CoNLL's: a line for each word
+  self.settings.text_unit = "paragraph" -- a text file is CoNLL's: a line for each word
   local function ids(text)
     return table.concat(self.settings.tokenizer:encode(text, { add_special_tokens = false }), " ")
   end

@@ -106,11 +106,13 @@ end)
 
 describe("npp.load", function()
   it("never gives a trained head's rows to other labels of its own", function()
-    local folder, order = families.cases["bert-multi-label"].folder, { id2label = { "b", "a", "c" } }
+    local folder, order =
+      families.cases["bert-multi-label"].folder, { id2label = { "b", "a", "c" } }
     expect.failure(function()
       classifier(order, folder)
     end, "its head has another id for the label 'b'; leave out 'id2label'")
-    local new <close> = classifier(fixtures.merge(order, { ignore_mismatched_sizes = true }), folder)
+    local new <close> =
+      classifier(fixtures.merge(order, { ignore_mismatched_sizes = true }), folder)
     local renamed <close> = classifier({ id2label = { "x", "b", "z" } }, folder)
     assert.is_true(new.modules.classifier.weight.is_new)
     assert.is_nil(renamed.modules.classifier.weight.is_new)
@@ -237,7 +239,10 @@ describe("under a limit on memory,", function()
   local DEVICE, TEXT = "cpu:7", ("the mill stood still "):rep(4)
 
   local function limited(bytes)
-    return heads.load("sequence_classification", { devices = { DEVICE }, max_memory = { [DEVICE] = bytes } })
+    return heads.load(
+      "sequence_classification",
+      { devices = { DEVICE }, max_memory = { [DEVICE] = bytes } }
+    )
   end
 
   local function peak_of(model, texts)
@@ -268,7 +273,8 @@ describe("under a limit on memory,", function()
     local settings = { gradient_checkpointing = false }
     local least = model:plan(fixtures.merge(shape(4), settings)).devices[1].peak_bytes
     model:close()
-    local placing = { devices = { DEVICE }, device_map = { [""] = DEVICE }, max_memory = { [DEVICE] = least } }
+    local placing =
+      { devices = { DEVICE }, device_map = { [""] = DEVICE }, max_memory = { [DEVICE] = least } }
     local small <close> = heads.load("multiple_choice", placing):add_lora()
     local advice = table.concat(small:plan(fixtures.merge(shape(7), settings)).advice, "; ")
     local length = math.tointeger(advice:match "rows of at most (%d+) tokens")
@@ -291,9 +297,14 @@ describe("under a limit on memory,", function()
       expect.near(expected[i].logits, result.logits)
     end
     local small <close> = limited(one - 1)
-    expect.failure(function()
-      small:predict { "a", TEXT }
-    end, ("input 2 has %d tokens, which do not fit in memory: cpu:7 needs"):format(#small.tokenizer:encode(TEXT)))
+    expect.failure(
+      function()
+        small:predict { "a", TEXT }
+      end,
+      ("input 2 has %d tokens, which do not fit in memory: cpu:7 needs"):format(
+        #small.tokenizer:encode(TEXT)
+      )
+    )
     expect.failure(function()
       small:logits(TEXT)
     end, "the prompt does not fit in memory: cpu:7 needs")

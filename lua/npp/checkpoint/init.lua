@@ -244,6 +244,7 @@ local BYSTANDERS = {
   "^classification_head%.",
   "^score%.",
   "^qa_outputs%.",
+  "^multiple_choice_head%.",
 }
 
 ---@param unused? string[] more patterns of names that need no mention

@@ -49,6 +49,8 @@ local FIELDS = {
   "label",
   "start_positions",
   "end_positions",
+  "mc_token_ids",
+  "mc_labels",
   "masking",
   "decoder_input_ids",
   table.unpack(rows.PER_TOKEN),

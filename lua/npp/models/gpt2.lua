@@ -4,6 +4,17 @@ local errors = require "npp.errors"
 local fields = require "npp.models.fields"
 local heads = require "npp.nn.heads"
 
+local TASKS = { table.unpack(heads.DECODER_TASKS) }
+table.insert(TASKS, "multiple_choice")
+
+local SUMMARY = {
+  summary_type = "cls_index",
+  summary_use_proj = true,
+  summary_proj_to_labels = true,
+  summary_activation = false,
+  summary_last_dropout = 0,
+}
+
 ---@param config table
 ---@param unit npp.Unit
 ---@param layer integer from 0
@@ -37,11 +48,27 @@ local function block(config, unit, layer)
   end
 end
 
+---The second head of GPT2DoubleHeadsModel. It reads a choice's last token, or its `mc_token_ids`.
+---@param config table
+---@param net npp.Net
+local function choice_head(config, net)
+  for name, usual in pairs(SUMMARY) do
+    if config[name] ~= nil and config[name] ~= usual then
+      errors.raise("'%s' = %s is not supported", name, errors.show(config[name]))
+    end
+  end
+  function net.pooled_token(row)
+    return row.pooled_token or #row.input_ids
+  end
+  local dropout = { dropout = config.summary_first_dropout }
+  heads.linear(config, net, "multiple_choice_head.summary", config.n_embd, dropout)
+end
+
 ---@type npp.Family
 return {
   prefix = "transformer",
-  tasks = heads.DECODER_TASKS,
-  classes = { causal_lm = "GPT2LMHeadModel" },
+  tasks = TASKS,
+  classes = { causal_lm = "GPT2LMHeadModel", multiple_choice = "GPT2DoubleHeadsModel" },
   lora_targets = { "c_attn" },
   config = {
     vocab_size = fields.size(50257),
@@ -58,6 +85,7 @@ return {
     resid_pdrop = fields.probability(0.1),
     embd_pdrop = fields.probability(0.1),
     attn_pdrop = fields.probability(0.1),
+    summary_first_dropout = fields.probability(0.1),
     layer_norm_epsilon = fields.epsilon(1e-5),
     scale_attn_weights = fields.flag(true),
     scale_attn_by_inverse_layer_idx = fields.flag(false),
@@ -85,6 +113,10 @@ return {
     net:layer("transformer.ln_f", function(unit)
       return unit:layer_norm("", config.n_embd, config.layer_norm_epsilon)
     end)
-    heads.decoder(config, net, tokens, { token_head = "classifier" })
+    if net.task.name == "multiple_choice" then
+      choice_head(config, net)
+    else
+      heads.decoder(config, net, tokens, { token_head = "classifier" })
+    end
   end,
 }

@@ -35,7 +35,11 @@ local function shortage(program, count, room)
   for _, device in ipairs(errors.names(arenas)) do
     if arenas[device] > room[device] then
       local text = "%s needs %s for activations, and the weights leave %s"
-      return text:format(device, format.bytes(arenas[device]), format.bytes(math.max(room[device], 0)))
+      return text:format(
+        device,
+        format.bytes(arenas[device]),
+        format.bytes(math.max(room[device], 0))
+      )
     end
   end
 end

@@ -7,8 +7,8 @@ local errors = require "npp.errors"
 ---  a row, and gives what runs of it; `label` is what to call a row that does not know its place
 ---@field unlabelled fun(row: npp.Row, model: npp.Model, label: string): npp.Part[] the same for a
 ---  row with no labels: there is a target wherever the model gives logits
----@field sample fun(net: npp.Net, length: integer, target_length?: integer, choices?: integer): table
----  a row that needs the most for its length
+---@field sample fun(net: npp.Net, length: integer, labels?: integer, choices?: integer): npp.Row
+---  one that needs the most for its length, and for that of its labels
 ---@field has_choices? boolean whether a row has a list of ids for each
 ---@field has_target_length? boolean whether a row's labels are a sequence of their own
 ---@field loss npp.Loss
@@ -42,7 +42,7 @@ local CLASSES = {
   sequence_classification = { "ForSequenceClassification$" },
   token_classification = { "ForTokenClassification$" },
   question_answering = { "ForQuestionAnswering$" },
-  multiple_choice = { "ForMultipleChoice$" },
+  multiple_choice = { "ForMultipleChoice$", "DoubleHeadsModel$" },
   entity_classification = { "ForEntityClassification$" },
   entity_pair_classification = { "ForEntityPairClassification$" },
   entity_span_classification = { "ForEntitySpanClassification$" },
@@ -102,6 +102,7 @@ function tasks.class(model)
   end
   local stem = saved:match "^(.+)For%u"
     or saved:match "^(.+)LMHeadModel$"
+    or saved:match "^(.+)DoubleHeadsModel$"
     or saved:match "^(.+)Model$"
   stem = stem or (("-" .. model.config.model_type):gsub("[-_]+(.)", string.upper))
   return (model.family.classes or {})[task.name] or stem .. CLASSES[task.name][1]:sub(1, -2)

@@ -30,7 +30,13 @@ local function unlabelled(given, model, label)
       row[name] = given[name] and given[name][choice]
     end
     row.place, row.choice_number = ("%s, choice %d"):format(label, choice), choice
-    row = inputs.read(row, model, label)
+    local skipped
+    row, skipped = inputs.read(row, model, label)
+    if given.mc_token_ids then
+      local token = type(given.mc_token_ids) == "table" and given.mc_token_ids[choice]
+      token = math.type(token) and token - skipped or token
+      row.pooled_token = inputs.check_id(token, #row.input_ids, row.place, "'mc_token_ids'") + 1
+    end
     parts[choice] = inputs.part(model, row, { model.net.pooled_token(row) })
   end
   parts[1].group = parts
@@ -65,7 +71,11 @@ return {
     local parts = unlabelled(given, model, label)
     label = given.place or label
     errors.check(parts[1].group, label .. " must have a list of ids for each choice")
-    local right = errors.check(given.labels or given.label, label .. " has no 'labels'")
+    local right = given.mc_labels or given.labels or given.label
+    errors.check(right, label .. " has no 'labels'")
+    if given.mc_labels and given.labels then
+      errors.raise("%s: only 'mc_labels' are learnt; take the LM's 'labels' out", label)
+    end
     parts[1].right = inputs.check_id(right, #parts, label, "'labels'")
     for choice, part in ipairs(parts) do
       part.labels[1] = choice - 1 == parts[1].right and 1 or 0

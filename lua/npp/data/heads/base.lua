@@ -26,7 +26,8 @@ local Base = {}
 
 local OPTIONS = { tokenizer = { "table" }, max_length = { "integer", min = 1 } }
 local MADE = { "input_ids", "labels", "attention_mask", table.unpack(rows.PER_TOKEN) }
-local GIVEN = { "label", "start_positions", "end_positions", table.unpack(MADE) }
+local GIVEN =
+  { "label", "start_positions", "end_positions", "mc_token_ids", "mc_labels", table.unpack(MADE) }
 table.move(entity_spans.FIELDS, 1, #entity_spans.FIELDS, #GIVEN + 1, GIVEN)
 
 ---@param description table

@@ -4,7 +4,7 @@ import torch
 import transformers as tf
 
 from families import VOCABULARY, Case, causal_rows
-from families.cases.encoders import THREE, answer_rows, class_rows, tag_rows
+from families.cases.encoders import THREE, answer_rows, choice_rows, class_rows, tag_rows
 
 ALL_LINEAR = dict(target_modules="all-linear")
 TOKENS = dict(vocab_size=VOCABULARY, pad_token_id=0, bos_token_id=1, eos_token_id=2)
@@ -293,3 +293,36 @@ STEMS = {
     "gpt-neox": "GPTNeoX",
 }
 CASES += [head for case in CASES if case.name in STEMS for head in other_heads(case, STEMS[case.name])]
+
+
+class DoubleHeads(Case):
+    """GPT-2's multiple choice, without the loss of its language model."""
+
+    def forward(self, model, batch):
+        batch = dict(batch)
+        return model(mc_labels=batch.pop("labels"), **batch)
+
+    def collate(self, config):
+        batch = super().collate(config)
+        return dict(mc_token_ids=batch["attention_mask"].sum(-1) - 1) | batch
+
+    def loss(self, output, batch):
+        return output.mc_loss
+
+    def logits(self, output, batch):
+        return output.mc_logits
+
+
+CASES += [
+    DoubleHeads(
+        name,
+        tf.GPT2DoubleHeadsModel,
+        dict(GPT_DROPOUT, summary_first_dropout=0.4),
+        task="multiple_choice",
+        rows=[row | more for row in choice_rows()],
+        base="../models/gpt2",
+        lora=dict(modules_to_save=["multiple_choice_head.summary"]),
+        quantize=(),
+    )
+    for name, more in (("gpt2-choices", {}), ("gpt2-choices-marked", dict(mc_token_ids=[1, 0, 2])))
+]

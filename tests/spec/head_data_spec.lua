@@ -195,6 +195,31 @@ describe("a file", function()
     end, "question 'a': the context does not have 'the mill' at 'answer_start' 11")
   end)
 
+  it("has its lists as pandas and datasets print them", function()
+    local structure_of = require("npp.data.forms").structure_of
+    for printed, wanted in pairs {
+      [ [=[['a', "it's", 'b\\\'"\xa0\u200b]']]=] ] = { "a", "it's", "b\\'\"\u{a0}\u{200b}]" },
+      ["['a' ''\n 'é']"] = { "a", "", "é" },
+      ["[0 1. -100 1.e-05 True]"] = { 0, 1, -100, 1e-5, true },
+      ["{'text': array(['a'], dtype=object), 'at': array([3], dtype=int32)}"] = {
+        text = { "a" },
+        at = { 3 },
+      },
+    } do
+      assert.same(wanted, structure_of({ cell = printed }, "cell"))
+    end
+    for printed, message in pairs { ["[1 2 ... 9]"] = "NumPy left items out", ["['a"] = "a list" } do
+      expect.failure(function()
+        structure_of({ cell = printed }, "cell")
+      end, message)
+    end
+    local model <close> = heads.load("token_classification", { id2label = TAGS })
+    assert.same(
+      data.tokens(load(model, "a.txt", "Marie B-PER\nleft O\n")),
+      data.tokens(load(model, "a.csv", "tokens,ner_tags\n['Marie' 'left'],[1 0]\n"))
+    )
+  end)
+
   it("of questions is split with each one's windows on one side", function()
     local model <close>, records = heads.load "question_answering", {}
     for i = 1, 6 do

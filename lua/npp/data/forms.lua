@@ -4,6 +4,7 @@ local columns = require "npp.data.columns"
 local decode_json = require("npp.data.formats.json").decode
 local dialogue = require "npp.data.dialogue"
 local errors = require "npp.errors"
+local literals = require "npp.data.literals"
 local rows = require "npp.data.rows"
 
 local forms = {}
@@ -66,8 +67,11 @@ local function structure_of(record, name)
     return nil
   end
   local decoded, problem = decode_json(value)
+  if decoded == nil then
+    decoded = decode_json(literals.to_json(value) or "")
+  end
   if type(decoded) ~= "table" then
-    local cause = value:find "^%[{'" and "it is as Python prints it; write it with json.dumps"
+    local cause = value:find "%s%.%.%.,?%s" and "NumPy left items out; write it with json.dumps"
     local text = "'%s' must be a list, or one in JSON, not %s (%s)"
     errors.raise(text, name, errors.show(value), cause or problem or "it is a single value")
   end

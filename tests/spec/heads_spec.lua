@@ -379,6 +379,7 @@ describe("from records to predictions:", function()
     local entities = model:predict("Marie  Curie left Rome.").entities
     assert.same({ "PER", "Marie  Curie" }, { entities[1].label, entities[1].text })
     assert.same({ "LOC", 19, 22 }, { entities[2].label, entities[2].start, entities[2].stop })
+    assert.same({ "U.S." }, model:predict({ text = "U.S.", tokens = { "U.S." } }).words)
   end)
 
   it("answers", function()

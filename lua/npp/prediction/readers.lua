@@ -1,5 +1,6 @@
 -- Turns the logits of one input into its prediction, for each head.
 local classes = require "npp.metrics.classes"
+local columns = require "npp.data.columns"
 local errors = require "npp.errors"
 local labels = require "npp.tasks.labels"
 local spans = require "npp.metrics.spans"
@@ -12,7 +13,7 @@ local spans = require "npp.metrics.spans"
 
 ---@class npp.Reader
 ---@field OPTIONS? table<string, npp.Option>
----@field prepare? fun(input: npp.Input) before it is tokenized
+---@field prepare? fun(input: npp.Input, settings: table) before it is tokenized
 ---@field targets? fun(row: npp.Row, model: npp.Model): integer[] if not all have to be computed
 ---@field read fun(input: npp.Input, model: npp.Model, settings: table): table
 
@@ -122,9 +123,10 @@ readers.masks = {
 local WORD_BYTES = "^[%w\128-\255]+"
 
 readers.tags = {
-  prepare = function(input)
+  prepare = function(input, settings)
     local text, at = input.record.text, 1
-    if type(text) ~= "string" then
+    local has_words = columns.find(input.record, "tokens") or columns.find(input.record, "words")
+    if type(text) ~= "string" or has_words or settings.words then
       return
     end
     input.text, input.starts, input.record = text, {}, { tokens = {} }

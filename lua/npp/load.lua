@@ -125,9 +125,10 @@ end
 ---Loads a Hugging Face checkpoint. Weights are read and quantized, one by one, when first needed.
 ---@param name string a folder, or a model on the Hub
 ---@param settings? table
+---@param awaits_adapter? boolean for `npplua merge`: load_adapter then says which layers stay new
 ---@return npp.Model
 ---@return npp.Tokenizer? tokenizer nil if the checkpoint has none
-return function(name, settings)
+return function(name, settings, awaits_adapter)
   settings = options.check("npp.load", settings, OPTIONS)
   local wanted = bitsandbytes.chosen_type("npp.load", settings)
   local among = devices.list(settings.devices, settings.max_memory)
@@ -138,7 +139,11 @@ return function(name, settings)
   local tokenizer = settings.tokenizer and tokenizers.load(source) or nil
   local checkpoint = settings.weights and Checkpoint.open(source, family, quantization)
     or Checkpoint.assume(source, config, net, quantization)
-  new_weights.make(name, net, checkpoint, settings)
+  local new = new_weights.make(net, checkpoint, settings)
+  if new[1] and not awaits_adapter then
+    local text = "%s has no weights that fit %s; they are new, and need training or an adapter"
+    errors.warn(text, name, table.concat(new, ", "))
+  end
   find_weights(net, checkpoint, quantization ~= nil)
   local carried = checkpoint:take_under(family.carried or {})
   local unused = checkpoint:unclaimed(family.unused)

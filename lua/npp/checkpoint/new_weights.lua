@@ -50,11 +50,11 @@ local function find_fault(parameter, checkpoint, ignores_sizes, moved)
 end
 
 ---A checkpoint that says it has the head and lacks some of it is damaged, and gets nothing new.
----@param name string the model's
 ---@param net npp.Net
 ---@param checkpoint npp.Checkpoint
 ---@param settings { seed: integer, ignore_mismatched_sizes: boolean }
-function new_weights.make(name, net, checkpoint, settings)
+---@return string[] paths of the new layers
+function new_weights.make(net, checkpoint, settings)
   local is_promised, paths = tasks.is_saved(net.config, net.task), {}
   for _, unit in ipairs(net.units) do
     for _, module in ipairs(unit.modules) do
@@ -72,10 +72,7 @@ function new_weights.make(name, net, checkpoint, settings)
       end
     end
   end
-  if next(paths) then
-    local text = "%s has no weights that fit %s; they are new, and need training or an adapter"
-    errors.warn(text, name, table.concat(errors.names(paths), ", "))
-  end
+  return errors.names(paths)
 end
 
 return new_weights

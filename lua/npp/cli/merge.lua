@@ -84,7 +84,7 @@ function merge.main(words)
     dtype = "f32",
     devices = { "cpu:0" },
     device_map = { [""] = "cpu:0" }, -- a policy would want room for all of it
-  })
+  }, adapter ~= nil)
   if adapter then
     model:load_adapter(args.source)
   end

@@ -1,4 +1,5 @@
 -- The same numbers as transformers + peft (see tests/reference/parity.py).
+local families = require "support.families"
 local fixtures = require "support.fixtures"
 local npp = require "npp"
 local numbers = require "support.numbers"
@@ -44,22 +45,31 @@ end
 
 for _, case in ipairs(fixtures.cases) do
   describe("parity of " .. case.name .. ":", function()
-    it("logits, loss and every gradient", function()
-      local ours, theirs = run_batch(case, "f32")
-      numbers.assert_near(theirs.logits, ours.logits, TOLERANCE, "logits")
-      fixtures.assert_step(theirs, ours, TOLERANCE)
+    it("loss and every gradient", function()
+      local model <close> = load(case, "f32")
+      local step = fixtures.step(model, fixtures.batch_rows, { dropout = false })
+      fixtures.assert_step(fixtures.reference(case), step, TOLERANCE)
     end)
 
-    it("the set of quantized modules", function()
-      local model <close> = load(case)
-      local paths = {}
-      for _, parameter in ipairs(model:parameters()) do
-        local is_quantized = parameter.tensor.dtype:find(case.quantize or "none", 1, true)
-        paths[#paths + 1] = is_quantized and parameter.name:match "(.*)%.weight"
-      end
-      table.sort(paths)
-      assert.same(case.quantized_modules, paths)
-    end)
+    -- families_spec.lua has these for its own checkpoints, with their plain adapters.
+    if not (families.cases[case.model] and case.adapter == case.model) then
+      it("logits", function()
+        local model <close> = load(case, "f32")
+        local logits = fixtures.logits(model, fixtures.batch_rows)
+        numbers.assert_near(fixtures.reference(case).logits, logits, TOLERANCE, "logits")
+      end)
+
+      it("the set of quantized modules", function()
+        local model <close> = load(case)
+        local paths = {}
+        for _, parameter in ipairs(model:parameters()) do
+          local is_quantized = parameter.tensor.dtype:find(case.quantize or "none", 1, true)
+          paths[#paths + 1] = is_quantized and parameter.name:match "(.*)%.weight"
+        end
+        table.sort(paths)
+        assert.same(case.quantized_modules, paths)
+      end)
+    end
 
     it("ten steps of Trainer", function()
       local model <close> = load(case)

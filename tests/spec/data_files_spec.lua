@@ -315,7 +315,7 @@ describe("CSV", function()
     ["line 6: a cell that opens with a quote"] = CSV .. 'a,b\nc,"d\ne,f\n',
     ["line 1: two columns are called 'text'"] = "text,text\na,b",
     ["could be the column 'text'"] = "Text,TEXT\na,b",
-    ["as Python prints it"] = "messages\n\"[{'role': 'user', 'content': 'a'}]\"",
+    ["NumPy left items out"] = "messages\n\"[{'role': 'user'} ... {'role': 'user'}]\"",
   } do
     it("that is broken says where: " .. message, function()
       refuses("rows.csv", text, nil, message)

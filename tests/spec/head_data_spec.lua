@@ -162,7 +162,7 @@ describe("a file", function()
       ["a.conll"] = "Marie B-PER\r\nleft O\r\n\r\nRome B-LOC",
       ["a.csv"] = "words,tags\nMarie left,B-PER O\nRome,B-LOC\n",
       ["a.json"] = json.encode(records),
-      ["a.jsonl"] = '{"tokens":["Marie","left"],"ner_tags":[1,0]}\n{"tokens":["Rome"],"ner_tags":[3]}',
+      ["a.jsonl"] = '{"tokens":["Marie","left"],"tags":[1,0]}\n{"tokens":["Rome"],"tags":[3]}',
     } do
       assert.same(data.tokens(set), data.tokens(load(model, name, other)))
     end
@@ -208,7 +208,7 @@ describe("a file", function()
     } do
       assert.same(wanted, structure_of({ cell = printed }, "cell"))
     end
-    for printed, message in pairs { ["[1 2 ... 9]"] = "NumPy left items out", ["['a"] = "a list" } do
+    for printed, message in pairs { ["[1 2 ... 9]"] = "left items out", ["['a"] = "a list" } do
       expect.failure(function()
         structure_of({ cell = printed }, "cell")
       end, message)

@@ -52,7 +52,7 @@ local function read_token(text, at)
     return read_string(text, at)
   end
   local word = text:match("^[%w.+-]+", at) or ""
-  return WORDS[word] or tonumber(word) and (word:gsub("%.%f[%D]", ".0")), at + #word
+  return WORDS[word] or tonumber(word) and word:gsub("%.$", ".0"):gsub("%.e", ".0e"), at + #word
 end
 
 ---@param text string

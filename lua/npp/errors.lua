@@ -10,6 +10,7 @@ local errors = {
 ---Raises a formatted message. It has no position: the launcher adds the script's own line.
 ---@param format string
 ---@param ... any
+---@return any nothing it never returns, so it may end a chain of `or`
 function errors.raise(format, ...)
   error(format:format(...), 0)
 end

@@ -162,7 +162,7 @@ end
 
 ---Records a pass through the model, and lets `finish` end and compile it.
 ---@param settings npp.Recording
----@param finish fun(state: npp.State, pass: npp.Pass): any ...
+---@param finish fun(state: npp.State, pass: npp.Pass): ...
 ---@return any ... what `finish` returns
 function Model:record(settings, finish)
   self:check_open()

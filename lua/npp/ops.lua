@@ -8,6 +8,17 @@ local options = require "npp.options"
 local scope = require "npp.scope"
 
 ---@class npp.Tensor
+---@field relu fun(self: npp.Tensor): npp.Tensor
+---@field gelu fun(self: npp.Tensor): npp.Tensor
+---@field gelu_tanh fun(self: npp.Tensor): npp.Tensor
+---@field silu fun(self: npp.Tensor): npp.Tensor
+---@field sigmoid fun(self: npp.Tensor): npp.Tensor
+---@field log_sigmoid fun(self: npp.Tensor): npp.Tensor
+---@field tanh fun(self: npp.Tensor): npp.Tensor
+---@field exp fun(self: npp.Tensor): npp.Tensor
+---@field log fun(self: npp.Tensor): npp.Tensor
+---@field sqrt fun(self: npp.Tensor): npp.Tensor
+---@field abs fun(self: npp.Tensor): npp.Tensor
 local Tensor = require "npp.tensor"
 
 local ops = {

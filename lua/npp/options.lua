@@ -1,6 +1,7 @@
 -- Checks a table of options against a declaration, and fills in the defaults.
 local errors = require "npp.errors"
 local files = require "npp.files"
+local tables = require "npp.tables"
 
 local options = {
   ---@type npp.Option
@@ -136,13 +137,7 @@ end
 ---@param ... table<string, npp.Option>
 ---@return table<string, npp.Option>
 function options.join(...)
-  local joined = {}
-  for _, declared in ipairs { ... } do
-    for name, option in pairs(declared) do
-      joined[name] = option
-    end
-  end
-  return joined
+  return tables.merge(...)
 end
 
 ---Those of the settings that a declaration names, to hand them on.

@@ -4,6 +4,7 @@ local jinja = require "npp.jinja"
 local json = require "npp.json"
 local options = require "npp.options"
 local strings = require "npp.jinja.text"
+local tables = require "npp.tables"
 
 ---A template, with all its variables but the messages.
 ---@class npp.ChatRenderer
@@ -131,10 +132,7 @@ end
 ---@param value any
 ---@return table copy
 local function with(object, key, value)
-  local copy = {}
-  for name, item in pairs(object) do
-    copy[name] = item
-  end
+  local copy = tables.merge(object)
   copy[key] = value
   return json.is_ordered(object) and json.ordered(copy, json.keys(object)) or copy
 end

@@ -3,6 +3,7 @@ local cases = require "npp.check.cases"
 local operands = require "npp.check.operands"
 local ops = require "npp.ops"
 local scope = require "npp.scope"
+local tables = require "npp.tables"
 
 local check = { cases = cases }
 
@@ -76,11 +77,8 @@ function check.run(case, device)
   for i, operand in ipairs(case.inputs) do
     into[1] = operand and operand.reused and inputs[i] or into[1]
   end
-  local attrs = { into = into[1] and into, device = case.op == "fill" and device or nil }
-  for name, value in pairs(case.attrs) do
-    attrs[name] = value
-  end
-  local outputs = { ops.apply(case.op, inputs, attrs) }
+  local target = { into = into[1] and into, device = case.op == "fill" and device or nil }
+  local outputs = { ops.apply(case.op, inputs, tables.merge(target, case.attrs)) }
   table.move(outputs, 1, #outputs, #owned + 1, owned)
   local results = {}
   for i, tensor in ipairs(case.into and into or outputs) do

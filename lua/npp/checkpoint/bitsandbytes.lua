@@ -96,7 +96,7 @@ end
 ---Whether transformers would quantize a module.
 ---@param quantization npp.Quantization
 ---@param layer npp.Module|npp.Linear
----@return boolean
+---@return boolean?
 function bitsandbytes.converts(quantization, layer)
   local path = layer.path
   for _, pattern in ipairs(quantization.skipped or {}) do

@@ -3,11 +3,11 @@ local Tensor = require "npp.tensor"
 local bitsandbytes = require "npp.checkpoint.bitsandbytes"
 local core = require "npp.core"
 local errors = require "npp.errors"
-local options = require "npp.options"
 local pytorch = require "npp.checkpoint.pytorch"
 local safetensors = require "npp.safetensors"
 local stacks = require "npp.checkpoint.stacks"
 local stored_tensors = require "npp.checkpoint.stored"
+local tables = require "npp.tables"
 
 ---@class npp.Checkpoint
 ---@field private name string
@@ -192,7 +192,7 @@ function Checkpoint:find(parameter)
   end
   if parameter.is_buffer then
     local strides = stored.strides and { stored.strides[2] }
-    return options.join(stored, { shape = parameter.shape, strides = strides })
+    return tables.merge(stored, { shape = parameter.shape, strides = strides })
   end
   local must_be_float = kind == "quantized" and not parameter.quantizable -- the head
   return must_be_float and stored_tensors.dequantized(stored) or stored

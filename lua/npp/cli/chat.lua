@@ -6,6 +6,7 @@ local files = require "npp.files"
 local generation = require "npp.generation"
 local json = require "npp.json"
 local npp = require "npp"
+local tables = require "npp.tables"
 local terminal = require "npp.terminal"
 
 local chat = {}
@@ -150,10 +151,7 @@ end
 ---@param message string
 local function answer(conversation, message)
   local before, said = conversation.messages, {}
-  local settings = {}
-  for name, value in pairs(conversation.settings) do
-    settings[name] = value
-  end
+  local settings = tables.merge(conversation.settings)
   function settings.on_token(text)
     said[#said + 1] = text
     conversation.settings.on_token(text)

@@ -2,8 +2,8 @@
 -- more tokens, so that a target may be either.
 local errors = require "npp.errors"
 local inputs = require "npp.tasks.inputs"
-local options = require "npp.options"
 local rows = require "npp.data.rows"
+local tables = require "npp.tables"
 
 local entities = {}
 
@@ -113,7 +113,7 @@ function entities.read_row(config, row, label)
   local words, list = #row.input_ids, read_entities(row, config, label)
   local ids = table.move(row.input_ids, 1, words, 1, {})
   table.move(rows.filled(#list, config.pad_token_id), 1, #list, words + 1, ids)
-  return options.join(row, { input_ids = ids, word_count = words, entities = list })
+  return tables.merge(row, { input_ids = ids, word_count = words, entities = list })
 end
 
 ---Gives a row that stands in for real ones some entities, each mentioned by its first word.
@@ -125,7 +125,7 @@ function entities.sample(row, count)
   for i = 1, count do
     positions[i] = { 0 }
   end
-  return options.join(row, {
+  return tables.merge(row, {
     entity_ids = zeros,
     entity_position_ids = positions,
     entity_start_positions = zeros,

@@ -2,6 +2,7 @@
 local errors = require "npp.errors"
 local random = require "npp.random"
 local rows = require "npp.data.rows"
+local tables = require "npp.tables"
 
 local masking = {}
 
@@ -41,7 +42,7 @@ function masking.recipe(tokenizer, settings)
   for _, name in ipairs(errors.names(tokenizer.special_tokens_map)) do
     local tokens = tokenizer.special_tokens_map[name]
     for _, token in ipairs(type(tokens) == "table" and tokens or { tokens }) do
-      recipe.special[#recipe.special + 1] = tokenizer:token_to_id(token)
+      recipe.special[#recipe.special + 1] = tokenizer:token_to_id(token --[[@as string]])
     end
   end
   return recipe
@@ -51,10 +52,7 @@ end
 ---@param recipe npp.Masking
 ---@return integer[] tokens from 1, that may be chosen
 function masking.candidates(row, recipe)
-  local is_special, mask, tokens = {}, row.special_tokens_mask, {}
-  for _, id in ipairs(recipe.special) do
-    is_special[id] = true
-  end
+  local is_special, mask, tokens = tables.set(recipe.special), row.special_tokens_mask, {}
   for token, id in ipairs(row.input_ids) do
     local is_spared = is_special[id]
     if mask then

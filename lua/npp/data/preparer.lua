@@ -17,6 +17,7 @@ local rows = require "npp.data.rows"
 ---@field check_labels? fun(self, config: table, label: string)
 ---@field question? fun(self, row: npp.Row): any what the rows that belong together share
 ---@field size? fun(self, row: npp.Row): integer by which the longest rows are found
+---@field longest? fun(data: npp.Dataset, count: integer): npp.Row[] if a row has two lengths
 ---@field show? fun(self, row: npp.Row, is_coloured: boolean): string
 local Preparer = { packs = true }
 Preparer.__index = Preparer

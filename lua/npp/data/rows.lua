@@ -2,6 +2,7 @@
 -- A packed row is several, end to end, that do not see one another.
 local core = require "npp.core"
 local errors = require "npp.errors"
+local tables = require "npp.tables"
 
 ---Other fields of a row are kept, for a user's loss to read.
 ---@class npp.Row
@@ -114,34 +115,21 @@ function rows.check(row, model, label)
       errors.raise("%s has %d 'input_ids' but %d 'labels'", label, length, #row.labels)
     end
   end
-  local types = model and model.net.token_types and row.token_type_ids
-  if types and model.net.token_types == 0 then
+  local type_count = model and model.net.token_types
+  local types = type_count and row.token_type_ids
+  if types and type_count == 0 then
     local text = "%s: 'token_type_ids' are not supported in this family, to which they are more "
     errors.raise(text .. "tokens to add; take the column out", label)
   elseif types and (type(types) ~= "table" or #types ~= length) then
     errors.raise("%s: 'token_type_ids' must have an item for each of the 'input_ids'", label)
-  elseif types and not core.survey_ids(types, model.net.token_types, false) then
-    errors.raise(
-      "%s: this model's 'token_type_ids' go from 0 to %d",
-      label,
-      model.net.token_types - 1
-    )
+  elseif type_count and types and not core.survey_ids(types, type_count, false) then
+    errors.raise("%s: this model's 'token_type_ids' go from 0 to %d", label, type_count - 1)
   end
   if model and length > most_tokens then
     local text = "%s has %d tokens, and the model's %s is %d%s"
     local hint = row.place and "; max_length cuts rows" or ""
     errors.raise(text, label, length, model.net.max_length_field, most_tokens, hint)
   end
-end
-
----@param row table
----@return table
-local function copy_of(row)
-  local copy = {}
-  for name, value in pairs(row) do
-    copy[name] = value
-  end
-  return copy
 end
 
 ---@param row npp.Row
@@ -215,7 +203,7 @@ end
 ---@return npp.Row copy
 function rows.plain(row, label)
   label = row.place or label
-  local plain, first, stop = copy_of(row), 1, #row.input_ids + 1
+  local plain, first, stop = tables.merge(row), 1, #row.input_ids + 1
   for _, name in ipairs(TARGET_MASKS) do
     local digits = read_mask(row, name, label)
     if digits and not row.labels then
@@ -250,7 +238,7 @@ end
 ---@param last integer
 ---@return npp.Row copy with those tokens alone
 function rows.slice(row, first, last)
-  local copy = copy_of(row)
+  local copy = tables.merge(row)
   copy.input_ids = table.move(row.input_ids, first, last, 1, {})
   copy.labels = row.labels and table.move(row.labels, first, last, 1, {})
   for _, name in ipairs(rows.PER_TOKEN) do
@@ -279,7 +267,7 @@ function rows.pieces(row)
   if not row.seq_lengths then
     return { row }
   end
-  local whole, pieces, before = copy_of(row), {}, 0
+  local whole, pieces, before = tables.merge(row), {}, 0
   whole.seq_lengths, whole.pieces = nil, nil
   for i, length in ipairs(row.seq_lengths) do
     pieces[i], before = rows.slice(whole, before + 1, before + length), before + length
@@ -296,7 +284,7 @@ function rows.join(members)
   local ids, labels, lengths, pieces, has_labels = {}, {}, {}, {}, false
   for _, member in ipairs(members) do
     for _, piece in ipairs(rows.pieces(member)) do
-      local length, fields = #piece.input_ids, copy_of(piece)
+      local length, fields = #piece.input_ids, tables.merge(piece)
       table.move(piece.labels or piece.input_ids, 1, length, #ids + 1, labels)
       table.move(piece.input_ids, 1, length, #ids + 1, ids)
       has_labels, fields.input_ids, fields.labels = has_labels or piece.labels ~= nil, nil, nil

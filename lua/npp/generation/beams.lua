@@ -20,6 +20,7 @@ local CONTEXT_TOKENS = 32 -- in which a stop string may begin
 ---@field private results npp.Sequence[] that are to get the best of `finished`
 ---@field private settings table
 ---@field private net npp.Net
+---@field private prompt_length integer
 ---@field private tokenizer? npp.Tokenizer
 ---@field private slots { cache_start: integer, cached: integer, input_ids: integer[] }[]
 ---@field private candidates npp.Candidate[]
@@ -59,7 +60,7 @@ end
 ---@return npp.Beam
 function Search:beam(fields)
   fields.search = self
-  return setmetatable(fields, { __index = self.results[1] })
+  return setmetatable(fields, { __index = self.results[1] }) --[[@as npp.Beam]]
 end
 
 ---@param cache_start integer

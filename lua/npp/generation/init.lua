@@ -146,13 +146,14 @@ local function run(model, sequences, settings, kept)
   local _ <close> = scope.on_exit(function()
     generation.forget(kept and {} or memory)
   end)
-  if not resume(memory, model, job, waiting[1]) then
+  local first = waiting[1] --[[@as npp.Sequence]] -- a search keeps nothing to resume from
+  if not resume(memory, model, job, first) then
     generation.forget(memory)
     memory.decoder = fit(model, job, kept ~= nil and #waiting == 1)
     model:load_weights()
     memory.decoder:allocate()
   end
-  memory.sequence = #waiting == 1 and waiting[1] or nil
+  memory.sequence = #waiting == 1 and first or nil
   batch.run(model, memory.decoder, waiting, follower(model, settings), settings.micro_batch_size)
 end
 
@@ -198,7 +199,7 @@ function generation.generate(model, given, settings, memory)
   settings = settings_of.read(CALLER, model, settings)
   local is_list, list = not prompts.kind(given), {}
   if is_list then
-    options.check_list(CALLER .. ": the prompts", given)
+    options.check_list(CALLER .. ": the prompts", given --[[@as table]])
   end
   for i = 1, is_list and #given or 1 do
     local label = CALLER .. (is_list and ": prompt " .. i or ": the prompt")

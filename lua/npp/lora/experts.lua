@@ -11,13 +11,6 @@ local stored_tensors = require "npp.checkpoint.stored"
 local experts = {}
 
 ---@param path string
----@param entry string
----@return boolean
-local function ends_with(path, entry)
-  return path == entry or path:sub(-#entry - 1) == "." .. entry
-end
-
----@param path string
 ---@return string container
 ---@return string leaf
 local function split(path)
@@ -86,7 +79,7 @@ end
 ---@param module npp.Module
 ---@param named table<string, true> which of its former names the config has
 local function widen(config, module, named)
-  local names, leaf = module.former_names, select(2, split(module.path))
+  local names, leaf = assert(module.former_names), select(2, split(module.path))
   for _, name in ipairs(names) do
     if not named[name] then
       local text = "target_modules: as in PEFT, '%s' and '%s' go together, being fused into '%s'"

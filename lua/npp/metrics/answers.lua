@@ -5,6 +5,7 @@ local chat = require "npp.chat"
 local errors = require "npp.errors"
 local generation_settings = require "npp.generation.settings"
 local micro_batches = require "npp.pipeline.micro_batches"
+local tables = require "npp.tables"
 
 local answers = {}
 
@@ -66,10 +67,8 @@ end
 ---@return table
 function answers.settings(caller, model, data, given)
   errors.check(model.tokenizer, caller .. ": metrics on generated text need a tokenizer")
-  local settings = { do_sample = false, seed = 42 } -- with a seed, a resumed run draws the same
-  for name, value in pairs(given or {}) do
-    settings[name] = value
-  end
+  -- With a seed, a resumed run draws the same.
+  local settings = tables.merge({ do_sample = false, seed = 42 }, given or {})
   settings.return_full_text, settings.details, settings.num_return_sequences = false, false, 1
   local checked = generation_settings.read(caller .. ": generation_config", model, settings)
   if not checked.has_own_stops then

@@ -85,7 +85,7 @@ function spans.best(logits, first, last, longest)
   return best, best_start, best_stop
 end
 
----@class npp.Answer
+---@class npp.SpanAnswer
 ---@field score number
 ---@field null number the least score of no answer, over the windows
 ---@field text string
@@ -94,11 +94,11 @@ end
 ---@field wanted? string[]
 
 ---Brings a question's best answer up to date with one more of its windows.
----@param answer npp.Answer?
+---@param answer npp.SpanAnswer?
 ---@param window npp.Window
 ---@param logits { start_logits: number[], end_logits: number[] }
 ---@param longest integer
----@return npp.Answer
+---@return npp.SpanAnswer
 function spans.improve(answer, window, logits, longest)
   answer = answer or { score = -math.huge, null = math.huge, text = "" }
   answer.null = math.min(answer.null, logits.start_logits[1] + logits.end_logits[1])

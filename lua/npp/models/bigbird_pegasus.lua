@@ -2,7 +2,7 @@
 local bart = require "npp.nn.bart"
 local block_sparse = require "npp.nn.block_sparse"
 local fields = require "npp.models.fields"
-local options = require "npp.options"
+local tables = require "npp.tables"
 
 ---@return npp.BlockPart
 local function encoder_attention(config, unit, name, layer)
@@ -13,12 +13,14 @@ local function encoder_attention(config, unit, name, layer)
   local outward = { bias = config.use_bias, dropout = config.dropout }
   local output = unit:linear(name .. ".output", width, width, outward)
   local settings = bart.attention_settings(config, layer)
-  local sparse = config.attention_type == "block_sparse"
-    and block_sparse.attention(config, unit, name, settings, layer.index)
-  local full = not sparse and unit:attention(name, settings)
+  local is_sparse = config.attention_type == "block_sparse"
+  local attend = is_sparse and block_sparse.attention(config, unit, name, settings, layer.index)
+    or unit:attention(name, settings)
   return function(x, residual, _, pass)
-    local q, k, v = query(x), key(x), value(x)
-    return output(sparse and sparse(q, k, v, pass) or full(q, k, v), { residual = residual })
+    return output(
+      attend(query(x), key(x), value(x), is_sparse and pass or nil),
+      { residual = residual }
+    )
   end
 end
 
@@ -61,7 +63,7 @@ return {
         return not layer.is_decoder and encoder_attention(config, unit, name, layer) or nil
       end,
       feed_forward = function(unit, name, layer) -- the encoder's has no dropout inside
-        local own = layer.is_decoder and config or options.join(config, { activation_dropout = 0 })
+        local own = layer.is_decoder and config or tables.merge(config, { activation_dropout = 0 })
         return bart.feed_forward(own, unit, name, layer)
       end,
     })

@@ -4,8 +4,8 @@ local errors = require "npp.errors"
 local fields = require "npp.models.fields"
 local heads = require "npp.nn.heads"
 local ops = require "npp.ops"
-local options = require "npp.options"
 local rope = require "npp.nn.rope"
+local tables = require "npp.tables"
 
 local MASKED_IN_PRETRAINING = 0.15 * 0.8
 
@@ -109,7 +109,7 @@ return {
       errors.check(not config[name], ("'%s' is not supported"):format(name))
     end
     -- transformers reads neither of these for ESM.
-    config = options.join(config, { hidden_act = "gelu" })
+    config = tables.merge(config, { hidden_act = "gelu" })
     config.classifier_dropout = nil
 
     local block = { pre_norm = "LayerNorm" }

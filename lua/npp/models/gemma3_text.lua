@@ -5,6 +5,7 @@ local fields = require "npp.models.fields"
 local gemma = require "npp.models.gemma"
 local options = require "npp.options"
 local rope = require "npp.nn.rope"
+local tables = require "npp.tables"
 
 ---Each kind of layer's settings, as a config with one kind would have them.
 ---@param config table
@@ -15,11 +16,11 @@ local function rope_configs(config)
   local given = options.check("rope_parameters", config.rope_parameters, kinds)
   local scaling = options.value("'rope_scaling'", config.rope_scaling, { "table", default = {} })
   local shared = { max_position_embeddings = config.max_position_embeddings }
-  return options.join(shared, {
+  return tables.merge(shared, {
     rope_theta = config.rope_theta,
-    rope_parameters = options.join(given.full_attention or {}, scaling),
+    rope_parameters = tables.merge(given.full_attention or {}, scaling),
   }),
-    options.join(shared, {
+    tables.merge(shared, {
       rope_theta = config.rope_local_base_freq,
       rope_parameters = given.sliding_attention,
     })

@@ -35,7 +35,7 @@ end
 ---@param kind string
 local function block(config, unit, kind)
   local width, epsilon = config.hidden_size, config.layer_norm_epsilon
-  local inner = config.intermediate_size or 4 * width
+  local inner = config.intermediate_size or (4 * width)
   local outward = { bias = true, dropout = config.resid_dropout }
 
   local ln_1 = unit:layer_norm("ln_1", width, epsilon)

@@ -5,18 +5,18 @@ local encoder = require "npp.nn.encoder"
 local errors = require "npp.errors"
 local fields = require "npp.models.fields"
 local ops = require "npp.ops"
-local options = require "npp.options"
 local streams = require "npp.nn.streams"
+local tables = require "npp.tables"
 
 -- The table of each measure of a box (left, top, right, bottom): a side, less perhaps another.
 local MEASURES = { { "x", 1 }, { "y", 2 }, { "x", 3 }, { "y", 4 }, { "h", 4, 2 }, { "w", 3, 1 } }
 
 local function layout_embeddings(config, layout, net)
   errors.check(config.hidden_size % #MEASURES == 0, "'hidden_size' must be a multiple of 6")
-  local unit, width, tables = net:unit "lilt.layout_embeddings", layout.hidden_size, {}
+  local unit, width, lookups = net:unit "lilt.layout_embeddings", layout.hidden_size, {}
   for _, axis in ipairs { "x", "y", "h", "w" } do
     local count, size = config.max_2d_position_embeddings, config.hidden_size // #MEASURES
-    tables[axis] = unit:embedding(axis .. "_position_embeddings", count, size)
+    lookups[axis] = unit:embedding(axis .. "_position_embeddings", count, size)
   end
   local positions = unit:embedding("box_position_embeddings", config.max_position_embeddings, width)
   local narrow = unit:linear("box_linear_embeddings", config.hidden_size, width, { bias = true })
@@ -27,7 +27,7 @@ local function layout_embeddings(config, layout, net)
     local pieces = {}
     for i, measure in ipairs(MEASURES) do
       local axis, side, less = table.unpack(measure)
-      pieces[i] = tables[axis](pass:each("measure " .. i, "tokens", function(part, token)
+      pieces[i] = lookups[axis](pass:each("measure " .. i, "tokens", function(part, token)
         local box = part.row.bbox and part.row.bbox[token]
         return box and box[side] - (less and box[less] or 0) or 0
       end))
@@ -85,14 +85,14 @@ return {
   },
   build = function(config, net)
     errors.check(not config.is_decoder, "'is_decoder' is not supported")
-    local layout = options.join(config, {
+    local layout = tables.merge(config, {
       hidden_size = fields.quotient(config, "hidden_size", "channel_shrink_ratio"),
       intermediate_size = config.intermediate_size // config.channel_shrink_ratio,
     })
     function net.read_row(row, label)
       local limit = config.max_2d_position_embeddings
       local bbox = row.bbox ~= nil and boxes.read(row.bbox, #row.input_ids, limit, label, "bbox")
-      return options.join(row, { bbox = bbox or nil })
+      return tables.merge(row, { bbox = bbox or nil })
     end
     encoder.embeddings(config, net, "lilt", { after_padding = true })
     layout_embeddings(config, layout, net)

@@ -5,6 +5,7 @@ local errors = require "npp.errors"
 local fields = require "npp.models.fields"
 local options = require "npp.options"
 local streams = require "npp.nn.streams"
+local tables = require "npp.tables"
 
 local SAMPLE_GLOBALS = 64 -- the length of a question or a choice, in a plan made without data
 
@@ -53,11 +54,11 @@ local function read_row(config, task, row, label)
   end
   for token = 1, #row.input_ids do
     mask[token] = not given and IS_GLOBAL[token >= first and token <= last]
-      or IS_GLOBAL[given[token]]
+      or given and IS_GLOBAL[given[token]]
       or errors.raise("%s: item %d of 'global_attention_mask' is not 0 or 1", label, token)
     globals[#globals + 1] = mask[token] == 1 and token or nil
   end
-  return options.join(row, { global_attention_mask = mask, globals = globals })
+  return tables.merge(row, { global_attention_mask = mask, globals = globals })
 end
 
 local function list_globals(part, starts, list)
@@ -75,7 +76,7 @@ local function attention(config, unit, reach)
   local query, key, value = encoder.projections(config, unit, "%s")
   local global_query, global_key, global_value = encoder.projections(config, unit, "%s_global")
   local settings = encoder.attention_settings(config)
-  local to_window = unit:attention("attention.self", options.join(settings, { window = reach + 1 }))
+  local to_window = unit:attention("attention.self", tables.merge(settings, { window = reach + 1 }))
   local to_globals = unit:attention("attention.self.to_globals", settings)
   local from_globals = unit:attention("attention.self.from_globals", settings)
   return function(x, _, pass)
@@ -120,6 +121,6 @@ return {
       })
     end
     local rates = { classifier_dropout = config.hidden_dropout_prob } -- it has none of its own
-    encoder.heads(options.join(config, rates), net, "longformer", "roberta")
+    encoder.heads(tables.merge(config, rates), net, "longformer", "roberta")
   end,
 }

@@ -2,14 +2,14 @@
 -- of each block of the row, which every layer makes anew.
 local fields = require "npp.models.fields"
 local ops = require "npp.ops"
-local options = require "npp.options"
 local streams = require "npp.nn.streams"
 local t5 = require "npp.nn.t5"
+local tables = require "npp.tables"
 
 ---@param config table
 ---@return npp.AttentionSettings
 local function windowed(config)
-  return options.join(t5.attention_settings(config, false), { window = config.local_radius + 1 })
+  return tables.merge(t5.attention_settings(config, false), { window = config.local_radius + 1 })
 end
 
 ---@return npp.BlockPart

@@ -7,8 +7,8 @@ local errors = require "npp.errors"
 local fields = require "npp.models.fields"
 local heads = require "npp.nn.heads"
 local ops = require "npp.ops"
-local options = require "npp.options"
 local streams = require "npp.nn.streams"
+local tables = require "npp.tables"
 
 local function words_alone(part)
   return 0, part.lengths.words
@@ -64,7 +64,7 @@ local function head(config, net, embedding)
     idle_pooler(config, net)
     entities.predictions(config, net, embedding)
     -- transformers ties only the entities' decoder. Older files leave this one out.
-    local untied = options.join(config, { tie_word_embeddings = false })
+    local untied = tables.merge(config, { tie_word_embeddings = false })
     heads.lm(untied, net, encoder.lm_names(config, "roberta"))
     net.head.weight.aliases = config.tie_word_embeddings and { net.embedding.weight.name } or nil
   elseif task.features then

@@ -3,7 +3,7 @@ local bart = require "npp.nn.bart"
 local errors = require "npp.errors"
 local fields = require "npp.models.fields"
 local ops = require "npp.ops"
-local options = require "npp.options"
+local tables = require "npp.tables"
 
 ---Positions count the tokens that are not padding, from just after its id; padding gets -1. As in
 ---transformers, a generated token counts all that came before it.
@@ -70,7 +70,7 @@ return {
   build = function(config, net, more)
     local settings =
       { pre_norm = true, final_norm = "layer_norm", embedding_norm = false, positions = sinusoids }
-    bart.body(config, net, options.join(settings, more or {}))
+    bart.body(config, net, tables.merge(settings, more or {}))
     net:lm_head("lm_head", net.embedding, config.tie_word_embeddings)
   end,
 }

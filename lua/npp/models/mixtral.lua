@@ -2,9 +2,9 @@
 local decoder = require "npp.nn.decoder"
 local fields = require "npp.models.fields"
 local heads = require "npp.nn.heads"
-local options = require "npp.options"
 local router_losses = require "npp.nn.router_losses"
 local sparse = require "npp.nn.sparse"
+local tables = require "npp.tables"
 
 ---@type npp.Family
 return {
@@ -36,7 +36,7 @@ return {
     }
     decoder.build(config, net, {
       attention = { window = config.sliding_window },
-      rope = options.join({ rope_theta = 1e6 }, config),
+      rope = tables.merge({ rope_theta = 1e6 }, config),
       mlp = function(unit)
         return sparse.top_k(config, unit, experts)
       end,

@@ -1,11 +1,11 @@
 -- mT5: T5 1.1 with other defaults. It never scales the head's input.
 local fields = require "npp.models.fields"
 local kin = require "npp.models.t5"
-local options = require "npp.options"
 local t5 = require "npp.nn.t5"
+local tables = require "npp.tables"
 
 ---@type npp.Family
-return options.join(kin, {
+return tables.merge(kin, {
   config = t5.fields {
     vocab_size = fields.size(250112),
     d_ff = fields.size(1024),

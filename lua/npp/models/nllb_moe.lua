@@ -7,6 +7,7 @@ local options = require "npp.options"
 local router_losses = require "npp.nn.router_losses"
 local routing = require "npp.nn.routing"
 local sparse = require "npp.nn.sparse"
+local tables = require "npp.tables"
 
 local LEAST_SUM = 2 ^ -23
 local BELOW_ANY_FIRST = 2 ^ -16 -- a first choice has a probability of at least 1 / experts
@@ -105,7 +106,7 @@ return {
   config = options.join(
     m2m_100.config,
     sparse.fields {
-      num_experts = options.join(sparse.count(128), { min = 2 }),
+      num_experts = tables.merge(sparse.count(128), { min = 2 }),
       expert_capacity = fields.or_none(fields.size(64)),
       moe_eval_capacity_token_fraction = { "number", default = 1.0 },
       encoder_sparse_step = { "integer", default = 4, min = 0 },
@@ -122,7 +123,7 @@ return {
     }
   ),
   build = function(config, net)
-    local dense = options.join(config, { dropout = config.activation_dropout }) -- after fc2 too
+    local dense = tables.merge(config, { dropout = config.activation_dropout }) -- after fc2 too
     local losses =
       { encoder = router_losses.balance(config, 2), decoder = router_losses.balance(config, 2) }
     local function feed_forward(unit, _, layer)

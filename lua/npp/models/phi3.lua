@@ -2,8 +2,8 @@
 local activations = require "npp.nn.activations"
 local decoder = require "npp.nn.decoder"
 local fields = require "npp.models.fields"
-local options = require "npp.options"
 local rope = require "npp.nn.rope"
+local tables = require "npp.tables"
 
 ---@param config table
 ---@param unit npp.Unit
@@ -43,7 +43,7 @@ end
 ---@return any
 local function renamed(given)
   local name = type(given) == "table" and (given.rope_type or given.type)
-  return (name == "su" or name == "yarn") and options.join(given, { rope_type = "longrope" })
+  return (name == "su" or name == "yarn") and tables.merge(given, { rope_type = "longrope" })
     or given
 end
 
@@ -68,7 +68,7 @@ return {
       block = function(unit)
         block(config, unit)
       end,
-      rope = options.join(config, {
+      rope = tables.merge(config, {
         rope_scaling = renamed(config.rope_scaling),
         rope_parameters = renamed(config.rope_parameters),
       }),

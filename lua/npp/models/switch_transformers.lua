@@ -1,9 +1,9 @@
 -- Switch Transformers: T5 in which some feed-forward parts are experts, one for each token.
 local fields = require "npp.models.fields"
-local options = require "npp.options"
 local router_losses = require "npp.nn.router_losses"
 local sparse = require "npp.nn.sparse"
 local t5 = require "npp.nn.t5"
+local tables = require "npp.tables"
 
 local COUNT = { "integer", min = 0, max = 1024 }
 
@@ -29,8 +29,8 @@ return {
     num_decoder_layers = fields.or_none(fields.layers(12)),
     num_heads = fields.size(12),
     dense_act_fn = fields.activation "relu",
-    num_sparse_encoder_layers = options.join(COUNT, { default = 3 }),
-    num_sparse_decoder_layers = options.join(COUNT, { default = 3 }),
+    num_sparse_encoder_layers = tables.merge(COUNT, { default = 3 }),
+    num_sparse_decoder_layers = tables.merge(COUNT, { default = 3 }),
     encoder_sparse_step = COUNT,
     decoder_sparse_step = COUNT,
     num_experts = sparse.count(8),
@@ -40,7 +40,7 @@ return {
     router_aux_loss_coef = fields.epsilon(0.001),
   }),
   build = function(config, net)
-    local ungated = options.join(config, { is_gated_act = false })
+    local ungated = tables.merge(config, { is_gated_act = false })
     local losses =
       { encoder = router_losses.switch(config), decoder = router_losses.switch(config) }
     local function feed_forward(unit, name, layer)

@@ -5,6 +5,7 @@ local errors = require "npp.errors"
 local fields = require "npp.models.fields"
 local options = require "npp.options"
 local rope = require "npp.nn.rope"
+local tables = require "npp.tables"
 local task_heads = require "npp.nn.heads"
 
 local decoder = {}
@@ -147,7 +148,7 @@ local function block(config, unit, layer, parts)
   local width, window = config.hidden_size, parts.windows and parts.windows[layer]
   local input_norm = unit:rms_norm("input_layernorm", width, config.rms_norm_eps)
   local attention =
-    decoder.attention(config, unit, options.join(parts.attention or {}, { window = window }))
+    decoder.attention(config, unit, tables.merge(parts.attention or {}, { window = window }))
   local mlp_norm = unit:rms_norm("post_attention_layernorm", width, config.rms_norm_eps)
   local mlp = parts.mlp and parts.mlp(unit, layer) or decoder.gated_mlp(config, unit)
 

@@ -53,7 +53,7 @@ end
 
 ---@return npp.Module[] modules whose weight has a row for each token, `embedding` first
 function Net:token_modules()
-  local modules = { self.embedding, table.unpack(self.lookups or {}) }
+  local modules = { self.embedding, table.unpack(self.lookups or {}) } ---@type npp.Module[]
   modules[#modules + 1] = self.output_embedding
   return modules
 end

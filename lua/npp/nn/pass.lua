@@ -110,7 +110,7 @@ end
 function Pass:ids(field, stream, absent)
   return self:each(field, stream or "tokens", function(part, item)
     local list = part.row[field]
-    return list and list[item] or absent
+    return list and list[item] or absent --[[@as integer]]
   end)
 end
 

@@ -2,6 +2,7 @@
 local errors = require "npp.errors"
 local ops = require "npp.ops"
 local options = require "npp.options"
+local tables = require "npp.tables"
 
 local rope = {}
 
@@ -151,7 +152,7 @@ end
 ---@return table
 function rope.of_neox(config)
   local renamed = { rope_theta = config.rotary_emb_base, partial_rotary_factor = config.rotary_pct }
-  return options.join(config, renamed)
+  return tables.merge(config, renamed)
 end
 
 ---Takes each token's angles from one of two tables, by the length of its own row. transformers goes

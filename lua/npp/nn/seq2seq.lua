@@ -2,8 +2,8 @@
 -- `state.encoded`; the decoder's are the "tokens". Each works on `state.hidden` in its turn.
 local errors = require "npp.errors"
 local ops = require "npp.ops"
-local options = require "npp.options"
 local rows = require "npp.data.rows"
+local tables = require "npp.tables"
 
 local seq2seq = {}
 
@@ -103,7 +103,9 @@ function seq2seq.embeddings(config, net, prefix, settings)
       return
     end
     state.target = net.lookups[2](pass:input_ids())
-    state.hidden = not pass.cache and net.lookups[1](pass:ids("source_ids", "source")) or nil
+    if not pass.cache then
+      state.hidden = net.lookups[1](pass:ids("source_ids", "source"))
+    end
   end
 end
 
@@ -157,7 +159,7 @@ end
 ---@param net npp.Net
 function seq2seq.read_source_twice(config, net)
   function net.read_row(row, label)
-    local read = options.join(row)
+    local read = tables.merge(row)
     read.source_ids = row.input_ids
     read.input_ids = #row.input_ids > 0 and net.shift(row.input_ids) or {}
     if row.decoder_input_ids ~= nil then

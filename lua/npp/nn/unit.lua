@@ -49,7 +49,7 @@ function Unit:path(name)
   return name == "" and self.name or self.name .. "." .. name
 end
 
----@private
+---Makes `module` one of its own, with a parameter for each of the shapes.
 ---@param name string
 ---@param module table
 ---@param shapes { weight?: integer[], bias?: integer[] }
@@ -212,9 +212,8 @@ function Unit:attention(name, settings)
   self.attention_width = self.attention_width + settings.heads * settings.head_size
   return function(q, k, v, extras)
     local pass = self.net:current_pass()
-    local queries, seen =
-      q.shape[1], --[[@as string]]
-      k.shape[1] --[[@as string]]
+    local queries = q.shape[1] --[[@as string]]
+    local seen = k.shape[1] --[[@as string]]
     extras = extras or {}
     local spans = extras.spans or pass:spans(queries, seen)
     if pass.cache and seen == "tokens" then

@@ -145,7 +145,7 @@ end
 ---@param batch npp.Row[]
 ---@param loss npp.Loss?
 ---@return npp.Round
----@return number[] counts of the loss's terms
+---@return npp.Counts counts of the loss's terms
 function Pipeline:ready(planner, batch, loss)
   local plan, splits, step = self:prepare(planner, batch, loss)
   plan:check()
@@ -205,7 +205,7 @@ end
 ---@param loss? npp.Loss
 ---@param predicts? boolean whether the loss gives out predictions
 ---@return number[] sums
----@return number[] counts
+---@return npp.Counts counts
 ---@return any[]? predictions
 ---@return any[]? labels
 function Pipeline:forward(batch, loss, predicts)
@@ -223,7 +223,7 @@ end
 ---@param batch npp.Row[]
 ---@param loss? npp.Loss
 ---@return number[] sums of the loss's terms
----@return number[] counts
+---@return npp.Counts counts
 function Pipeline:measure(batch, loss)
   local sums, counts = self.replicas:call("an evaluation", self.forward, self, batch, loss)
   return sums, counts
@@ -233,7 +233,7 @@ end
 ---@param batch npp.Row[]
 ---@param loss? npp.Loss
 ---@return number[] sums
----@return number[] counts
+---@return npp.Counts counts
 ---@return any[] predictions for each row, or for each piece of a packed one
 ---@return any[] labels the targets themselves
 function Pipeline:predict(batch, loss)

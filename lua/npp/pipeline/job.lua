@@ -10,6 +10,7 @@ local micro_batches = require "npp.pipeline.micro_batches"
 local options = require "npp.options"
 local probes = require "npp.placement.probes"
 local scope = require "npp.scope"
+local tables = require "npp.tables"
 
 local job = {}
 
@@ -120,7 +121,7 @@ local function would_fit(pipeline, whole, changes, length)
         micro_batch_size = evaluation.micro_batch_size,
       }
     whole.generation = generating
-      and options.join(generating, { prompt_length = math.min(generating.prompt_length, length) })
+      and tables.merge(generating, { prompt_length = math.min(generating.prompt_length, length) })
   end
   return plan_whole(other, whole).fits
 end

@@ -2,6 +2,7 @@
 -- devices has a twin in every other.
 local devices = require "npp.devices"
 local errors = require "npp.errors"
+local tables = require "npp.tables"
 
 local layout = {}
 
@@ -37,22 +38,12 @@ local function another_cpu(model, name, taken)
   end
 end
 
----@param list string[]
----@return table<string, true>
-local function set_of(list)
-  local set = {}
-  for _, name in ipairs(list) do
-    set[name] = true
-  end
-  return set
-end
-
 ---All that a policy chooses from, in equal runs.
 ---@param model npp.Model
 ---@param count integer
 ---@return string[]
 local function shares(model, count)
-  local all, taken = {}, set_of(model.devices)
+  local all, taken = {}, tables.set(model.devices)
   local parts = count % #model.devices == 0 and count // #model.devices or 1
   for _, name in ipairs(model.devices) do
     all[#all + 1] = name
@@ -73,7 +64,7 @@ end
 ---@return string[]
 local function repeats(model, count)
   local all = model:used_devices()
-  local size, taken, is_shared = #all, set_of(all), devices.owner(all[1]) ~= nil
+  local size, taken, is_shared = #all, tables.set(all), devices.owner(all[1]) ~= nil
   local offered = (devices.owner(model.devices[1]) ~= nil) == is_shared and model.devices
     or is_shared and devices.all()
     or devices.default()

@@ -8,7 +8,7 @@ local core = require "npp.core"
 local errors = require "npp.errors"
 local methods = require "npp.methods"
 local ops = require "npp.ops"
-local options = require "npp.options"
+local tables = require "npp.tables"
 
 ---What a loss is given: the model's output for one micro-batch.
 ---@class npp.Output
@@ -230,7 +230,7 @@ function loss.compile(model, loss_function, settings)
     step.program = graph:compile(outputs)
     step.twins = {}
     function step.compile(places)
-      return loss.compile(model, loss_function, options.join(settings, { places = places }))
+      return loss.compile(model, loss_function, tables.merge(settings, { places = places }))
     end
     return setmetatable(step, Step)
   end)

@@ -76,7 +76,7 @@ function micro_batches.group_size(part)
   for _, member in ipairs(part.group or NONE) do
     size = size + member.size
   end
-  return (part.group or part.follows) and size or part.size
+  return (part.group or part.follows) and size or part.size --[[@as integer]]
 end
 
 ---@param count integer

@@ -12,9 +12,9 @@ local layout = require "npp.pipeline.layout"
 local losses = require "npp.pipeline.loss"
 local map = require "npp.placement.map"
 local micro_batches = require "npp.pipeline.micro_batches"
-local options = require "npp.options"
 local placement = require "npp.placement"
 local schedules = require "npp.schedules"
+local tables = require "npp.tables"
 
 -- Exact plans that a choice may take. Each teaches the cost model, and two nearly always do.
 local MOST_ATTEMPTS = 12
@@ -125,15 +125,11 @@ function Planner:exact(parts, loss)
   choices.streams = next(model.net.streams) and capacities
   if is_grown or not earlier then
     self:close()
-    local recompute = {}
-    for _, name in ipairs(choices.recompute) do
-      recompute[name] = true
-    end
     self.step = losses.compile(model, loss, {
       extents = capacities,
       training = settings.training,
       dropout = settings.dropout,
-      recompute = recompute,
+      recompute = tables.set(choices.recompute),
     })
     self.version, self.tokens, self.extents, self.loss = version, tokens, capacities, loss
   end
@@ -191,10 +187,7 @@ end
 ---@param cut npp.Batching
 ---@param recompute string[]
 function Planner:decide(parts, cut, recompute)
-  local total, device_map = batching.measure(parts), {}
-  for name, device in pairs(self.model.applied_map) do
-    device_map[name] = device
-  end
+  local total, device_map = batching.measure(parts), tables.merge(self.model.applied_map)
   local least = batching.token_range(self:devices()).least
   self:adopt {
     job = self:describe_job(),
@@ -394,7 +387,7 @@ end
 ---@return npp.Plan
 function Planner:keep_split(parts, loss)
   if self.settings.gradient_checkpointing == nil then
-    self:adopt(options.join(self.choices, { recompute = block_names(self.model) }))
+    self:adopt(tables.merge(self.choices, { recompute = block_names(self.model) }))
   end
   local plan = self:exact(parts, loss)
   if not plan.fits then

@@ -99,10 +99,10 @@ end
 local function digest_rows(parts)
   local rows = {}
   for i, part in ipairs(parts) do
-    local ids, labels = part.row.input_ids, part.row.labels
-    labels = part.labels and json.encode(part.answer or part.labels)
-      or labels and core.pack("i32", labels)
-    rows[i] = { core.pack("i32", ids), labels or "", part.last }
+    local row = part.row
+    local labels = part.labels and json.encode(part.answer or part.labels)
+      or row.labels and core.pack("i32", row.labels)
+    rows[i] = { core.pack("i32", row.input_ids), labels or "", part.last }
   end
   return ranks.digest(rows)
 end

@@ -14,7 +14,7 @@ local BATCH = 64 -- inputs that are computed together
 ---@param model npp.Model
 ---@param reader npp.Reader
 ---@param preparer npp.HeadPreparer
----@param batch { record: table, place: string }[]
+---@param batch npp.PredictionInput[]
 ---@param results table[] gets one for each
 local function predict_batch(model, reader, preparer, batch, results)
   local all, settings = {}, preparer.settings

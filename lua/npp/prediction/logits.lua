@@ -8,6 +8,9 @@ local memory = require "npp.placement.memory"
 local micro_batches = require "npp.pipeline.micro_batches"
 local prompts = require "npp.generation.prompts"
 
+---@class npp.Part
+---@field logits? number[][] a list for each target, once they are filled in
+
 local logits = {}
 
 local MICRO_BATCH_TOKENS = 1024
@@ -48,7 +51,7 @@ end
 ---@param model npp.Model
 ---@param prompt string|table text, ids, messages, or a row
 ---@return npp.Tensor logits f32 [targets, the head's outputs], on the head's device
----@return npp.Tensor? entity_logits f32 [entities, their vocabulary], of LUKE's masked LM
+---@return npp.Tensor ... entity logits f32 [entities, their vocabulary], of LUKE's masked LM
 function logits.of(model, prompt)
   model:check_open()
   model:follow_map()

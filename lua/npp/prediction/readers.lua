@@ -5,17 +5,20 @@ local errors = require "npp.errors"
 local labels = require "npp.tasks.labels"
 local spans = require "npp.metrics.spans"
 
----@class npp.Input
+---@class npp.Part
+---@field given? table the row that an input was prepared as, with what its reader needs
+
+---@class npp.PredictionInput
 ---@field record table
 ---@field place string
----@field parts npp.Part[] with `logits`, a list for each target, and the row that was `given`
+---@field parts npp.Part[] with their `logits`
 ---@field [string] any
 
 ---@class npp.Reader
 ---@field OPTIONS? table<string, npp.Option>
----@field prepare? fun(input: npp.Input, settings: table) before it is tokenized
+---@field prepare? fun(input: npp.PredictionInput, settings: table) before it is tokenized
 ---@field targets? fun(row: npp.Row, model: npp.Model): integer[] if not all have to be computed
----@field read fun(input: npp.Input, model: npp.Model, settings: table): table
+---@field read fun(input: npp.PredictionInput, model: npp.Model, settings: table): table
 
 ---@type table<string, npp.Reader>
 local readers = {}

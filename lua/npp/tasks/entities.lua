@@ -2,9 +2,9 @@
 local entities = require "npp.data.entities"
 local errors = require "npp.errors"
 local inputs = require "npp.tasks.inputs"
-local options = require "npp.options"
 local rows = require "npp.data.rows"
 local sequences = require "npp.tasks.sequence_classification"
+local tables = require "npp.tables"
 
 ---@class npp.Task
 ---@field features? (fun(part: npp.Part, target: integer): integer)[] the tokens whose hidden states
@@ -23,7 +23,8 @@ local SAMPLE_SPANS = 32 -- the tokenizer's usual `max_entity_length`
 local function read_bounds(row, skipped)
   for key, name in pairs { first = "entity_start_positions", last = "entity_end_positions" } do
     local list = entities.field(row, name, row.place)
-    errors.check(list or not row.entities[1], ("%s has no '%s'"):format(row.place, name))
+      or row.entities[1] and errors.raise("%s has no '%s'", row.place, name)
+      or {}
     for _, entity in ipairs(row.entities) do
       local value, what = list[entity.number], ("item %d of '%s'"):format(entity.number, name)
       value = math.type(value) and value - skipped or value
@@ -51,7 +52,7 @@ return function(own)
     return { part }
   end
 
-  local task = options.join(sequences, {
+  local task = tables.merge(sequences, {
     name = own.name,
     features = own.features,
     data = "npp.data.heads.mentions",

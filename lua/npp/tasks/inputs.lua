@@ -1,8 +1,8 @@
 -- What the tasks of heads share: reading a row's tokens, and a softmax over runs of targets.
 local errors = require "npp.errors"
 local ops = require "npp.ops"
-local options = require "npp.options"
 local rows = require "npp.data.rows"
+local tables = require "npp.tables"
 
 local inputs = {}
 
@@ -14,7 +14,7 @@ local inputs = {}
 ---@return npp.Row row a copy
 ---@return integer skipped tokens at its start
 function inputs.read(given, model, label, has_token_labels)
-  local row = type(given) == "table" and options.join(given) or given
+  local row = type(given) == "table" and tables.merge(given) or given
   local labels = type(row) == "table" and (row.labels or not has_token_labels and row.label) or nil
   if type(row) == "table" then
     label, row.labels = row.place or label, nil

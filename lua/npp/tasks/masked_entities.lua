@@ -4,9 +4,9 @@ local core = require "npp.core"
 local entities = require "npp.data.entities"
 local masked_lm = require "npp.tasks.masked_lm"
 local masking = require "npp.data.masking"
-local options = require "npp.options"
 local random = require "npp.random"
 local rows = require "npp.data.rows"
+local tables = require "npp.tables"
 
 local SAMPLE_ENTITIES = 32 -- the tokenizer's usual `max_entity_length`
 
@@ -26,11 +26,11 @@ local function mask_entities(row, tokenizer, key)
   end
 end
 
-local task = options.join(masked_lm, {
+local task = tables.merge(masked_lm, {
   parts = function(given, model, label, key)
     local is_row = type(given) == "table" and type(given.input_ids) == "table"
     if is_row and given.labels == nil and given.entity_labels ~= nil then
-      given = options.join(given, { labels = rows.filled(#given.input_ids, rows.IGNORED) })
+      given = tables.merge(given, { labels = rows.filled(#given.input_ids, rows.IGNORED) })
     end
     local parts = masked_lm.parts(given, model, label, key)
     if given.labels == nil and parts[1].row.entities[1] and model.tokenizer then
@@ -39,13 +39,13 @@ local task = options.join(masked_lm, {
     return parts
   end,
   unlabelled = function(given, model, label)
-    local row = options.join(given)
+    local row = tables.merge(given)
     row.entity_labels = nil
     return masked_lm.unlabelled(row, model, label)
   end,
   sample = function(net, length)
     local row = entities.sample(masked_lm.sample(net, length), SAMPLE_ENTITIES)
-    return options.join(row, { entity_labels = row.entity_ids })
+    return tables.merge(row, { entity_labels = row.entity_ids })
   end,
   loss = function(output)
     local words, logprobs = masked_lm.loss(output), output.state.entity_logprobs

@@ -2,8 +2,11 @@
 -- over them makes them a group, which stays in one micro-batch.
 local errors = require "npp.errors"
 local inputs = require "npp.tasks.inputs"
-local options = require "npp.options"
 local rows = require "npp.data.rows"
+local tables = require "npp.tables"
+
+---@class npp.Part
+---@field right? integer in a row's first part, which choice is right, from 0
 
 local USUAL_CHOICES = 4
 
@@ -22,7 +25,7 @@ local function unlabelled(given, model, label)
   end
   local parts = {}
   for choice = 1, #choices do
-    local row = options.join(given)
+    local row = tables.merge(given)
     for _, name in ipairs { "input_ids", "attention_mask", table.unpack(rows.PER_TOKEN) } do
       if given[name] ~= nil and (type(given[name]) ~= "table" or #given[name] ~= #choices) then
         errors.raise("%s: '%s' must have a list for each choice", label, name)

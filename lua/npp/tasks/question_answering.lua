@@ -4,6 +4,9 @@ local errors = require "npp.errors"
 local inputs = require "npp.tasks.inputs"
 local rows = require "npp.data.rows"
 
+---@class npp.Part
+---@field answer? integer[] its first and last token, from 0
+
 local POSITIONS = { "start_positions", "end_positions" }
 
 ---@type npp.Task

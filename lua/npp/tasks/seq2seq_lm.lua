@@ -1,8 +1,8 @@
 -- The decoder predicts the labels from the source. A row's `input_ids` are the source; as the model
 -- reads it those are its `source_ids`, and its `input_ids` are the decoder's.
 local errors = require "npp.errors"
-local options = require "npp.options"
 local rows = require "npp.data.rows"
+local tables = require "npp.tables"
 
 ---One side of a row, as a row of its own without padding.
 ---@param side npp.Row
@@ -29,7 +29,7 @@ local function read_source(row, model, label)
   if row.seq_lengths ~= nil or row.position_ids ~= nil then
     errors.raise("%s is packed, or has 'position_ids'; an encoder-decoder takes neither", label)
   end
-  local read = options.join(row)
+  local read = tables.merge(row)
   local source = { input_ids = row.input_ids, attention_mask = row.attention_mask }
   read.source_ids = read_side(source, model, label).input_ids
   errors.check(#read.source_ids > 0, label .. " has no tokens for the encoder")
@@ -54,7 +54,10 @@ local function read_target(row, labels, model, label)
     end
   end
   labels = labels and #labels == 0 and { rows.IGNORED } or labels
-  local side = { input_ids = ids and #ids > 0 and ids or model.net.shift(labels), labels = labels }
+  if not ids or #ids == 0 then
+    ids = model.net.shift(labels or errors.raise("%s has no tokens for the decoder", label))
+  end
+  local side = { input_ids = ids, labels = labels }
   if mask ~= nil then
     side.attention_mask = mask
     side = rows.plain(side, label .. ", for the decoder")

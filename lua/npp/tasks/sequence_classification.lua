@@ -3,6 +3,9 @@ local errors = require "npp.errors"
 local inputs = require "npp.tasks.inputs"
 local rows = require "npp.data.rows"
 
+---@class npp.Part
+---@field given_labels? any as its row has them
+
 local SINGLE, MULTI = "single_label_classification", "multi_label_classification"
 
 ---As in transformers, the first label that a model sees tells the kind of problem.

@@ -8,6 +8,7 @@ local options = require "npp.options"
 local parts = require "npp.tokenizer.parts"
 local processor = require "npp.tokenizer.processor"
 local sentencepiece = require "npp.tokenizer.sentencepiece"
+local tables = require "npp.tables"
 
 local chatglm = { FIRST_FILE = "ice_text.model" }
 
@@ -219,7 +220,7 @@ local SECOND = {
   chat_template = unless_own(SECOND_TEMPLATE),
 }
 
-local THIRD = options.join(SECOND, {
+local THIRD = tables.merge(SECOND, {
   describe = describe_later { "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>" },
   chat_template = unless_own(THIRD_TEMPLATE),
   turn_ends = { "<|user|>", "<|observation|>" },

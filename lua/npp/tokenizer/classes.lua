@@ -4,9 +4,9 @@ local chatglm = require "npp.tokenizer.chatglm"
 local errors = require "npp.errors"
 local japanese = require "npp.tokenizer.japanese"
 local models = require "npp.tokenizer.models"
-local options = require "npp.options"
 local parts = require "npp.tokenizer.parts"
 local sentencepiece = require "npp.tokenizer.sentencepiece"
+local tables = require "npp.tables"
 local translation = require "npp.tokenizer.translation"
 
 ---@class npp.TokenizerClass
@@ -294,7 +294,7 @@ local by_name = {
     frame = parts.always("bos A eos", "bos A eos eos B eos"),
   },
 }
-by_name = options.join(by_name, translation, japanese)
+by_name = tables.merge(by_name, translation, japanese)
 
 local LUKE_FILES = { "entity_vocab.json", "vocab.json", "merges.txt" }
 
@@ -311,7 +311,7 @@ for name, variant in pairs {
   MT5 = { "T5" },
 } do
   local kin = table.remove(variant) .. "Tokenizer"
-  by_name[name .. "Tokenizer"] = options.join(by_name[kin], variant)
+  by_name[name .. "Tokenizer"] = tables.merge(by_name[kin], variant)
 end
 
 local classes = { of_model = {} }

@@ -13,6 +13,7 @@ local methods = require "npp.methods"
 local options = require "npp.options"
 local save = require "npp.tokenizer.save"
 local sources = require "npp.source"
+local tables = require "npp.tables"
 
 local tokenizer = {}
 
@@ -25,9 +26,15 @@ local tokenizer = {}
 ---@field bos_token? string
 ---@field eos_token? string
 ---@field pad_token? string
+---@field cls_token? string
+---@field sep_token? string
+---@field mask_token? string
 ---@field bos_token_id? integer
 ---@field eos_token_id? integer
 ---@field pad_token_id? integer
+---@field cls_token_id? integer
+---@field sep_token_id? integer
+---@field mask_token_id? integer
 ---@field languages? string[] the codes of a tokenizer for translation
 ---@field src_lang? string
 ---@field tgt_lang? string
@@ -270,10 +277,8 @@ function Tokenizer:add_special_tokens(given)
     local list = new_tokens(("%s: '%s'"):format(caller, key), given[key] or {})
     table.move(list, 1, #list, #tokens + 1, tokens)
   end
-  local count, additional, is_listed = 0, self.settings.additional, {}
-  for _, text in ipairs(additional) do
-    is_listed[text] = true
-  end
+  local count, additional = 0, self.settings.additional
+  local is_listed = tables.set(additional)
   for i, token in ipairs(tokens) do
     token.special = true
     count = count + add(self, token)

@@ -9,6 +9,7 @@ local models = require "npp.tokenizer.models"
 local options = require "npp.options"
 local parts = require "npp.tokenizer.parts"
 local strings = require "npp.jinja.text"
+local tables = require "npp.tables"
 
 local LONGEST_WORD = 3 -- characters, but for those that start with "<"
 local REPLACED = {
@@ -73,7 +74,7 @@ local function read_emoji(source, vocabulary)
       errors.check(is_sound, label .. " must have a text for each text")
     end
   end
-  vocabulary.emoji, vocabulary.shown = {}, options.join(file.emoji_inv, SHOWN)
+  vocabulary.emoji, vocabulary.shown = {}, tables.merge(file.emoji_inv, SHOWN)
   for rank, emoji in ipairs(json.keys(file.emoji)) do
     local code = utf8.codepoint(emoji)
     vocabulary.emoji[code] = vocabulary.emoji[code] or {}
@@ -170,7 +171,7 @@ end
 ---@param token string
 ---@return string? bytes nil if the token stands for itself
 local function bytes_of(vocabulary, token)
-  local byte = tonumber(token:match "^<|byte(%d%d?%d?)|>$" or 256)
+  local byte = tonumber(token:match "^<|byte(%d%d?%d?)|>$" or 256) --[[@as integer]]
   return byte < 256 and string.char(byte) or vocabulary.shown[token]
 end
 
@@ -252,12 +253,12 @@ local SHARED = { file = "vocab.txt", files = { "emoji.json" }, is_native = true 
 
 ---@type table<string, npp.TokenizerClass>
 return {
-  GPTNeoXJapaneseTokenizer = options.join(SHARED, {
+  GPTNeoXJapaneseTokenizer = tables.merge(SHARED, {
     roles = parts.roles "bos=<|startoftext|> eos=END unk=END pad=END",
     describe = describe_neox,
     frame = parts.always("A", "A B1"),
   }),
-  GPTSanJapaneseTokenizer = options.join(SHARED, {
+  GPTSanJapaneseTokenizer = tables.merge(SHARED, {
     roles = parts.roles [[
       bos=<|startoftext|> eos=END unk=<|nottoken|> pad=<|separator|> sep=<|segmenter|>]],
     describe = describe_gptsan,

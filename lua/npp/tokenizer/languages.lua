@@ -3,6 +3,7 @@ local errors = require "npp.errors"
 local json = require "npp.json"
 local options = require "npp.options"
 local parts = require "npp.tokenizer.parts"
+local tables = require "npp.tables"
 
 ---@class npp.LanguageRules
 ---@field codes string[]
@@ -26,11 +27,8 @@ Languages.__index = Languages
 ---@param name string the checkpoint's
 ---@return npp.Languages
 function Languages.new(engine, settings, name)
-  local rules, is_listed = settings.known.languages(settings, name), {}
+  local rules, is_listed = settings.known.languages(settings, name), tables.set(settings.additional)
   rules.spelling = rules.spelling or "%s"
-  for _, token in ipairs(settings.additional) do
-    is_listed[token] = true
-  end
   for _, code in ipairs(rules.codes) do
     local token = rules.spelling:format(code)
     local id, is_added = engine:find(token)

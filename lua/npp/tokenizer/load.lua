@@ -6,7 +6,7 @@ local core = require "npp.core"
 local errors = require "npp.errors"
 local files = require "npp.files"
 local json = require "npp.json"
-local options = require "npp.options"
+local tables = require "npp.tables"
 
 ---@param description string
 ---@param where string
@@ -97,7 +97,7 @@ return function(source)
     local engine, description = from_vocabulary(source, settings)
     return engine, settings, description
   end
-  settings.known = options.join(class, { is_native = false })
+  settings.known = tables.merge(class, { is_native = false })
   local description = files.without_mark(files.read(whole))
   local engine = new_engine(description, whole, true)
   add_tokens(engine, settings, source.name)

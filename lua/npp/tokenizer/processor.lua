@@ -5,8 +5,8 @@ local core = require "npp.core"
 local errors = require "npp.errors"
 local json = require "npp.json"
 local models = require "npp.tokenizer.models"
-local options = require "npp.options"
 local parts = require "npp.tokenizer.parts"
+local tables = require "npp.tables"
 
 local MARK = parts.MARK
 
@@ -25,13 +25,13 @@ local function describe(file)
   steps[#steps + 1] = parts.replace(" ", MARK)
   for i, piece in ipairs(file.pieces) do
     local is_cut = piece.kind == "normal" or piece.kind == "user_defined" or piece.kind == "byte"
-    pieces[i] = is_cut and piece or options.join(piece, { text = " " .. i }) -- no space is left
+    pieces[i] = is_cut and piece or tables.merge(piece, { text = " " .. i }) -- no space is left
     if piece.kind == "user_defined" then
       added[#added + 1] = { content = piece.text, normalized = true }
     end
   end
   local description = {
-    model = models.sentencepiece(options.join(file, { pieces = pieces })),
+    model = models.sentencepiece(tables.merge(file, { pieces = pieces })),
     normalizer = { type = "Sequence", normalizers = steps },
     added_tokens = added[1] and added,
   }

@@ -116,7 +116,7 @@ function Scripted:encode(text, pair, is_framed, offsets)
 end
 
 function Scripted:decode(ids, skips_special)
-  local is_sound, problem = self.engine:decode(ids) -- for its check of the ids
+  local is_sound, problem = self.engine:decode(ids, false) -- for its check of the ids
   if not is_sound then
     return nil, problem
   end

@@ -7,6 +7,7 @@ local parts = require "npp.tokenizer.parts"
 local processor = require "npp.tokenizer.processor"
 local sentencepiece = require "npp.tokenizer.sentencepiece"
 local strings = require "npp.jinja.text"
+local tables = require "npp.tables"
 
 local FILE, UNDERLINED = "sentencepiece.bpe.model", "__%s__"
 
@@ -104,7 +105,7 @@ end
 ---@return npp.TokenizerClass
 local function class(own)
   local shared = { roles = parts.FAIRSEQ_ROLES, file = FILE, keeps_name = true }
-  return options.join(shared, { mask_takes_space = true }, own)
+  return tables.merge(shared, { mask_takes_space = true }, own)
 end
 
 return {

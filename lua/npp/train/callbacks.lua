@@ -1,6 +1,7 @@
 -- Callbacks of npp.train, and the view of the run that they are given.
 local errors = require "npp.errors"
 local options = require "npp.options"
+local tables = require "npp.tables"
 
 local callbacks = {}
 
@@ -81,7 +82,7 @@ local function view_of(run)
       if WRITABLE[name] then
         return run.state.control[name]
       elseif not readable[name] then
-        local hint = errors.suggest(name, errors.names(options.join(readable, WRITABLE)))
+        local hint = errors.suggest(name, errors.names(tables.merge(readable, WRITABLE)))
         errors.raise("a run has no field %s; %s", errors.show(name), hint)
       end
       return readable[name]()

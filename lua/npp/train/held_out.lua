@@ -3,7 +3,7 @@
 local Store = require "npp.data.store"
 local errors = require "npp.errors"
 local evaluation = require "npp.evaluation"
-local options = require "npp.options"
+local tables = require "npp.tables"
 
 local held_out = {}
 
@@ -32,7 +32,7 @@ function held_out.read(eval_data, given)
   local named, sets, largest, most = by_prefix(eval_data), {}, {}, -1
   for i, prefix in ipairs(errors.names(named)) do
     local label = prefix == "" and "eval_data" or "eval_data." .. prefix:sub(1, -2)
-    local own = options.join(given, { data = named[prefix] })
+    local own = tables.merge(given, { data = named[prefix] })
     sets[i] = { prefix = prefix, settings = evaluation.read("npp.train", own, label) }
     local length = Store.length(own.data:longest(1)[1])
     if length > most then

@@ -5,6 +5,7 @@ local errors = require "npp.errors"
 local events = require "npp.train.events"
 local files = require "npp.files"
 local json = require "npp.json"
+local tables = require "npp.tables"
 
 ---@class npp.Log
 ---@field private folder string
@@ -100,10 +101,7 @@ end
 ---@param step integer
 ---@param figures table<string, number>
 function Log:add(kind, step, figures)
-  local entry = {}
-  for name, value in pairs(figures) do
-    entry[name] = value
-  end
+  local entry = tables.merge(figures)
   entry.step, entry.time = step, os.time()
   local line = json.encode(entry) .. "\n"
   table.insert(self.lines[kind], line)

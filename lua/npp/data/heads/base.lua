@@ -10,6 +10,7 @@ local options = require "npp.options"
 local records = require "npp.data.records"
 local rows = require "npp.data.rows"
 local show = require "npp.data.show"
+local tables = require "npp.tables"
 
 ---@class npp.HeadPreparer
 ---@field settings table with `config`, the model's, and `unlabelled` if the rows are to predict on
@@ -33,7 +34,7 @@ table.move(entity_spans.FIELDS, 1, #entity_spans.FIELDS, #GIVEN + 1, GIVEN)
 ---@param description table
 ---@return table class like npp.Preparer
 function Base.extend(description)
-  local class = options.join(Base, description)
+  local class = tables.merge(Base, description)
   class.__index, class.OPTIONS = class, options.join(OPTIONS, description.OPTIONS)
   for role in pairs(class.usual) do
     class.OPTIONS[role] = class.OPTIONS[role] or { "string" }
@@ -62,7 +63,7 @@ end
 ---@param role string
 ---@return string?
 function Base:column(record, role)
-  local name = self.settings[role] or self.found[role]
+  local name = self.settings[role] or self.found[role] ---@type string|false|nil
   for _, usual in ipairs(name and {} or self.usual[role]) do
     name = name or columns.find(record, usual) and usual
   end

@@ -54,8 +54,10 @@ local function find_label(value, texts, keys)
   local name, found = classes.name(value), nil
   for i, text in ipairs(texts) do
     local is_named = name == text or name == tostring(i - 1) or name:byte() == 64 + i and #name == 1
-    if math.type(value) or keys then
-      is_named = math.type(value) and value == i - 1 or not math.type(value) and name == keys[i]
+    if math.type(value) then
+      is_named = value == i - 1
+    elseif keys then
+      is_named = name == keys[i]
     end
     if is_named and found then
       errors.raise(

@@ -3,6 +3,9 @@ local errors = require "npp.errors"
 
 ---@class npp.Encoding: npp.TokenDetails
 ---@field ids integer[]
+---@field bbox? integer[][] each token's box on its page
+---@field words? integer[] each token's word, from 1; 0 for none
+---@field origins? integer[] each token's place before the cut, from 0
 
 local cutting = {}
 

@@ -6,12 +6,13 @@ local forms = require "npp.data.forms"
 local masking = require "npp.data.masking"
 local options = require "npp.options"
 local rows = require "npp.data.rows"
+local tables = require "npp.tables"
 
 local MaskedText = {
   OPTIONS = options.join(masking.OPTIONS, {
     truncation_mode = { "string", default = "keep_start", choices = { "keep_start", "split" } },
   }),
-  usual = options.join(entity_spans.USUAL, { text = { "text", "sequence", "sentence" } }),
+  usual = tables.merge(entity_spans.USUAL, { text = { "text", "sequence", "sentence" } }),
 }
 
 ---@return npp.Masking?

@@ -3,6 +3,7 @@
 local Tensor = require "npp.tensor"
 local errors = require "npp.errors"
 local mirrors = require "npp.mirrors"
+local module_paths = require "npp.lora.module_paths"
 local options = require "npp.options"
 local targets = require "npp.lora.targets"
 
@@ -159,7 +160,7 @@ local function choose(parameters, selector)
     local before, parts = #chosen, {}
     for _, parameter in ipairs(parameters) do
       local name = parameter.name
-      local matches = type(selector) == "table" and targets.has_part(name, entry)
+      local matches = type(selector) == "table" and module_paths.has_part(name, entry)
         or type(selector) == "string" and (entry == "all" or targets.matches(label, entry, name))
       chosen[#chosen + 1] = matches and not parameter.fixed and parameter or nil
       for part in name:gmatch "%a[%w_]*" do

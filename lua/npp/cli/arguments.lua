@@ -1,4 +1,4 @@
--- Converters for the options of subcommands, as argparse takes them.
+-- What the subcommands give argparse: converters for their options, and a way to refuse them.
 local arguments = {}
 
 ---@param least integer
@@ -19,6 +19,14 @@ function arguments.list(text)
     items[#items + 1] = item
   end
   return items
+end
+
+---A parser's `error` method: shows the usage and the problem, and ends with status 2.
+---@param parser table
+---@param problem string
+function arguments.refuse(parser, problem)
+  io.stderr:write(parser:get_usage(), "\nnpplua: ", problem, "\n")
+  os.exit(2, true)
 end
 
 return arguments

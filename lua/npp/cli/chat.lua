@@ -1,5 +1,6 @@
 -- `npplua chat`: a conversation with a model, on a terminal or from the lines of a pipe.
 local argparse = require "argparse"
+local arguments = require "npp.cli.arguments"
 local core = require "npp.core"
 local errors = require "npp.errors"
 local files = require "npp.files"
@@ -40,10 +41,7 @@ local function parse(words)
       return tonumber(word)
     end)
   end
-  function parser:error(problem)
-    io.stderr:write(self:get_usage(), "\nnpplua: ", problem, "\n")
-    os.exit(2, true)
-  end
+  parser.error = arguments.refuse
   return parser:parse(words)
 end
 

@@ -1,5 +1,6 @@
 -- `npplua merge`: folds an adapter into its base model, and writes a checkpoint of its own.
 local argparse = require "argparse"
+local arguments = require "npp.cli.arguments"
 local errors = require "npp.errors"
 local head = require "npp.lora.head"
 local npp = require "npp"
@@ -32,10 +33,7 @@ local function parse(words)
   parser:option("--num-labels", "of a classifier, likewise"):convert(tonumber)
   parser:option("--prompt", "the text that the logit drift is measured on")
   parser:flag("--copy-tokenizer", "copy the tokenizer's files without reading them")
-  function parser:error(problem)
-    io.stderr:write(self:get_usage(), "\nnpplua: ", problem, "\n")
-    os.exit(2, true)
-  end
+  parser.error = arguments.refuse
   return parser:parse(words)
 end
 

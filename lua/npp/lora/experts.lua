@@ -6,6 +6,7 @@
 local core = require "npp.core"
 local errors = require "npp.errors"
 local json = require "npp.json"
+local module_paths = require "npp.lora.module_paths"
 local stored_tensors = require "npp.checkpoint.stored"
 
 local experts = {}
@@ -35,7 +36,7 @@ end
 ---@return boolean whether `target_parameters` selects its weight
 function experts.is_target(config, module)
   for _, entry in ipairs(module.weight and config.target_parameters or {}) do
-    if ends_with(module.weight.name, entry) then
+    if module_paths.ends_with(module.weight.name, entry) then
       return true
     end
   end
@@ -119,7 +120,7 @@ function experts.convert(model, config, selects)
       local container, leaf = split(module.path)
       local new = module.weight.name:sub(#container + 2)
       for _, name in ipairs { leaf, table.unpack(module.former_names) } do
-        if ends_with(container .. "." .. name, entry) then
+        if module_paths.ends_with(container .. "." .. name, entry) then
           parameters[entry:sub(1, -#name - 1) .. new], is_moved = true, true
           if name ~= leaf then
             named[module] = named[module] or {}
@@ -129,7 +130,7 @@ function experts.convert(model, config, selects)
       end
     end
     for _, module in ipairs(is_moved and others or {}) do
-      is_kept = is_kept or ends_with(module.path, entry)
+      is_kept = is_kept or module_paths.ends_with(module.path, entry)
     end
     kept[#kept + 1] = (is_kept or not is_moved) and entry or nil
   end

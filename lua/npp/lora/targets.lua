@@ -3,6 +3,7 @@ local core = require "npp.core"
 local errors = require "npp.errors"
 local experts = require "npp.lora.experts"
 local json = require "npp.json"
+local module_paths = require "npp.lora.module_paths"
 
 local targets = {
   ---What PEFT adds to `modules_to_save` for these task types, whether or not the model has it.
@@ -17,20 +18,6 @@ local targets = {
 ---@return any[]
 local function as_list(value)
   return type(value) == "table" and value or { value }
-end
-
----@param entry string
----@param path string
----@return boolean
-local function ends_with(path, entry)
-  return path == entry or path:sub(-#entry - 1) == "." .. entry
-end
-
----@param path string
----@param entry string
----@return boolean whether `entry` is one part of the path, or several in a row
-function targets.has_part(path, entry)
-  return ("." .. path .. "."):find("." .. entry .. ".", 1, true) ~= nil
 end
 
 ---Whether a Python regular expression matches a whole path.
@@ -57,7 +44,7 @@ local function matches(config, field, path)
     return targets.matches(field, selector, path)
   end
   for _, entry in ipairs(selector or {}) do
-    if ends_with(path, entry) then
+    if module_paths.ends_with(path, entry) then
       return true
     end
   end
@@ -166,7 +153,7 @@ function targets.check_spelling(model, config)
   local paths, names = list_paths(model)
   local function exists(entry)
     for _, path in ipairs(paths) do
-      if ends_with(path, entry) then
+      if module_paths.ends_with(path, entry) then
         return true
       end
     end
@@ -202,7 +189,7 @@ end
 ---@return boolean
 local function is_saved(config, path)
   for _, entry in ipairs(config.modules_to_save or {}) do
-    if targets.has_part(path, entry) then
+    if module_paths.has_part(path, entry) then
       return true
     end
   end
@@ -304,8 +291,8 @@ end
 local function select_tokens(net, config, tokens)
   local given, ids = config.trainable_token_indices or {}, {}
   for name, list in pairs(given[1] ~= nil and { [net.embedding.path] = given } or given) do
-    local module = ends_with(net.embedding.path, tostring(name)) and net.embedding
-      or ends_with(net.head.path, tostring(name)) and net.output_embedding
+    local module = module_paths.ends_with(net.embedding.path, tostring(name)) and net.embedding
+      or module_paths.ends_with(net.head.path, tostring(name)) and net.output_embedding
       or errors.raise(
         "trainable_token_indices: %s is neither '%s' nor '%s'",
         errors.show(name),

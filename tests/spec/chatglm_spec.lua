@@ -4,18 +4,10 @@ local expect = require "support.expect"
 local families = require "support.families"
 local files = require "npp.files"
 local fixtures = require "support.fixtures"
-local json = require "npp.json"
 local models = require "npp.models"
 local npp = require "npp"
 local shell = require "support.shell"
 local tokenizers = require "npp.tokenizer"
-
-local function edited(name, fields)
-  local folder, source = shell.scratch(), families.cases[name].folder
-  assert(os.execute(("cp -L %s/model.safetensors %s"):format(source, shell.quote(folder))))
-  json.write(folder .. "/config.json", fixtures.merge(json.read(source .. "/config.json"), fields))
-  return folder
-end
 
 -- A case's model, grown to the size of a tiny tokenizer of its kind, and saved with that.
 local function with_tokenizer(name, kind)
@@ -23,7 +15,8 @@ local function with_tokenizer(name, kind)
   for _, role in ipairs { "bos", "eos", "mask", "gmask" } do
     fields[role .. "_token_id"] = tokenizer[role .. "_token_id"]
   end
-  local source, folder = edited(name, fixtures.merge(fields, { seq_length = 256 })), shell.scratch()
+  local source, folder =
+    families.edited(name, fixtures.merge(fields, { seq_length = 256 })), shell.scratch()
   files.write(source .. "/modeling_chatglm.py", "# the authors' code\n")
   os.remove(source .. "/generation_config.json")
   local model <close> = fixtures.model(source)
@@ -58,7 +51,7 @@ describe("ChatGLM", function()
       { "chatglm2", { multi_query_group_num = 3 } },
     } do
       expect.failure(function()
-        npp.load(edited(case[1], case[2]))
+        npp.load(families.edited(case[1], case[2]))
       end, (next(case[2])))
     end
     expect.failure(function()

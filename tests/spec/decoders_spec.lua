@@ -11,15 +11,6 @@ local numbers = require "support.numbers"
 local pages = require "support.pages"
 local shell = require "support.shell"
 
-local function edited(name, fields)
-  local folder = shell.scratch()
-  local source = families.cases[name].folder
-  assert(os.execute(("cp -L %s/model.safetensors %s"):format(source, shell.quote(folder))))
-  local config = json.read(source .. "/config.json", { keep_nulls = true })
-  json.write(folder .. "/config.json", fixtures.merge(config, fields))
-  return folder
-end
-
 describe("a row's token_type_ids", function()
   it("are refused where transformers would add their embeddings", function()
     for _, name in ipairs { "gpt2", "gptj", "gpt-neo", "codegen" } do
@@ -53,7 +44,7 @@ describe("a decoder's config.json", function()
     local name, fields, message = table.unpack(case)
     it(("of %s is refused with %s"):format(name, next(fields)), function()
       expect.failure(function()
-        npp.load(edited(name, fields))
+        npp.load(families.edited(name, fields))
       end, message)
     end)
   end
@@ -67,14 +58,15 @@ describe("a decoder's config.json", function()
     local name, fields = table.unpack(case)
     it(("of %s means the same with another %s"):format(name, next(fields)), function()
       local original = families.cases[name]
-      local model <close> = fixtures.model(edited(name, fields), {}, original.folder .. "/adapter")
+      local model <close> =
+        fixtures.model(families.edited(name, fields), {}, original.folder .. "/adapter")
       local expected = families.reference(original, original.variants[1]).logits
       numbers.assert_near(expected, families.logits(model, original.rows), 1e-4, "logits")
     end)
   end
 
   it("has a window of 4096 in Mistral if the field is absent, and none if it is null", function()
-    local folder = edited("mistral", { sliding_window = json.null })
+    local folder = families.edited("mistral", { sliding_window = json.null })
     assert.is_nil(npp.load(folder).config.sliding_window)
     json.write(folder .. "/config.json", json.read(folder .. "/config.json"))
     assert.equal(4096, npp.load(folder).config.sliding_window)
@@ -84,7 +76,7 @@ end)
 describe("OPT's layerdrop", function()
   it("skips blocks in training, and only then", function()
     local case = families.cases.opt
-    local folder = edited("opt", { layerdrop = 0.999999 })
+    local folder = families.edited("opt", { layerdrop = 0.999999 })
     local model <close> = fixtures.model(folder, {}, case.folder .. "/adapter")
     for name, values in pairs(fixtures.step(model, case.rows).gradients) do
       assert.equal(0, numbers.largest(values), name)
@@ -127,7 +119,7 @@ end)
 
 describe("a model_type", function()
   it("that is unknown gets the list of all the known ones", function()
-    local _, problem = pcall(npp.load, edited("mistral", { model_type = "fields" }))
+    local _, problem = pcall(npp.load, families.edited("mistral", { model_type = "fields" }))
     local listed = problem:match "unknown model_type 'fields'; the known ones are (.-)%. "
     for _, case in ipairs(families.cases) do
       local name = json.read(case.folder .. "/config.json").model_type
@@ -149,7 +141,7 @@ end)
 
 describe("a user's own family", function()
   it("trains from a folder outside the project, as docs/own-family.md shows", function()
-    local folder, listings = edited("olmo2", {}), pages.listings "own-family.md"
+    local folder, listings = families.edited("olmo2", {}), pages.listings "own-family.md"
     files.write(folder .. "/olmo2.lua", listings[1])
     files.write(folder .. "/train.lua", listings[2])
     files.write(

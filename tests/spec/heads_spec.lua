@@ -19,13 +19,6 @@ local function logits(model)
   return tensor:tolist()
 end
 
-local function edited(fields)
-  local folder = shell.scratch()
-  files.copy(BERT .. "/model.safetensors", folder .. "/model.safetensors")
-  json.write(folder .. "/config.json", fixtures.merge(json.read(BERT .. "/config.json"), fields))
-  return folder
-end
-
 local function classifier(settings, folder)
   return heads.load("sequence_classification", settings, folder or BERT)
 end
@@ -100,7 +93,7 @@ describe("a head that the checkpoint lacks", function()
     assert.is_nil(model.modules["bert.pooler.dense"].weight.is_new)
     local claim = { architectures = { "BertForSequenceClassification" } }
     expect.failure(function()
-      npp.load(edited(claim))
+      npp.load(families.edited("bert", claim))
     end, "the weights lack 'bert.pooler.dense.weight'")
   end)
 end)
@@ -160,7 +153,7 @@ describe("npp.load", function()
 
   it("refuses what an encoder cannot do", function()
     expect.failure(function()
-      npp.load(edited({ position_embedding_type = "relative_key" }))
+      npp.load(families.edited("bert", { position_embedding_type = "relative_key" }))
     end, "'position_embedding_type' cannot be 'relative_key'")
     local model <close> = classifier()
     expect.failure(function()

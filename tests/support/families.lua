@@ -11,6 +11,7 @@ local npp = require "npp"
 local numbers = require "support.numbers"
 local pages = require "support.pages"
 local scope = require "npp.scope"
+local shell = require "support.shell"
 
 local ROOT = fixtures.root .. "families/"
 
@@ -40,6 +41,15 @@ function families.base(case, options)
   assert(case.names_task or warnings == "", warnings) -- a shared checkpoint may lack the head
   assert(model.net.task.name == case.task, "it was loaded for " .. model.net.task.name)
   return model
+end
+
+-- A folder with a case's weights, and its config with some fields replaced.
+function families.edited(name, fields)
+  local folder, source = shell.scratch(), families.cases[name].folder
+  files.copy(source .. "/model.safetensors", folder .. "/model.safetensors")
+  local config = json.read(source .. "/config.json", { keep_nulls = true })
+  json.write(folder .. "/config.json", fixtures.merge(config, fields))
+  return folder
 end
 
 function families.model(case, options)

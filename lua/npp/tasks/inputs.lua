@@ -156,4 +156,12 @@ function inputs.logits(output)
   return output:logits()
 end
 
+---The `sample` of a task that has a label for each token.
+---@param _ npp.Net
+---@param length integer
+---@return npp.Row
+function inputs.labelled_sample(_, length)
+  return { input_ids = rows.filled(length, 0), labels = rows.filled(length, 0) }
+end
+
 return inputs

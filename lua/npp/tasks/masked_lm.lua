@@ -4,7 +4,6 @@ local errors = require "npp.errors"
 local inputs = require "npp.tasks.inputs"
 local masking = require "npp.data.masking"
 local random = require "npp.random"
-local rows = require "npp.data.rows"
 
 ---@type npp.Task
 return {
@@ -35,8 +34,6 @@ return {
     return { inputs.labelled_tokens(model, row, model.net:vocabulary()) }
   end,
   unlabelled = inputs.every_token,
-  sample = function(_, length)
-    return { input_ids = rows.filled(length, 0), labels = rows.filled(length, 0) }
-  end,
+  sample = inputs.labelled_sample,
   loss = inputs.cross_entropy,
 }

@@ -1,6 +1,5 @@
 -- Each token has a class, or -100 for none.
 local inputs = require "npp.tasks.inputs"
-local rows = require "npp.data.rows"
 
 ---@type npp.Task
 return {
@@ -15,8 +14,6 @@ return {
     return { inputs.labelled_tokens(model, row, model.config.num_labels) }
   end,
   unlabelled = inputs.every_token,
-  sample = function(_, length)
-    return { input_ids = rows.filled(length, 0), labels = rows.filled(length, 0) }
-  end,
+  sample = inputs.labelled_sample,
   loss = inputs.cross_entropy,
 }

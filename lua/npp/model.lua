@@ -130,6 +130,9 @@ function Model:set_dtype(dtype)
   self.dtype, self.version = dtype, self.version + 1
 end
 
+-- Before more than this is loaded, what reading the data has left on the heap is given back.
+local TRIMMED_BYTES = 64 << 20
+
 ---Reads and quantizes the weights that are still in the checkpoint. Every run does this first, so
 ---it also updates what follows from them: copies of tied weights, and DoRA's norms.
 function Model:load_weights()
@@ -139,6 +142,9 @@ function Model:load_weights()
     if parameter:is_pending() then
       pending[#pending + 1], total = parameter, total + parameter.stored.bytes
     end
+  end
+  if total > TRIMMED_BYTES then
+    core.trim_heap()
   end
   local progress <close> = Progress.new("loading", total)
   for _, parameter in ipairs(pending) do

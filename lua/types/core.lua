@@ -74,6 +74,9 @@ function core.terminal_width(descriptor) end
 ---@return integer
 function core.peak_resident_bytes() end
 
+---Collects Lua's garbage, and gives the heap's free pages back to the system.
+function core.trim_heap() end
+
 ---@param folder string
 ---@return integer bytes that its file system has room for
 function core.free_bytes(folder) end

@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -138,6 +139,12 @@ static int peak_resident_bytes(lua_State *L) {
     return 1;
 }
 
+static int trim_heap(lua_State *L) {
+    lua_gc(L, LUA_GCCOLLECT);
+    malloc_trim(0);
+    return 0;
+}
+
 static int process_id(lua_State *L) {
     lua_pushinteger(L, getpid());
     return 1;
@@ -151,6 +158,7 @@ void npp_bind_system(lua_State *L) {
         {"sync_file", sync_file},
         {"terminal_width", terminal_width},
         {"peak_resident_bytes", peak_resident_bytes},
+        {"trim_heap", trim_heap},
         {"process_id", process_id},
         {"sync_path", sync_path},
         {"list_directory", list_directory},

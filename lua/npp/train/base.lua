@@ -13,6 +13,9 @@ local base = {}
 -- may change in single rows, so the start of every row is read as well.
 local WINDOWS, WINDOW_BYTES, ROW_BYTES = 4, 256, 16
 
+-- A string for each row of a large vocabulary would take half of the process's reserve.
+local ROWS_AT_ONCE = 1024
+
 ---@class npp.Base
 ---@field name string
 ---@field config string config.json
@@ -41,8 +44,13 @@ local function sample(stored, by_rows)
   end
   if by_rows then
     local reader <close> = stored_tensors.open(stored)
-    for i = 1, stored.shape[1] do
-      pieces[WINDOWS + i] = reader:read(size // stored.shape[1]):sub(1, ROW_BYTES)
+    local count = stored.shape[1]
+    for first = 1, count, ROWS_AT_ONCE do
+      local starts = {}
+      for i = 1, math.min(ROWS_AT_ONCE, count - first + 1) do
+        starts[i] = reader:read(size // count):sub(1, ROW_BYTES)
+      end
+      pieces[#pieces + 1] = table.concat(starts)
     end
   end
   return table.concat(pieces)

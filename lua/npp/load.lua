@@ -145,6 +145,7 @@ return function(name, settings, awaits_adapter)
     errors.warn(text, name, table.concat(new, ", "))
   end
   find_weights(net, checkpoint, quantization ~= nil)
+  net.carried = family.carried
   local carried = checkpoint:take_under(family.carried or {})
   local unused = checkpoint:unclaimed(family.unused)
   if #unused > 0 then

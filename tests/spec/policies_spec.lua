@@ -234,6 +234,23 @@ describe("a map", function()
     )
   end)
 
+  for name, keys in pairs {
+    bart = { "final_logits_bias" },
+    bert = { "cls.predictions.bias", "cls.predictions.transform.transform_act_fn" },
+    ["bert-choices"] = { "bert.pooler.activation", "dropout" },
+    lilt = { "lilt.embeddings.position_ids" },
+    ["gemma3-vision"] = { "model.vision_tower.encoder.layers.0", "model.multi_modal_projector" },
+  } do
+    it("may name what accelerate places, and no unit of " .. name .. " has", function()
+      local families, device_map = require "support.families", { [""] = 1 }
+      for _, key in ipairs(keys) do
+        device_map[key] = 0
+      end
+      local model <close> = families.base(families.cases[name], { device_map = device_map })
+      assert.same({ "cpu:1" }, model:used_devices())
+    end)
+  end
+
   it("can be edited, saved, and applied to a loaded model, with the same numbers", function()
     local model <close> = tiny.adapted("gptj", { devices = { 0, 1 }, quantize = "nf4" })
     local logits, path = model:logits({ 1, 2, 3 }):tolist(), shell.scratch() .. "/map.json"

@@ -21,6 +21,7 @@ local scope = require "npp.scope"
 ---@field moved_label? string one whose id is not the one that the checkpoint's head has for it
 ---@field token_types? integer how many values `token_type_ids` has, if the model reads them;
 ---  0 if transformers does, and they are refused here
+---@field carried? string[] the family's modules that it does not compute
 ---@field pooled_token fun(row: npp.Row): integer the token, from 1, at which a row is classified
 ---@field read_row? fun(row: npp.Row, label: string): npp.Row a head task's, as the model reads it
 ---@field embedding npp.Embedding of the input tokens

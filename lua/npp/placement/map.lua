@@ -43,6 +43,24 @@ local function lookup(given, path)
   return given[path]
 end
 
+-- Beside the layers, accelerate's maps name what has no weights, and a head's bare bias. Those
+-- follow their units.
+local PASSENGERS = { "dropout$", "activation$", "_fn$", "_ids$", "bias$" }
+
+---@param key any
+---@param net npp.Net
+---@return boolean whether it names one of those, or a module that is never computed
+local function is_passenger(key, net)
+  local is_found = false
+  for _, pattern in ipairs(PASSENGERS) do
+    is_found = is_found or tostring(key):find(pattern) ~= nil
+  end
+  for _, module in ipairs(net.carried or {}) do
+    is_found = is_found or ("." .. tostring(key) .. "."):find("." .. module .. ".", 1, true) ~= nil
+  end
+  return is_found
+end
+
 ---@param given table
 ---@param net npp.Net
 local function check_keys(given, net)
@@ -54,7 +72,7 @@ local function check_keys(given, net)
     end
   end
   for _, key in ipairs(errors.names(given)) do
-    local is_known = false
+    local is_known = is_passenger(key, net)
     for _, path in ipairs(type(key) == "string" and paths or {}) do
       is_known = is_known or covers(key, path)
     end

@@ -139,6 +139,9 @@ local function add_devices(item, names, traits)
   head = head or type(item) == "string" and item:match "^%s*(.-)%s*$" or item
   local count, size = tostring(head):match "^(%d+)x(.+)$"
   size = size or tostring(head):match "^[%d.]+%a+$"
+  if tonumber(size) then
+    errors.raise("devices: %s needs a unit, as in %sGiB", errors.show(item), head)
+  end
   local found, pattern = { memory = size and options.bytes("devices", size) }, "cuda:%d@sm86"
   for word in (rest or ""):gmatch "/([^/]*)" do
     local architecture, tflops = word:match "^sm_?(%d%d%d?)$", word:lower():match "^([%d.]+)tflops$"
@@ -190,13 +193,28 @@ function devices.list(given, max_memory)
   return setmetatable(names, traits)
 end
 
+---A model on a rank's own device is likely to have its like on every other rank.
+---@param name string
+---@return string[] names of it, and of the devices that those may be on
+local function with_peers(name)
+  local names, is_cpu = { name }, devices.kind(name) == "cpu"
+  for _, other in ipairs(assigned and not name:find "@" and assigned.all or {}) do
+    names[#names + 1] = is_cpu and "cpu:0@" .. devices.owner(other)
+      or devices.kind(other) == "cuda" and other
+      or nil
+  end
+  return names
+end
+
 ---What dtype = "auto" means: the fastest type that all the devices have. Any GPUs decide alone.
 ---@param names string[]
 ---@return string
 function devices.compute_type(names)
   local found = { cpu = {}, cuda = {} }
   for _, name in ipairs(names) do
-    found[devices.kind(name)][core.device(name).compute] = true
+    for _, peer in ipairs(with_peers(name)) do
+      found[devices.kind(name)][core.device(peer).compute] = true
+    end
   end
   local types = next(found.cuda) and found.cuda or found.cpu
   return types.f16 and "f16" or types.f32 and "f32" or "bf16"

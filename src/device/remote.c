@@ -9,8 +9,7 @@
 typedef struct {
     NppUnit unit;
     int rank, architecture;
-    NppUnit
-        *likeness; /* of a CPU: ours, which needs the same workspace if it has the same kernels */
+    NppUnit *likeness; /* of a CPU: ours, as workspaces are the same on every processor */
 } Remote;
 
 static NPP_LIST(Remote) introduced;

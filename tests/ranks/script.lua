@@ -3,8 +3,10 @@
 --   script.lua FOLDER
 local core = require "npp.core"
 local expect = require "support.expect"
+local families = require "support.families"
 local files = require "npp.files"
 local fixtures = require "support.fixtures"
+local json = require "npp.json"
 local npp = require "npp"
 local parallel = require "support.parallel"
 local tiny = require "support.tiny"
@@ -109,6 +111,28 @@ expect.failure(function() -- One rank's limit stops them all.
   local limits = { max_memory = { [1] = 1000, disk = 0 } }
   fixtures.step(parallel.model(fixtures.merge(parallel.each_rank(), limits)), tiny.rows(4))
 end, "does not fit")
+
+expect.failure(function() -- It does so with advice, which that rank alone looks for.
+  local limits = { max_memory = { [1] = 1000, disk = 0 } }
+  parallel.train(fixtures.merge(parallel.each_rank(), limits), { output_dir = folder })
+end, "does not fit", "would fit")
+
+do -- Measuring ends after the same runs on all ranks.
+  local plan = model:plan { max_length = 16, measure = true }
+  require("npp.ranks").agree("measuring", { seconds = plan.seconds })
+end
+
+for _, slip in ipairs { "t5 input_ids", "bert token_type_ids", "luke entity_ids" } do
+  local name, field = slip:match "(.+) (.+)"
+  local case = families.cases[name]
+  local own <close> = families.model(case)
+  local rows = json.decode(json.encode(case.rows), name)
+  rows[1][field] = rows[1][field] or require("npp.data.rows").filled(#rows[1].input_ids, 0)
+  rows[1][field][1] = npp.rank
+  expect.failure(function()
+    fixtures.step(own, rows)
+  end, "the ranks disagree on the data")
+end
 
 expect.failure(function()
   parallel.train(parallel.each_rank(), { output_dir = folder, learning_rate = 1 + npp.rank })

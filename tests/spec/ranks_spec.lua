@@ -61,6 +61,13 @@ describe("ranks", function()
     launch.assert_done(3, "tests/ranks/maps.lua " .. shell.scratch())
   end)
 
+  it("do so with other families and heads, on unlike processors", function()
+    local script = "tests/ranks/unlike.lua"
+    local other = ("env NPP_CPU_ISA=portable NPP_NUM_THREADS=3 %s %s"):format(shell.npplua, script)
+    local output = launch.assert_done(1, ("%s : -n 1 %s"):format(script, other))
+    holds(output, "rank 1 is done")
+  end)
+
   it("end one that would never notice that another has died", function()
     local text = [[
       if npp.rank == 1 then os.execute("kill -KILL " .. require("npp.core").process_id()) end

@@ -238,8 +238,11 @@ describe("a policy", function()
       if case.group == "seq2seq" then
         local options = { devices = SPLIT.devices, weights = false, quantize = "nf4" }
         local model <close> = families.base(case, options):add_lora {}
-        local shape = { max_length = 30, max_target_length = 9, batch_size = 16, num_beams = 2 }
-        shape.max_new_tokens = model.net.task.generates and 5 or nil
+        local shape, task = { max_length = 30, batch_size = 16 }, model.net.task
+        shape.max_target_length = task.has_target_length and 9 or nil
+        if task.generates then
+          shape.max_new_tokens, shape.num_beams = 5, 2
+        end
         assert(model:plan(shape).fits, case.name)
       end
     end

@@ -75,6 +75,7 @@ enum {
     CHUNK_TOKENS = 1024,
     CHUNK_WORDS = 1024,
     SCORE_STRIDE = CHUNK_WORDS + 16, /* so that rows fall in different cache sets */
+    MOST_LANES = 16, /* a workspace is the same on every processor, so that ranks plan alike */
 };
 
 typedef struct {
@@ -93,7 +94,7 @@ typedef struct {
 } Head;
 
 static int64_t mean_stride(const NppLaunch *launch) {
-    return launch->out[1].present ? round_up(launch->in[0].cols, LANES) : 0;
+    return launch->out[1].present ? round_up(launch->in[0].cols, MOST_LANES) : 0;
 }
 
 WORKSPACE(token_logprobs) {

@@ -111,6 +111,7 @@ local function would_fit(pipeline, whole, changes, length)
   end
   local other <close> = Pipeline.new(pipeline.model, settings)
   other.trainer.settings.stays = true
+  other.replicas:plan_alone() -- the job may fit on the other ranks
   if length then
     local net, evaluation, generating = pipeline.model.net, whole.evaluation, whole.generation
     whole = { batch = shortened(net, whole.batch, length), loss = whole.loss }
@@ -194,20 +195,35 @@ local SHAPE = options.join(Pipeline.OPTIONS, {
   measure = { "boolean", default = false },
 })
 
+---Refuses the options that would have no effect.
+---@param settings table
+---@param task npp.Task
+local function check_shape(settings, task)
+  local generates = settings.max_new_tokens ~= nil
+  if settings.num_choices and not task.has_choices then
+    errors.raise("model:plan: 'num_choices' is for multiple_choice, not for %s", task.name)
+  elseif task.has_choices and not settings.num_choices then
+    errors.raise "model:plan: multiple_choice needs 'num_choices', the most in a row"
+  elseif settings.max_target_length and not task.has_target_length then
+    errors.raise "model:plan: 'max_target_length' is for the targets of an encoder-decoder"
+  elseif generates and not task.generates then
+    errors.raise("model:plan: 'max_new_tokens' is not for %s", task.name)
+  elseif not generates and settings.num_beams * settings.generation_batch_size > 1 then
+    errors.raise "model:plan: 'num_beams' and 'generation_batch_size' need 'max_new_tokens'"
+  end
+end
+
 ---model:plan
 ---@param model npp.Model
 ---@param given table?
 ---@return npp.Plan
 function job.plan_shape(model, given)
   local settings = options.check("model:plan", given, SHAPE)
+  local net = model.net
+  check_shape(settings, net.task)
   local pipeline <close> = Pipeline.new(model, options.select(settings, Pipeline.OPTIONS))
-  local net, choices = model.net, settings.num_choices
-  if choices and not net.task.has_choices then
-    errors.raise("model:plan: 'num_choices' is for multiple_choice, not for %s", net.task.name)
-  elseif net.task.has_choices and not choices then
-    errors.raise "model:plan: multiple_choice needs 'num_choices', the most in a row"
-  end
-  local row = net.task.sample(net, settings.max_length, settings.max_target_length, choices)
+  local row =
+    net.task.sample(net, settings.max_length, settings.max_target_length, settings.num_choices)
   row.place = "model:plan: a row"
   local function batch_of(count)
     local batch = {}

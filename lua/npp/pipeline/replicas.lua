@@ -8,7 +8,6 @@ local Tensor = require "npp.tensor"
 local core = require "npp.core"
 local devices = require "npp.devices"
 local errors = require "npp.errors"
-local json = require "npp.json"
 local layout = require "npp.pipeline.layout"
 local mirrors = require "npp.mirrors"
 local placement = require "npp.placement"
@@ -46,6 +45,11 @@ function Replicas.new(model, wanted)
     are_together = are_apart or layout.spans_ranks(model),
     twinned = setmetatable({}, { __mode = "k" }),
   }, Replicas)
+end
+
+---Lets a rank with a whole model make plans that the others do not.
+function Replicas:plan_alone()
+  self.are_together = self.are_together and not self.are_apart
 end
 
 ---Notes who is to save the model that they train.
@@ -94,17 +98,33 @@ function Replicas:make_room()
   end
 end
 
----@param parts npp.Part[]
----@return table
-local function digest_rows(parts)
-  local rows = {}
-  for i, part in ipairs(parts) do
-    local row = part.row
-    local labels = part.labels and json.encode(part.answer or part.labels)
-      or row.labels and core.pack("i32", row.labels)
-    rows[i] = { core.pack("i32", row.input_ids), labels or "", part.last }
+---@param value any
+---@return any value with a hash in place of each list of ids
+local function condensed(value)
+  if type(value) ~= "table" then
+    return value
   end
-  return ranks.digest(rows)
+  local largest, hash = core.survey_ids(value, math.maxinteger, true)
+  if largest and value[1] then
+    return hash
+  end
+  local fields = {}
+  for name, field in pairs(value) do -- a row's place names its file, which may lie anywhere
+    fields[name] = name ~= "place" and { condensed(field) } or nil
+  end
+  return fields
+end
+
+---@param parts npp.Part[]
+---@return table digest of every field that the model or a loss may read
+local function digest_rows(parts)
+  local digests, rows = {}, {}
+  for i, part in ipairs(parts) do
+    rows[part.row] = rows[part.row] or ranks.digest(condensed(part.row)) -- pieces share a row
+    local targets = condensed { part.targets, part.answer or part.labels }
+    digests[i] = { rows[part.row], targets, part.last }
+  end
+  return ranks.digest(digests)
 end
 
 ---Makes sure that the ranks have come with the same batch.

@@ -11,7 +11,7 @@ local scope = require "npp.scope"
 local probes = {}
 
 local MOST_TOKENS, MOST_WIDTH, RANK = 1024, 2048, 16
-local SECONDS, LEAST_RUNS = 0.08, 3 -- of each probe
+local SECONDS, LEAST_RUNS, MOST_RUNS = 0.08, 3, 100 -- of each probe
 
 ---@class npp.Bench what a probe is recorded with
 ---@field compute string
@@ -103,17 +103,19 @@ local function describe_bench(model, tokens, length)
   return bench
 end
 
+---It goes by the runs' own times, which all ranks see alike, so that they stop together.
 ---@param program npp.Program
 ---@return number[] seconds of each stage: the median of its runs
 local function time_stages(program)
-  local times, started = {}, nil
+  local times, spent = {}, 0
+  program:run() -- the first is slower
   repeat
     for _, action in ipairs(select(2, program:run())) do
       times[action.stage] = times[action.stage] or {}
-      table.insert(times[action.stage], started and action.stop - action.start) -- but not the first
+      table.insert(times[action.stage], action.stop - action.start)
+      spent = spent + (action.stop - action.start)
     end
-    started = started or core.clock()
-  until #times[1] >= LEAST_RUNS and core.clock() - started > SECONDS
+  until #times[1] >= LEAST_RUNS and spent > SECONDS or #times[1] == MOST_RUNS
   for stage, list in ipairs(times) do
     table.sort(list)
     times[stage] = list[(#list + 1) // 2]

@@ -89,6 +89,25 @@ describe("a plan", function()
     )
   end)
 
+  unless_sanitized("and its reserve hold whatever the size of the vocabulary", function()
+    local folder = shell.scratch()
+    local config = { model_type = "gptj", vocab_size = 500000, n_embd = 16, n_head = 2 }
+    shapes.write(folder, fixtures.merge(config, { n_layer = 1, rotary_dim = 4 }))
+    local output = shell.lua(
+      ([[
+      local npp = require "npp"
+      local model = npp.load(%q):add_lora()
+      local plan = model:plan { batch_size = 1, max_length = 3 }
+      local data = npp.data.from { { input_ids = { 1, 2, 3 } } }
+      npp.train { model = model, data = data, output_dir = %q, max_steps = 1 }
+      print(require("npp.core").peak_resident_bytes() - plan.devices[1].peak_bytes)]]):format(
+        folder,
+        shell.scratch()
+      )
+    )
+    assert.is_true(tonumber(output:match "(%d+)\n$") < 75 * MIB, output) -- a tokenizer takes 45
+  end)
+
   it("refuses a run whose evaluation would not fit, before its first step", function()
     local model <close> = tiny.adapted("llama", { device_map = POOL[1] })
     local step = model:plan { batch_size = 2, max_length = 8 }
@@ -302,6 +321,13 @@ describe("npplua plan", function()
     assert.equal("with --quantize nf4", plan.advice[1])
   end)
 
+  it("blames the disk alone when host memory has room for its share", function()
+    local limits = "--max-memory 0=2GiB,cpu=1GiB,disk=0"
+    local output = plan_command(configs.folder "gpt-j-6b", "--devices 24GiB", limits)
+    assert.matches("does not fit: +the disk has 0 B, and .* are offloaded, which is", output)
+    assert.is_nil(output:find "host memory has")
+  end)
+
   it("saves a map, and takes one or a policy from a file", function()
     local folder, path = configs.folder "twelve-layers", shell.scratch() .. "/map.json"
     local function planned(...)
@@ -316,6 +342,9 @@ describe("npplua plan", function()
 
   for words, message in pairs {
     ["--devices 8x11Gigs"] = "'11Gigs' is not a size",
+    ["--devices 8x11"] = "'8x11' needs a unit, as in 8x11GiB",
+    ["--max-target-length 8"] = "is for the targets of an encoder-decoder",
+    ["--task token_classification --max-new-tokens 8"] = "is not for token_classification",
     ["--devices 0x1GiB"] = "from 1 to 48 can be described",
     ["--devices 2x8GiB/volta"] = "cannot read '2x8GiB/volta'",
     ["--devices 2x8GiB/sm70"] = "sm75 or later",

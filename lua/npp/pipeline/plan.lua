@@ -28,7 +28,7 @@ local text = require "npp.pipeline.plan_text"
 ---@field reserve_bytes integer outside the engine's count, and outside the budget
 ---@field busy number the predicted share of a step in which it works
 
----@alias npp.StoragePlan { bytes: integer, budget_bytes: integer }
+---@alias npp.StoragePlan { bytes: integer, budget_bytes: integer, headroom_bytes: integer }
 
 ---@class npp.Plan
 ---@field devices npp.DevicePlan[]
@@ -246,7 +246,8 @@ function Plan:add_phase(name, bytes)
     host = host + (devices.kind(entry.device) == "cpu" and entry.peak_bytes or 0)
   end
   for place, storage in pairs(self.offload) do
-    self.fits = self.fits and (place == "cpu" and host or storage.bytes) <= storage.budget_bytes
+    storage.headroom_bytes = storage.budget_bytes - (place == "cpu" and host or storage.bytes)
+    self.fits = self.fits and storage.headroom_bytes >= 0
   end
 end
 

@@ -106,10 +106,13 @@ local function excesses(plan)
   end
   for _, place in ipairs { "cpu", "disk" } do
     local storage = plan.offload[place]
-    if storage and (storage.bytes > storage.budget_bytes or place == "cpu" and not list[1]) then
-      local name = place == "cpu" and "host memory" or "the disk"
-      local sizes = { format.bytes(storage.budget_bytes), format.bytes(storage.bytes) }
-      list[#list + 1] = ("%s has %s, and %s are offloaded"):format(name, table.unpack(sizes))
+    if storage and storage.headroom_bytes < 0 then
+      list[#list + 1] = ("%s has %s, and %s are offloaded, which is %s too much"):format(
+        place == "cpu" and "host memory" or "the disk",
+        format.bytes(storage.budget_bytes),
+        format.bytes(storage.bytes),
+        format.bytes(-storage.headroom_bytes)
+      )
     end
   end
   return list

@@ -13,14 +13,13 @@ local function encoder_attention(config, unit, name, layer)
   local outward = { bias = config.use_bias, dropout = config.dropout }
   local output = unit:linear(name .. ".output", width, width, outward)
   local settings = bart.attention_settings(config, layer)
-  local is_sparse = config.attention_type == "block_sparse"
-  local attend = is_sparse and block_sparse.attention(config, unit, name, settings, layer.index)
-    or unit:attention(name, settings)
+  local sparse = config.attention_type == "block_sparse"
+    and block_sparse.attention(config, unit, name, settings, layer.index)
+  local full = not sparse and unit:attention(name, settings)
   return function(x, residual, _, pass)
-    return output(
-      attend(query(x), key(x), value(x), is_sparse and pass or nil),
-      { residual = residual }
-    )
+    local q, k, v = query(x), key(x), value(x)
+    local attended = sparse and sparse(q, k, v, pass) or assert(full)(q, k, v)
+    return output(attended, { residual = residual })
   end
 end
 

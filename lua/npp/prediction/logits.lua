@@ -9,7 +9,8 @@ local micro_batches = require "npp.pipeline.micro_batches"
 local prompts = require "npp.generation.prompts"
 
 ---@class npp.Part
----@field logits? number[][] a list for each target, once they are filled in
+---@field bytes? string its targets' logits in f32, once it has been computed
+---@field logits? number[][] the same as lists, while a reader has it
 
 local logits = {}
 

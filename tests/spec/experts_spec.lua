@@ -170,9 +170,13 @@ describe("LoRA on experts", function()
   end)
 
   it("refuses by name what it cannot do, or peft could not load", function()
+    local ATTENTION = 'target_modules = { "k_proj", "o_proj", "q_proj", "v_proj" }'
     for _, entry in ipairs {
       { "mixtral", { target_modules = { "w1" } }, "'w1' and 'w3'" },
       { "mixtral", { target_modules = { "w2" }, lora_dropout = 0.1 }, "lora_dropout" },
+      { "mixtral", { target_modules = "all-linear", lora_dropout = 0.1 }, ATTENTION },
+      { "qwen3_moe", { target_modules = "all-linear", lora_dropout = 0.1 }, ATTENTION },
+      { "mixtral", { target_modules = { "gate_proj" } }, "w1, w2, w3" },
       { "mixtral", { target_modules = { "w2" }, lora_bias = true }, "lora_bias" },
       { "mixtral", { target_parameters = { "up_proj" } }, "no weight 'up_proj'" },
       { "mixtral", { target_parameters = { "input_layernorm.weight" } }, "input_layernorm" },

@@ -159,6 +159,24 @@ function experts.check(config, module)
   end
 end
 
+---@param model npp.Model
+---@return string[] names that select linear layers and no bare weight, nor the head
+local function plain_names(model)
+  local bare, others = sort_modules(model)
+  local names = {}
+  for _, module in ipairs(others) do
+    if module.kind == "linear" and module ~= model.net.head then
+      names[select(2, split(module.path))] = true
+    end
+  end
+  for _, module in ipairs(bare) do
+    for _, name in ipairs { select(2, split(module.path)), table.unpack(module.former_names) } do
+      names[name] = nil
+    end
+  end
+  return errors.names(names)
+end
+
 ---Raises for a new config that has a mistake, or that PEFT would not load.
 ---@param model npp.Model
 ---@param config npp.LoraConfig
@@ -172,8 +190,10 @@ function experts.check_new(model, config)
     if not exists then
       errors.raise("target_parameters: the model has no weight '%s'", entry)
     elseif config.lora_dropout > 0 then
-      local text = "as in PEFT, LoRA on the bare weight '%s' needs lora_dropout = 0"
-      errors.raise(text, entry)
+      local text = "as in PEFT, lora_dropout cannot go with LoRA on experts, routers and other "
+        .. "bare weights, and the targets include '%s'; give lora_dropout = 0, or keep it and name "
+        .. 'only linear layers: target_modules = { "%s" }'
+      errors.raise(text, entry, table.concat(plain_names(model), '", "'))
     end
   end
 end

@@ -79,6 +79,9 @@ local function list_paths(model)
         paths[#paths + 1], seen[path] = not seen[path] and path or nil, true
       end
       names[module.path:match "[^.]*$"] = module.kind == "linear" or nil
+      for _, name in ipairs(module.former_names or {}) do
+        names[name] = true
+      end
     end
   end
   return paths, table.concat(errors.names(names), ", ")

@@ -278,3 +278,14 @@ describe("the plan of a data set", function()
     assert.equal(0, recordings)
   end)
 end)
+
+describe("a summarizer that is loaded to classify", function()
+  it("has no use for its bias on the logits, and does not warn of it", function()
+    for _, name in ipairs { "bart", "bigbird-pegasus" } do
+      local warnings = fixtures.warnings(function()
+        npp.load(fixtures.root .. "families/" .. name, { task = "sequence_classification" }):close()
+      end)
+      assert.matches("^[^\n]*classification_head[^\n]*$", warnings)
+    end
+  end)
+end)

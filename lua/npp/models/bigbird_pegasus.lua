@@ -28,6 +28,7 @@ return {
   prefix = "model",
   tasks = bart.TASKS,
   lora_targets = { "query", "value", "q_proj", "v_proj" },
+  unused = bart.UNUSED,
   config = bart.fields {
     vocab_size = fields.size(96103),
     max_position_embeddings = fields.size(4096),

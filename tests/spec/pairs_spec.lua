@@ -75,6 +75,24 @@ describe("rows of text for an encoder-decoder", function()
     end, "pairs.csv, line 2", "the option 'target'")
   end)
 
+  it("never come from one of two columns that could be the same side", function()
+    local alpaca = { instruction = "Shorten:", input = ARTICLE, output = SUMMARY }
+    for _, case in ipairs {
+      { alpaca, "'instruction' and 'input'" },
+      { { source = "cnn", article = ARTICLE, summary = SUMMARY }, "'source' and 'article'" },
+      { { text = ARTICLE, summary = SUMMARY, output = "x" }, "'summary' and 'output'" },
+    } do
+      expect.failure(function()
+        npp.data.from({ case[1] }, { tokenizer = tokenizer })
+      end, "row 1", case[2])
+    end
+    local function join(record)
+      record.source, record.target = record.instruction .. " " .. record.input, record.output
+    end
+    local row = npp.data.from({ alpaca }, { tokenizer = tokenizer, map = join }):row(1)
+    assert.same(tokenizer:encode("Shorten: " .. ARTICLE), row.input_ids)
+  end)
+
   it("are shown, and tokenized again when a function changes their text", function()
     local data = npp.data.from({ { source = "a", target = "b" } }, { tokenizer = tokenizer })
     data = data:map(function(row)
@@ -119,7 +137,29 @@ describe("a translator", function()
       local model <close>, tokenizer = npp.load(checkpoint("tokenizer_classes/" .. case[1], config))
       local options = { tokenizer = tokenizer, source_lang = case[3], target_lang = case[4] }
       options.max_target_length = 4
+      tokenizer.src_lang, tokenizer.tgt_lang = nil, nil
+      local translated = { { translation = { [case[3]] = SUMMARY, [case[4]] = ARTICLE } } }
+      for _, missing in ipairs { "source_lang", "target_lang" } do
+        local partial = fixtures.merge(options, {})
+        partial[missing] = nil
+        expect.failure(function()
+          npp.data.from({ { source = SUMMARY, target = ARTICLE } }, partial)
+        end, "row 1", ("the option '%s'"):format(missing))
+        tokenizer.src_lang, tokenizer.tgt_lang = nil, nil
+      end
+      local function warnings()
+        return (
+          fixtures.warnings(function()
+            model:generate(SUMMARY, { max_new_tokens = 2 })
+          end)
+        )
+      end
+      assert.matches("which language", warnings())
       local data = npp.data.from({ { source = SUMMARY, target = ARTICLE } }, options)
+      assert.equal("", warnings())
+      model.generation_config.forced_bos_token_id = tokenizer:language_id(case[3])
+      assert.matches("starts answers in " .. case[3], warnings())
+      model.generation_config.forced_bos_token_id = nil
       local row, code = data:row(1), tokenizer:language_id(case[4])
       local whole = tokenizer:encode(ARTICLE, { is_target = true })
       assert.same(tokenizer:encode(SUMMARY, { language = case[3] }), row.input_ids)
@@ -133,6 +173,17 @@ describe("a translator", function()
       local place = case[1] == "mbart" and 1 or 2
       assert.equal(code, model.net.shift(row.labels)[place])
       assert.equal(code, model:generate(row.input_ids, settings)[place])
+      assert.equal(code, model:generate(row.input_ids, { max_new_tokens = 2 })[place])
+      assert.same(row.input_ids, npp.data.from(translated, { model = model }):row(1).input_ids)
+
+      local other = tokenizer:encode(ARTICLE, { is_target = true, language = case[3] })
+      local mixed = {
+        { input_ids = row.input_ids, labels = row.labels },
+        { input_ids = row.input_ids, labels = other },
+      }
+      expect.failure(function()
+        answers.settings("npp.evaluate", model, npp.data.from(mixed, { model = model }))
+      end, "row 2", "language")
     end)
   end
 end)

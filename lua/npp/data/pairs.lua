@@ -28,9 +28,34 @@ function Pairs:start()
   local settings, tokenizer = self.settings, self.settings.tokenizer
   self.known.translation = true
   if tokenizer and tokenizer.languages then
-    tokenizer.src_lang = settings.source_lang or tokenizer.src_lang
-    tokenizer.tgt_lang = settings.target_lang or tokenizer.tgt_lang
-    self.languages = { source = tokenizer.src_lang, target = tokenizer.tgt_lang }
+    self.languages, self.unnamed = {}, {}
+    for role, key in pairs { source = "src_lang", target = "tgt_lang" } do
+      if settings[role .. "_lang"] then
+        tokenizer.translation:set(key, settings[role .. "_lang"], ("option '%s_lang'"):format(role))
+      end
+      self.unnamed[role] = tokenizer.translation:is_missing(key)
+      self.languages[role] = not self.unnamed[role] and tokenizer[key] or nil
+    end
+  end
+end
+
+---Raises if the first record has two columns that could be one side: Alpaca's `input` is not all of
+---its source, and a `source` beside an `article` may only say where that came from.
+---@param record table
+---@param role "source"|"target"
+function Pairs:check_rivals(record, role)
+  local is_plain = columns.find(record, "source") and columns.find(record, "target")
+  if self.settings[role] or self.found[role] or is_plain then
+    return
+  end
+  local names = { role == "source" and columns.find(record, "instruction") or nil }
+  for _, name in ipairs(self.usual[role]) do
+    names[#names + 1] = columns.find(record, name)
+  end
+  if names[2] then
+    local text = "both '%s' and '%s' could be the %s; the option '%s' names the column, "
+      .. "or 'map' can make a 'source' and a 'target' of several"
+    errors.raise(text, names[1], names[2], role, role)
   end
 end
 
@@ -42,9 +67,11 @@ end
 function Pairs:side(record, role)
   local named = self.settings[role]
   if not columns.find(record, "translation") or named and columns.find(record, named) then
+    self:check_rivals(record, role)
     return self:text(record, role)
   end
-  local texts, code = forms.structure_of(record, "translation"), self.settings[role .. "_lang"]
+  local texts = forms.structure_of(record, "translation")
+  local code = self.settings[role .. "_lang"] or self.languages and self.languages[role]
   errors.check(
     type(texts) == "table",
     "'translation' must be an object with a text for each language"
@@ -65,6 +92,11 @@ end
 function Pairs:tokens(text, role, most)
   local tokenizer = errors.check(self.settings.tokenizer, "text needs the option 'tokenizer'")
   local language = self.languages and self.languages[role]
+  if self.languages and self.unnamed[role] then
+    local problem =
+      "this tokenizer needs the %s's language; give the option '%s_lang', such as '%s'"
+    errors.raise(problem, role, role, tokenizer.languages[1])
+  end
   local settings = { is_target = self.languages and role == "target", language = language }
   local ids = tokenizer:encode(text, settings)
   if not most or #ids <= most then

@@ -118,7 +118,7 @@ end
 ---@param moves npp.Moves
 local function advance(micro_batch, outputs, follow, moves)
   if not losses.is_finite(string.unpack("f", outputs[2])) then
-    errors.raise "model:generate: the logits are not finite; are the weights damaged?"
+    errors.raise "model:generate: the logits are not finite: damaged weights, or overflow in f16?"
   end
   local row = 0
   for _, part in ipairs(micro_batch.parts) do

@@ -178,6 +178,51 @@ local function check_beams(caller, checked)
   end
 end
 
+---A translator is told the language of its answer by the token that its decoder starts with, or by
+---the one after that.
+---@param model npp.Model
+---@param labels integer[] of a target
+---@return "decoder_start_token_id"|"forced_bos_token_id"|nil option that does as these labels do
+---@return integer? id
+function settings.language_option(model, labels)
+  local ids, translation = assert(model.net.shift)(labels), assert(model.tokenizer).translation
+  for i, name in ipairs { "decoder_start_token_id", "forced_bos_token_id" } do
+    if ids[i] and translation:code_at(ids[i]) then
+      return name, ids[i]
+    end
+  end
+end
+
+---For a call that names no language: the checkpoint's own, or else the tokenizer's `tgt_lang`.
+---@param caller string
+---@param checked table
+---@param model npp.Model
+local function choose_language(caller, checked, model)
+  local tokenizer = assert(model.tokenizer)
+  local translation, wanted = tokenizer.translation, tokenizer.tgt_lang
+  local own = translation:code_at(checked.forced_bos_token_id[1])
+    or translation:code_at(checked.decoder_start_token_id or model.config.decoder_start_token_id)
+  if own and wanted and own ~= wanted then
+    local text = "%s: the model's config starts answers in %s, but tokenizer.tgt_lang is %s; "
+      .. "give forced_bos_token_id or decoder_start_token_id"
+    errors.warn(text, caller, own, wanted)
+  elseif wanted and not own then
+    local name, id = settings.language_option(model, (tokenizer:encode("", { is_target = true })))
+    if name then
+      checked[name] = name == "forced_bos_token_id" and { id } or id
+    end
+  elseif not own and translation:is_missing "tgt_lang" then
+    errors.warn("%s: nothing says which language to answer in; set tokenizer.tgt_lang", caller)
+  end
+end
+
+---@param given table the options of a call
+---@return boolean whether they say how an encoder-decoder's answer begins
+function settings.has_start(given)
+  return (given.decoder_input_ids or given.decoder_start_token_id or given.forced_bos_token_id)
+    ~= nil
+end
+
 ---Gives an encoder-decoder's settings the ids that its decoder starts with.
 ---@param caller string
 ---@param checked table
@@ -251,6 +296,9 @@ function settings.read(caller, model, given)
   checked.do_sample = checked.do_sample and checked.temperature > 0
   checked.temperature = checked.do_sample and checked.temperature or 0
   check_beams(caller, checked)
+  if model.net.shift and tokenizer and tokenizer.languages and not settings.has_start(given) then
+    choose_language(caller, checked, model)
+  end
   read_decoder_prompt(caller, checked, model)
   if checked.stop_strings[1] and not tokenizer then
     errors.raise("%s: stop_strings needs a tokenizer", caller)

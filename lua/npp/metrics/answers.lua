@@ -2,6 +2,7 @@
 -- is the run of targets that starts there: the completion, or the assistant's first turn. An
 -- encoder-decoder's are its source and its labels.
 local chat = require "npp.chat"
+local core = require "npp.core"
 local errors = require "npp.errors"
 local generation_settings = require "npp.generation.settings"
 local micro_batches = require "npp.pipeline.micro_batches"
@@ -41,20 +42,22 @@ local function end_of_turn(tokenizer)
   return renders and id or nil
 end
 
----A translator is told the language of its targets as it was in training: by the token that its
----decoder starts with, or by the one after that.
+---A translator is told the language of its targets as it was in training.
 ---@param model npp.Model
 ---@param data npp.Dataset
 ---@param settings table
 local function start_in_language(model, data, settings)
-  local tokenizer, ids = assert(model.tokenizer), assert(model.net.shift)(data:row(1).labels)
-  for _, language in ipairs(tokenizer.languages) do
-    local code = tokenizer:language_id(language)
-    if ids[1] == code and not settings.decoder_input_ids then
-      settings.decoder_start_token_id = settings.decoder_start_token_id or code
-    elseif ids[2] == code then
-      settings.forced_bos_token_id = settings.forced_bos_token_id or code
+  local name, id = generation_settings.language_option(model, data:row(1).labels)
+  for index = 2, #data do
+    core.check_interrupt()
+    local row = data:row(index)
+    if select(2, generation_settings.language_option(model, row.labels)) ~= id then
+      local text = "%s: its target's language is not the first row's; evaluate each language apart"
+      errors.raise(text, row.place)
     end
+  end
+  if name then
+    settings[name] = id
   end
 end
 
@@ -70,14 +73,17 @@ function answers.settings(caller, model, data, given)
   -- With a seed, a resumed run draws the same.
   local settings = tables.merge({ do_sample = false, seed = 42 }, given or {})
   settings.return_full_text, settings.details, settings.num_return_sequences = false, false, 1
+  if
+    model.net.shift
+    and model.tokenizer.languages
+    and not generation_settings.has_start(settings)
+  then
+    start_in_language(model, data, settings)
+  end
   local checked = generation_settings.read(caller .. ": generation_config", model, settings)
   if not checked.has_own_stops then
     settings.eos_token_id = errors.names(checked.stops)
     settings.eos_token_id[#settings.eos_token_id + 1] = end_of_turn(model.tokenizer)
-  end
-  local tokenizer = assert(model.tokenizer)
-  if model.net.shift and tokenizer.languages then
-    start_in_language(model, data, settings)
   end
   -- A summarizer's own limits are part of how it is meant to be used.
   local has_limit = model.net.shift and (checked.max_new_tokens or checked.max_length)

@@ -42,7 +42,7 @@ local tokenizer = {}
 ---@field turn_ends integer[] the ids that end an answer in a chat, beside those that end any text
 ---@field settings npp.TokenizerConfig for the files of this folder
 ---@field package engine npp.TokenizerEngine
----@field package translation npp.Languages|false
+---@field translation npp.Languages|false
 ---@field package class_template string|false a chat template that is ours, and is not saved
 ---@field package description string|table<string, string> tokenizer.json; its members, once saved
 ---@operator len: integer

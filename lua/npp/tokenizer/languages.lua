@@ -64,6 +64,17 @@ function Languages:codes()
   return codes
 end
 
+---@param id any
+---@return string? code whose token has this id
+function Languages:code_at(id)
+  local token = math.type(id) == "integer" and self.engine:token(id)
+  for _, known in ipairs(self.settings.additional) do
+    if known == token then
+      return self:code_of(known)
+    end
+  end
+end
+
 ---@param label string
 ---@param code any with or without what its token has around it
 ---@return string token
@@ -83,6 +94,12 @@ end
 ---@return string? code
 function Languages:get(key)
   return self.settings.fields[key] or key == "src_lang" and self.rules.default or nil
+end
+
+---@param key "src_lang"|"tgt_lang"
+---@return boolean whether texts need a language, and neither the files nor a script have named it
+function Languages:is_missing(key)
+  return self.rules.default ~= nil and not self.settings.fields[key]
 end
 
 ---@param key "src_lang"|"tgt_lang"

@@ -173,6 +173,14 @@ describe("npplua", function()
     assert.matches("cuda:0 +FAILED: cannot use device", output)
   end)
 
+  it("writes a shape whose matrices are stored transposed", function()
+    local folder = shell.scratch()
+    local config = { model_type = "gpt2", vocab_size = 20, n_embd = 8, n_head = 2, n_layer = 1 }
+    require("npp.bench.shapes").write(folder, config)
+    local stored = require("npp").safetensors.load(folder .. "/model.safetensors")
+    assert.same({ 8, 24 }, stored["transformer.h.0.attn.c_attn.weight"].shape)
+  end)
+
   it("benchmarks, beside the fastest setting of a peer", function()
     local peer = [[--peer "echo '{\"tokens_per_s\": 1, \"peak_mib\": 1, \"startup_s\": 1}' #"]]
     local command = ("bench %s --quantize nf4 --length 8 --steps 2 "):format(tiny.path "opt")

@@ -75,6 +75,16 @@ describe("text with spans", function()
     assert.same({ 13, 2 }, { #row.input_ids, row.input_ids[13] })
   end)
 
+  it("has its spans in the fingerprint, and no column of the user's", function()
+    local model <close> = load("luke", "entity_span_classification", LABELS)
+    local function fingerprint(span, note)
+      local record = { text = TEXT, entity_spans = { span }, labels = { "place" }, note = note }
+      return npp.data.from({ record }, { model = model }):fingerprint()
+    end
+    assert.equal(fingerprint(PORT, 1), fingerprint(PORT, 2))
+    assert.not_equal(fingerprint(PORT, 1), fingerprint(FERRY, 1))
+  end)
+
   it("is refused, by its line, if a span is wrong or is cut off", function()
     local model <close> = load("luke", "entity_pair_classification", LABELS)
     for text, spans in pairs {

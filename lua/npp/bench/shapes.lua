@@ -75,9 +75,8 @@ local function write_weights(path, config)
       local function bytes()
         return pattern:rep(size // #pattern) .. pattern:sub(1, size % #pattern)
       end
-      local shape, layers = parameter.shape, parameter.layers
+      local shape, layers = parameter:stored_shape "bf16", parameter.layers
       shape = layers and { layers, shape[1] // layers, shape[2] } or shape
-      shape = parameter.is_buffer and parameter:stored_shape "bf16" or shape
       local stored = { dtype = "bf16", shape = shape, bytes = bytes }
       tensors[parameter.name] = not parameter.tied and stored or nil
     end

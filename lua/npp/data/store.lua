@@ -5,7 +5,6 @@ local core = require "npp.core"
 local errors = require "npp.errors"
 local files = require "npp.files"
 local random = require "npp.random"
-local rows = require "npp.data.rows"
 
 local mix, of_name = random.mix, random.of_name
 
@@ -42,19 +41,20 @@ function Store.length(row)
   return length
 end
 
--- What tells rows of any task apart.
-local FIELDS = {
-  "input_ids",
-  "labels",
-  "label",
-  "start_positions",
-  "end_positions",
-  "mc_token_ids",
-  "mc_labels",
-  "masking",
-  "decoder_input_ids",
-  table.unpack(rows.PER_TOKEN),
-}
+-- What tells rows of any task apart: the names of models' inputs and targets end so. Other columns
+-- are the user's.
+local ENDINGS = { "_ids$", "labels?$", "_positions$", "_mask$", "^masking$", "^bbox$", "^spout$" }
+
+---@param name any
+---@return boolean
+local function is_input(name)
+  for _, ending in ipairs(ENDINGS) do
+    if type(name) == "string" and name:find(ending) then
+      return true
+    end
+  end
+  return false
+end
 
 ---@param hash integer
 ---@param value any
@@ -78,8 +78,8 @@ end
 ---@param length? integer default: its tokens
 function Store:add_any(row, length)
   local hash = 0
-  for place, name in ipairs(FIELDS) do
-    hash = row[name] ~= nil and digest(mix(hash, place), row[name]) or hash
+  for name, value in pairs(row) do
+    hash = is_input(name) and hash + digest(of_name(0, name), value) or hash -- in any order
   end
   length = length or Store.length(row)
   self.entries:append(ENTRY:pack(length, length, 0, hash, self.values:put(row)))

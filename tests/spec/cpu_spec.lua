@@ -13,11 +13,14 @@ local function output_of(code, environment)
   return output
 end
 
--- The processors that each thread of a new process may use, after an op on the CPU.
+-- The processors that each thread of a new process may use, after an op on the CPU. A thread binds
+-- itself, so they are read once all have gone to sleep.
 local function threads_after_an_op(environment)
   local code = [[
     local tensor = require("npp").full({ 1 }, 0, { device = "cpu" })
-    io.write(io.popen("cat /proc/$PPID/task/*/status"):read "a")]]
+    local all = "/proc/$PPID/task/*/status"
+    local settle = "while grep -l '^State:.R' %s | grep -qv task/$PPID/; do sleep 0.01; done; "
+    io.write(io.popen(settle:format(all) .. "cat " .. all):read "a")]]
   local threads = {}
   for list in output_of(code, environment):gmatch "Cpus_allowed_list:%s*(%S+)" do
     threads[#threads + 1] = list

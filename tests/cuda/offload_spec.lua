@@ -20,8 +20,11 @@ describe("offloaded weights", function()
     'stream from "cpu" in a map as accelerate writes it, and leave the GPU',
     cuda.on("86", function()
       local map = { [""] = 0, ["model.layers"] = "cpu" }
-      local report = cuda.assert_step("llama-deep", { device_map = map, quantize = "int8" })
-      assert.is_nil(report.busy["cpu:0"])
+      local resident = cuda.step("llama-deep", { devices = { 0 }, quantize = "int8" })
+      local streamed =
+        cuda.step("llama-deep", { devices = { 0 }, device_map = map, quantize = "int8" })
+      assert.same({ resident.loss, resident.gradients }, { streamed.loss, streamed.gradients })
+      assert.is_nil(streamed.report.busy["cpu:0"])
       local model <close> = tiny.load("llama-deep", { device_map = map })
       model:load_weights()
       local split = tiny.memory()

@@ -36,14 +36,11 @@ describe("a checkpoint quantized by bitsandbytes", function()
   for _, name in ipairs(files.list(path "")) do
     it("gives the reference's logits, with no warning: " .. name, function()
       local model
-      assert.same(
-        { "" },
-        {
-          fixtures.warnings(function()
-            model = fixtures.model(path(name), { devices = { "cpu:0", "cpu:1" } })
-          end),
-        }
-      )
+      assert.same({ "" }, {
+        fixtures.warnings(function()
+          model = fixtures.model(path(name), { devices = { "cpu:0", "cpu:1" } })
+        end),
+      })
       local expected = fixtures.lists(path(name) .. "/logits.safetensors").logits
       expect.near(expected, fixtures.logits(model, { fixtures.rows[1] }))
 

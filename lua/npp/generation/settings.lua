@@ -186,6 +186,7 @@ end
 ---@return integer? id
 function settings.language_option(model, labels)
   local ids, translation = assert(model.net.shift)(labels), assert(model.tokenizer).translation
+  ---@cast translation npp.Languages
   for i, name in ipairs { "decoder_start_token_id", "forced_bos_token_id" } do
     if ids[i] and translation:code_at(ids[i]) then
       return name, ids[i]
@@ -200,6 +201,7 @@ end
 local function choose_language(caller, checked, model)
   local tokenizer = assert(model.tokenizer)
   local translation, wanted = tokenizer.translation, tokenizer.tgt_lang
+  ---@cast translation npp.Languages
   local own = translation:code_at(checked.forced_bos_token_id[1])
     or translation:code_at(checked.decoder_start_token_id or model.config.decoder_start_token_id)
   if own and wanted and own ~= wanted then

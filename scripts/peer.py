@@ -49,11 +49,13 @@ def read_job():
 
 def build_model(job):
     settings = dict(dtype=FLOATS.get(job.base, FLOATS[job.compute]), device_map={"": job.device})
+    # peft trains a copy of a new head, and cannot if any of it is quantized.
+    spared = dict(llm_int8_skip_modules=None if job.task.endswith("_lm") else ["classifier", "score", "qa_outputs"])
     if job.base == "int8":
-        settings["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
+        settings["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True, **spared)
     elif job.base not in FLOATS:
         settings["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type=job.base, bnb_4bit_compute_dtype=settings["dtype"]
+            load_in_4bit=True, bnb_4bit_quant_type=job.base, bnb_4bit_compute_dtype=settings["dtype"], **spared
         )
     ending, task_type = TASKS[job.task]
     model = getattr(transformers, f"AutoModelFor{ending}").from_pretrained(job.model, **settings)

@@ -21,7 +21,7 @@ local tokenizers = require "npp.tokenizer"
 local OPTIONS = options.join(bitsandbytes.OPTIONS, labels.OPTIONS, {
   dtype = { "string", default = "auto", choices = { "auto", "f32", "bf16", "f16" } },
   devices = { "string|table" },
-  device_map = { "string|table|function", default = "auto" },
+  device_map = { "string|integer|table|function", default = "auto" },
   max_memory = { "table", default = {} },
   offload_folder = { "string", path = true },
   task = { "string", choices = tasks.NAMES },

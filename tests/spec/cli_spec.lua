@@ -173,6 +173,12 @@ describe("npplua", function()
     assert.matches("cuda:0 +FAILED: cannot use device", output)
   end)
 
+  it("exits with 2 if a subcommand's options are wrong", function()
+    for _, command in ipairs { "bench", "chat", "doctor", "merge", "plan" } do
+      assert.equal(2, select(2, npplua(command .. " --no-such-option")), command)
+    end
+  end)
+
   it("writes a shape whose matrices are stored transposed", function()
     local folder = shell.scratch()
     local config = { model_type = "gpt2", vocab_size = 20, n_embd = 8, n_head = 2, n_layer = 1 }

@@ -130,11 +130,15 @@ return function(job)
   model:load_weights()
 
   local ready, durations, loss = core.clock(), {}, nil
-  for step = 1, job.steps do
+  local function time_step(step)
     local started = core.clock()
     loss = pipeline:step(random_batch(job, model, step))
     optimizer:step()
-    durations[#durations + 1] = step > 1 and core.clock() - started or nil
+    return core.clock() - started
+  end
+  for step = 1, job.steps do
+    local seconds = time_step(step)
+    durations[#durations + 1] = step > 1 and seconds or nil
   end
 
   local used, device_peak = model:used_devices(), 0
@@ -160,9 +164,14 @@ return function(job)
     peak_mib = (on_gpu and device_peak or core.peak_resident_bytes()) / 2 ^ 20,
     startup_s = ready - job.started,
   }
-  if job.predict then -- last, since the probes take memory
-    plan:predict(model, probes.rates(model, plan.tokens, job.length))
-    figures.step_s, figures.predicted_s = median(durations), plan.seconds
+  if job.predict then -- last, since probes take memory; by turns, since a machine's speed drifts
+    local predicted, measured = {}, {}
+    for turn = 1, job.steps do
+      plan:predict(model, probes.rates(model, plan.tokens, job.length))
+      time_step(turn) -- the probes have freed the arena, so this one pays for fresh pages
+      predicted[turn], measured[turn] = plan.seconds, time_step(turn)
+    end
+    figures.step_s, figures.predicted_s = median(measured), median(predicted)
   end
   figures.onednn_gflops = figures.gflops and not on_gpu and core.gemm_rate(model.dtype, 1) / 1e9
     or nil

@@ -54,6 +54,7 @@ local function parse(words)
   parser:option("--peer", "also run this baseline, as in 'python scripts/peer.py'")
   parser:option("--shapes", "where shapes' checkpoints are kept", cache .. "/npplua/shapes")
   parser:flag("--json", "print a line of JSON for each measurement")
+  parser.error = arguments.refuse
   local args = parser:parse(words)
   args.target_length = args.target_length or math.max(args.length // 4, 1)
   return args

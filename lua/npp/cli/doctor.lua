@@ -1,6 +1,7 @@
 -- `npplua doctor`: what this machine's devices are, and whether they compute and copy correctly.
 local Tensor = require "npp.tensor"
 local argparse = require "argparse"
+local arguments = require "npp.cli.arguments"
 local check = require "npp.check"
 local core = require "npp.core"
 local devices = require "npp.devices"
@@ -91,6 +92,7 @@ function doctor.main(words)
   local parser = argparse("npplua doctor", "Checks the devices, their links and their kernels.")
   parser:argument("gpus", "as in cuda:1 (default: all)"):args "*"
   parser:flag("--quick", "run a sample of the op cases")
+  parser.error = arguments.refuse
   local args = parser:parse(words)
 
   local gpu_count, reason = core.device_count "cuda"

@@ -61,6 +61,7 @@ local function parse(words)
   parser:flag("--measure", "time the devices, to predict a step's seconds on this machine")
   parser:option("--save-map", "write the device map to this JSON file")
   parser:flag("--json", "print the plan as JSON")
+  parser.error = arguments.refuse
   return parser:parse(words)
 end
 

@@ -112,11 +112,12 @@ end
 
 ---The map for a model whose job is not known yet.
 ---@param model npp.Model
----@param how string|table|npp.Policy
+---@param how string|integer|table|npp.Policy
 ---@param among? string[] what a policy chooses from; default: all the model's devices
 ---@return npp.DeviceMap
 function placement.choose(model, how, among)
   among = among or model.devices
+  how = type(how) == "number" and { [""] = how } or how
   if type(how) == "function" then
     return placement.follow(model, how, first_costs(model, among, 1))
   elseif placement.policies[how] then
@@ -134,7 +135,7 @@ end
 
 ---The devices that a model is going to use. Only those may be opened.
 ---@param model npp.Model
----@param how string|table|npp.Policy
+---@param how string|integer|table|npp.Policy
 ---@return string[]
 function placement.devices(model, how)
   if placement.policies[how] then

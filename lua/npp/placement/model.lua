@@ -141,11 +141,12 @@ local PLACE = { devices = { "string|table" }, max_memory = { "table" } }
 
 ---Places the model, or moves it: weights, adapters, gradients and optimizer state alike.
 ---@param self npp.Model
----@param device_map string|table|npp.Policy as for npp.load
+---@param device_map string|integer|table|npp.Policy as for npp.load
 ---@param settings? { devices?: string|table, max_memory?: table } default: as before
 function Placed.place(self, device_map, settings)
   self:check_open()
-  options.value("model:place: the map", device_map, { "string|table|function", required = true })
+  local kinds = { "string|integer|table|function", required = true }
+  device_map = options.value("model:place: the map", device_map, kinds)
   settings = options.check("model:place", settings, PLACE)
   local among, limits = self.devices, self.max_memory
   local _ <close> = scope.on_exit(function(problem)

@@ -125,7 +125,7 @@ function placement.choose(model, how, among)
   elseif type(how) == "table" then
     return map.resolve(for_own_rank(how, among) or how, model.net, among)
   elseif how:find "%.json$" then
-    return map.read(how, model.net, among)
+    return map.read(how --[[@as string]], model.net, among)
   elseif not (how:find "^cpu" or how:find "^cuda" or how:find "^%d" or how == "disk") then
     local hint = errors.suggest(how, errors.names(placement.policies))
     errors.raise("device_map: there is no policy '%s'; %s", how, hint)

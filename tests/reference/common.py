@@ -53,6 +53,8 @@ def dequantized_weights(folder, quantize, double_quant=False, load=load_causal):
     model = load(folder, quantization_config=config, device_map={"": "cpu"})
     weights = {}
     for path, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear) and module.weight.is_floating_point():
+            continue  # such as a head that the checkpoint lacks
         if isinstance(module, bnb.nn.Linear8bitLt):
             weight = module.weight
             weights[path] = bnb.functional.int8_vectorwise_dequant(weight.data, weight.SCB)

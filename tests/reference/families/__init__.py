@@ -83,7 +83,6 @@ class Case:
     base: str = None  # a folder, from TABLE, whose weights it shares; they may lack its head
     spelling: dict = None  # fields to write over the saved config.json; None removes one
     rename: object = None  # gives a weight's name in the checkpoint, or None to leave it out
-    quantize: tuple = ("int8", "nf4")
     generate: list = None  # options of `generate`, a run for each; default: greedy, for an LM
     train_mode: bool = False  # whether the loss and gradients are those of model.train()
     python: str = "NPP_PYTHON"  # the variable that names a Python which can run its reference

@@ -66,8 +66,9 @@ def write_adapter(case, folder):
     model.save_pretrained(folder / "adapter", save_embedding_layers=False)
     (folder / "adapter/README.md").unlink()
     config = read_json(folder / "adapter/adapter_config.json")
-    if isinstance(config["target_modules"], list):
-        config["target_modules"].sort()
+    for targets in ("target_modules", "target_parameters"):
+        if isinstance(config[targets], list):
+            config[targets].sort()
     config["base_model_name_or_path"] = case.name
     write_json(folder / "adapter/adapter_config.json", config)
 
@@ -99,7 +100,7 @@ def generations(case, model):
 
 def write_results(case, folder):
     facts, tensors, variants = {}, {}, []
-    for quantize in (None, *case.quantize):
+    for quantize in (None, "int8", "nf4"):
         base, quantized = case.load_base(folder, quantize)
         batch, name = case.collate(base.config), quantize or "float"
         model = peft.PeftModel.from_pretrained(base, folder / "adapter", is_trainable=True)

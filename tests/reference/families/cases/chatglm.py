@@ -48,6 +48,12 @@ class ChatGLM(Case):
             report["missing_keys"] = [key for key in report["missing_keys"] if "inv_freq" not in key]
         return (exact.eval(), report) if report else exact.eval()
 
+    def load_base(self, folder, quantize=None):
+        """A classifier holds the language model's head too, and never uses it."""
+        model, quantized = super().load_base(folder, quantize)
+        unused = [] if self.task == "causal_lm" else ["transformer.output_layer"]
+        return model, [path for path in quantized if path not in unused]
+
     def generated(self, model, prompt, options):
         """`generate` cannot keep its cache any more, so beams go without, and this loop keeps it."""
         model, ids, scores, past = model.get_base_model(), list(prompt), [], None
@@ -154,7 +160,6 @@ CASES = [
         | dict(rmsnorm=False, post_layer_norm=False, add_bias_linear=True, num_layers=2)
         | dict(apply_residual_connection_post_layernorm=True),
         lora=dict(target_modules=EVERY_LAYER),
-        quantize=(),
     ),
     Classifier(
         "chatglm3-classes",
@@ -164,6 +169,5 @@ CASES = [
         rows=class_rows(),
         lora=dict(modules_to_save=["classifier_head"]),
         base="chatglm2",
-        quantize=(),
     ),
 ]

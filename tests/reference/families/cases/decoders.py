@@ -20,7 +20,7 @@ def rope(theta=50.0, **parameters):
 
 def variant(name, model, base, config=None, **fields):
     """Another config over the weights of `base`, as floats only."""
-    return Case(name, model, config or {}, base=base, quantize=(), **fields)
+    return Case(name, model, config or {}, base=base, **fields)
 
 
 class RowByRow(Case):
@@ -145,7 +145,6 @@ CASES = [
             mm_tokens_per_image=4,
         ),
         lora=TARGETS["gemma3-vision"],
-        quantize=("nf4",),
     ),
     Case(
         "phi3",
@@ -175,7 +174,6 @@ CASES = [
             partial_rotary_factor=0.75,
             rope_scaling=dict(type="longrope", **LONG_ROPE),
         ),
-        quantize=(),
     ),
     Case(
         "bloom",
@@ -264,14 +262,12 @@ def other_heads(case, stem):
         if model.base_model_prefix != case.model.base_model_prefix:
             # transformers cannot find a language model's weights under this class's prefix.
             config, fields = dict(GROUPED, head_dim=4), {}
-        is_quantized = f"{case.name}-{suffix}" in ("gpt-neox-classes", "llama-answers")
         yield type(case)(
             f"{case.name}-{suffix}",
             model,
             config,
             task=task,
             rows=rows(),
-            quantize=("int8", "nf4") if is_quantized else (),
             **fields,
         )
 
@@ -322,7 +318,6 @@ CASES += [
         rows=[row | more for row in choice_rows()],
         base="../models/gpt2",
         lora=dict(modules_to_save=["multiple_choice_head.summary"]),
-        quantize=(),
     )
     for name, more in (("gpt2-choices", {}), ("gpt2-choices-marked", dict(mc_token_ids=[1, 0, 2])))
 ]

@@ -81,7 +81,6 @@ THREE = dict(id2label={"0": "a", "1": "b", "2": "c"})
 
 def sibling(name, model, task, rows, base, config=None, **fields):
     """Another head on a case's weights."""
-    fields = dict(quantize=()) | fields
     return Case(name, model, config or {}, task=task, rows=rows, base=base, **fields)
 
 
@@ -115,7 +114,7 @@ class Causal(Case):
 
 def causal(name, model, lora):
     config = dict(is_decoder=True, eos_token_id=2)
-    return Causal(f"{name}-causal", model, config, base=name, lora=lora, quantize=())
+    return Causal(f"{name}-causal", model, config, base=name, lora=lora)
 
 
 def masked(name, model, config, **fields):
@@ -181,6 +180,5 @@ CASES = [
         ESM | dict(emb_layer_norm_before=True, problem_type="regression"),
         rows_with(labels=lambda row, _: [0.5 * row, -1.0]),
         lora=QUERY_VALUE,
-        quantize=(),
     ),
 ]

@@ -24,7 +24,8 @@ def round_trip(weight, quantize):
 
 
 class Stacked(Case):
-    """transformers leaves stacks as floats, so bitsandbytes is given each expert's matrix here."""
+    """transformers leaves stacks as floats, so bitsandbytes is given each expert's matrix here,
+    if that is a whole number of blocks."""
 
     def load(self, folder, **options):
         return super().load(folder, experts_implementation="eager", **options)
@@ -32,7 +33,8 @@ class Stacked(Case):
     def load_base(self, folder, quantize=None):
         model, quantized = super().load_base(folder, quantize)
         for name, stack in model.named_parameters():
-            if quantize and stack.dim() == 3:
+            matrices = 2 if "gate_up" in name else 1
+            if quantize and stack.dim() == 3 and stack[0].numel() // matrices % 64 == 0:
                 stack.data = torch.stack([round_trip(matrix, quantize) for matrix in stack.data])
                 quantized.append(name)
         return model, sorted(quantized)
@@ -73,7 +75,6 @@ CASES = [
         | dict(output_router_logits=False),
         lora=dict(target_modules=[], target_parameters=["gate_up_proj", "k_proj.weight"])
         | dict(lora_dropout=0),
-        quantize=(),
     ),
     Stacked(
         "qwen3_moe",
@@ -88,13 +89,12 @@ CASES = [
         dict(norm_topk_prob=True, use_sliding_window=True, sliding_window=4),
         base="qwen3_moe",
         lora=dict(target_modules=["q_proj", "v_proj"]),
-        quantize=(),
     ),
 ]
 
 for base, stem in (("mixtral", "Mixtral"), ("qwen3_moe", "Qwen3Moe")):
     for suffix, (ending, task, rows) in HEADS.items():
-        fields = dict(task=task, rows=rows(), quantize=(), base=base, config=THREE)
+        fields = dict(task=task, rows=rows(), base=base, config=THREE)
         fields["lora"] = EVERYWHERE if suffix == "classes" else dict(target_modules=["q_proj"])
         if suffix == "answers":
             fields["config"] = {}

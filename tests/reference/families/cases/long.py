@@ -43,7 +43,7 @@ class Joined(Case):
 
 def head(kind, base, suffix, model, task, rows, config=None, **fields):
     """Another head on a case's weights."""
-    fields = dict(quantize=(), base=base) | fields
+    fields = dict(base=base) | fields
     return kind(f"{base}-{suffix}", model, config or {}, task=task, rows=rows, **fields)
 
 
@@ -294,7 +294,6 @@ LUKES = [
             target_modules=["query", "value", "entity_embeddings.position_embeddings"],
             modules_to_save=["classifier"],
         ),
-        quantize=(),
     ),
 ]
 
@@ -328,7 +327,6 @@ LILTS = [
         task="token_classification",
         rows=with_columns(tag_rows(), bbox=boxes),
         lora=dict(target_modules=["query", "layout_key", "x_position_embeddings"]),
-        quantize=(),
     ),
     head(
         Case,
@@ -456,7 +454,6 @@ BIGBIRDS = [
         rows=seq2seq_rows(((3, 2), (4, 1), (6, 2), (990, 6))),
         lora=ENCODER_AND_DECODER,
         train_mode=True,
-        quantize=(),
         generate=[],
     ),
     head(
@@ -490,7 +487,6 @@ BIGBIRDS = [
         tf.BigBirdPegasusForCausalLM,
         BIGBIRD | dict(encoder_layers=1),
         lora=dict(target_modules=["q_proj", "v_proj"]),
-        quantize=(),
     ),
 ]
 

@@ -178,7 +178,7 @@ ROUTERS = dict(target_modules=["classifier", "expert_1.fc1", "expert_1.wi", "q",
 def seq2seq(kind, name, model, config, **fields):
     fields = dict(task="seq2seq_lm", rows=pairs(), lora=ALL_LINEAR) | fields
     if "base" in fields:
-        fields = fields | dict(quantize=(), lora=ROUTERS)
+        fields = fields | dict(lora=ROUTERS)
     return kind(name, model, config, **fields)
 
 
@@ -213,7 +213,6 @@ CASES = [
         base="gptsan",
         rows=spout_rows(),
         lora=dict(target_modules=["spout.0", "spout.16", "q_proj"]),
-        quantize=(),
         generate=[],
     ),
 ]

@@ -105,7 +105,7 @@ def other_head(base, stem, task, lora=USUAL):
 def on_t5(name, **lora):
     """Adapters on the uses of the tied embedding."""
     model = tf.T5ForConditionalGeneration
-    return Seq2Seq(name, model, base="t5", lora=lora, quantize=(), generate=[{}])
+    return Seq2Seq(name, model, base="t5", lora=lora, generate=[{}])
 
 
 CASES = [
@@ -140,8 +140,8 @@ CASES = [
         lora=USUAL,
     ),
     DecoderAlone("bart-causal", tf.BartForCausalLM, SMALLER),
-    DecoderAlone("mbart-causal", tf.MBartForCausalLM, SMALLER, lora=USUAL, quantize=()),
-    DecoderAlone("plbart-causal", tf.PLBartForCausalLM, SMALLER, lora=USUAL, quantize=()),
+    DecoderAlone("mbart-causal", tf.MBartForCausalLM, SMALLER, lora=USUAL),
+    DecoderAlone("plbart-causal", tf.PLBartForCausalLM, SMALLER, lora=USUAL),
     on_t5("t5-embeddings", target_modules=["o", "embed_tokens", "lm_head"]),
     on_t5("t5-tokens", target_modules=["o"], trainable_token_indices=[0, 5, 20]),
     other_head("t5", "T5", "sequence_classification", {}),

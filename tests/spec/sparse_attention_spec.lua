@@ -136,7 +136,8 @@ describe("model:plan and npp.train work for", function()
     if case.group == "long" and case.name ~= "bigbird-pegasus-1024" then
       it(case.name, function()
         local model <close> = families.model(case)
-        assert.is_true(model:plan({ batch_size = 2, max_length = 30 }).fits)
+        local choices = case.task == "multiple_choice" and #case.rows[1].input_ids or nil
+        assert.is_true(model:plan({ batch_size = 2, max_length = 30, num_choices = choices }).fits)
         local data = npp.data.from(case.rows, { model = model })
         local before = npp.evaluate { model = model, data = data }
         local settings = { data = data, batch_size = 8, max_steps = 5, learning_rate = 1e-2 }

@@ -8,6 +8,7 @@ local errors = require "npp.errors"
 local json = require "npp.json"
 local module_paths = require "npp.lora.module_paths"
 local stored_tensors = require "npp.checkpoint.stored"
+local tables = require "npp.tables"
 
 local experts = {}
 
@@ -110,10 +111,7 @@ function experts.convert(model, config, selects)
   if #bare == 0 or type(entries) ~= "table" then
     return
   end
-  local kept, parameters, named = {}, {}, {}
-  for _, entry in ipairs(config.target_parameters or {}) do
-    parameters[entry] = true
-  end
+  local kept, parameters, named = {}, tables.set(config.target_parameters or {}), {}
   for _, entry in ipairs(entries) do
     local is_moved, is_kept = false, false
     for _, module in ipairs(bare) do

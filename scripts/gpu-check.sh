@@ -64,8 +64,8 @@ benchmark() {
     "${job[@]}" --quantize nf4,float
   fi
 }
-check_bench() { benchmark llama-0.6b; }
-check_bench-8b() { benchmark llama-8b; }
+check_bench() { benchmark qwen3-0.6b; }
+check_bench-8b() { benchmark qwen3-8b; }
 
 run_sections() {
   gpus=$("${npplua[@]}" -e 'io.write((require("npp.core").device_count "cuda"))')

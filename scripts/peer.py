@@ -12,6 +12,7 @@ LAUNCHED = monotonic()
 import argparse
 import json
 import resource
+from pathlib import Path
 from statistics import median
 
 import torch
@@ -42,7 +43,8 @@ def read_job():
     parser.add_argument("--target-length", type=int, default=0)
     for name, default in dict(batch=4, length=256, steps=4, accumulate=1).items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    for name in ("all-linear", "recompute"):
+    parser.add_argument("--batches", help="a JSON file of rows of ids for each step")
+    for name in ("all-linear", "recompute", "compile"):
         parser.add_argument(f"--{name}", action="store_true")
     return parser.parse_args()
 
@@ -91,11 +93,19 @@ def random_batch(job, config):
     return batch
 
 
-def time_step(job, model, optimizer):
+def padded_batch(rows, device):
+    """As DataCollatorForLanguageModeling pads them: to the longest of the batch."""
+    tokens = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+    mask = torch.arange(tokens.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
+    batch = dict(input_ids=tokens, attention_mask=mask.long(), labels=tokens.masked_fill(~mask, -100))
+    return dict({name: value.to(device) for name, value in batch.items()}, use_cache=False)
+
+
+def time_step(job, model, optimizer, rows):
     begun = monotonic()
     on_gpu = job.device != "cpu"
     for _ in range(job.accumulate):
-        batch = random_batch(job, model.config)
+        batch = padded_batch(rows, job.device) if rows else random_batch(job, model.config)
         # As Trainer does with bf16 = True, which keeps the adapters' products out of f32.
         with torch.autocast("cuda", FLOATS[job.compute], enabled=on_gpu and job.compute != "f32"):
             loss = model(**batch).loss
@@ -112,14 +122,18 @@ def main():
     job = read_job()
     model = build_model(job)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-4)
+    model = torch.compile(model) if job.compile else model
+    batches = json.loads(Path(job.batches).read_text()) if job.batches else [None] * job.steps
     startup = monotonic() - LAUNCHED
-    durations = [time_step(job, model, optimizer) for _ in range(job.steps)]
+    durations = [time_step(job, model, optimizer, rows) for rows in batches]
     if job.device == "cpu":
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
     else:
         peak = torch.cuda.max_memory_allocated(job.device)
     length = job.length * (CHOICES if job.task == "multiple_choice" else 1) + job.target_length
     speed = job.accumulate * job.batch * length / median(durations[1:])
+    if job.batches:  # padding is not counted
+        speed = sum(len(row) for rows in batches[1:] for row in rows) / sum(durations[1:])
     print(json.dumps(dict(tokens_per_s=speed, peak_mib=peak / 2**20, startup_s=startup)))
 
 

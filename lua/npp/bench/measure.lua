@@ -1,6 +1,7 @@
 -- One measurement of training. It is meant to have a process to itself, whose memory it reports.
 local core = require "npp.core"
 local devices = require "npp.devices"
+local json = require "npp.json"
 local npp = require "npp"
 local probes = require "npp.placement.probes"
 local random = require "npp.random"
@@ -19,11 +20,12 @@ local random = require "npp.random"
 ---@field target_length? integer
 ---@field accumulate integer
 ---@field micro_batch_size? integer
----@field steps integer the first is not timed
+---@field steps integer the first is not timed, unless it is the only one
 ---@field targets? string
 ---@field recompute? boolean
 ---@field predict? boolean
----@field started number the clock when the process was launched
+---@field batches? string a JSON file of rows of ids for each step, in place of random ones
+---@field started? number the clock when the process was launched
 
 ---The arithmetic that a step cannot avoid: two products for each frozen weight, three for each
 ---trainable one, and the causal half of attention's six. Recomputation does not count.
@@ -96,6 +98,28 @@ local function random_batch(job, model, step)
   return batch
 end
 
+---@param path string
+---@return npp.Row[][]
+local function read_batches(path)
+  local batches = json.read(path)
+  for _, batch in ipairs(batches) do
+    for i, ids in ipairs(batch) do
+      batch[i] = { input_ids = ids }
+    end
+  end
+  return batches
+end
+
+---@param batches npp.Row[][]
+---@return npp.Row[] rows the batch that npp.train would plan for
+local function longest_rows(batches)
+  local rows = {}
+  for _, batch in ipairs(batches) do
+    table.move(batch, 1, #batch, #rows + 1, rows)
+  end
+  return npp.data.from(rows):longest(#batches[1])
+end
+
 ---@param list number[]
 ---@return number
 local function median(list)
@@ -125,20 +149,28 @@ return function(job)
     micro_batch_size = job.micro_batch_size,
     gradient_checkpointing = job.recompute,
   })
-  local plan = pipeline:plan(random_batch(job, model, 0))
+  local given = job.batches and read_batches(job.batches)
+  local function batch_of(step)
+    return given and given[step] or random_batch(job, model, step)
+  end
+  local plan = pipeline:plan(given and longest_rows(given) or batch_of(0))
   plan:check()
   model:load_weights()
 
   local ready, durations, loss = core.clock(), {}, nil
+  local timed = { tokens = 0, seconds = 0 }
   local function time_step(step)
     local started = core.clock()
-    loss = pipeline:step(random_batch(job, model, step))
+    loss = pipeline:step(batch_of(step))
     optimizer:step()
     return core.clock() - started
   end
   for step = 1, job.steps do
     local seconds = time_step(step)
-    durations[#durations + 1] = step > 1 and seconds or nil
+    if step > 1 or job.steps == 1 then
+      durations[#durations + 1] = seconds
+      timed.tokens, timed.seconds = timed.tokens + pipeline.last.tokens, timed.seconds + seconds
+    end
   end
 
   local used, device_peak = model:used_devices(), 0
@@ -146,10 +178,16 @@ return function(job)
   for _, use in ipairs(npp.memory()) do
     device_peak = device_peak + (devices.kind(use.device) == "cuda" and use.peak_bytes or 0)
   end
+  local weight_bytes = 0
+  for _, entry in ipairs(plan.devices) do
+    weight_bytes = weight_bytes + entry.weight_bytes
+  end
   local task = model.net.task.name
   local length = job.length * (task == "multiple_choice" and CHOICES or 1)
     + (task == "seq2seq_lm" and job.target_length or 0)
-  local tokens_per_s = job.batch * job.accumulate * length / median(durations)
+  local tokens_per_s = given and timed.tokens / timed.seconds
+    or job.batch * job.accumulate * length / median(durations)
+  local is_counted = task == "causal_lm" and not given
   local figures = {
     task = task,
     base = job.base,
@@ -160,8 +198,9 @@ return function(job)
     busy = pipeline.last.busy,
     micro_batches = pipeline.last.micro_batches,
     tokens_per_s = tokens_per_s,
-    gflops = task == "causal_lm" and tokens_per_s * useful_flops(model, job.length) / 1e9 or nil,
+    gflops = is_counted and tokens_per_s * useful_flops(model, job.length) / 1e9 or nil,
     peak_mib = (on_gpu and device_peak or core.peak_resident_bytes()) / 2 ^ 20,
+    weights_mib = weight_bytes / 2 ^ 20,
     startup_s = ready - job.started,
   }
   if job.predict then -- last, since probes take memory; by turns, since a machine's speed drifts

@@ -11,10 +11,11 @@ local shapes = {}
 
 ---@param sizes integer[] vocabulary, width, MLP width, layers, heads, key heads, head size
 ---@param tied boolean
+---@param model_type? string of a relative of Llama
 ---@return table
-local function llama(sizes, tied)
+local function llama(sizes, tied, model_type)
   return {
-    model_type = "llama",
+    model_type = model_type or "llama",
     vocab_size = sizes[1],
     hidden_size = sizes[2],
     intermediate_size = sizes[3],
@@ -29,8 +30,8 @@ end
 ---@param count integer of experts, of which each token has two
 ---@return table
 local function mixtral(count)
-  local config = llama({ 4096, 512, 1024, 4, 8, 2, 64 }, false)
-  config.model_type, config.num_local_experts = "mixtral", count
+  local config = llama({ 4096, 512, 1024, 4, 8, 2, 64 }, false, "mixtral")
+  config.num_local_experts = count
   return config
 end
 
@@ -39,7 +40,9 @@ shapes.CONFIGS = {
   ["smollm2-135m"] = llama({ 49152, 576, 1536, 30, 9, 3, 64 }, true),
   ["experts-4"] = mixtral(4),
   ["experts-32"] = mixtral(32),
-  ["llama-0.6b"] = llama({ 151936, 1024, 3072, 28, 16, 8, 128 }, true), -- Qwen3-0.6B's sizes
+  ["qwen2.5-0.5b"] = llama({ 151936, 896, 4864, 24, 14, 2, 64 }, true, "qwen2"),
+  ["qwen3-0.6b"] = llama({ 151936, 1024, 3072, 28, 16, 8, 128 }, true, "qwen3"),
+  ["qwen3-8b"] = llama({ 151936, 4096, 12288, 36, 32, 8, 128 }, false, "qwen3"),
   ["llama-1b"] = llama({ 128256, 2048, 8192, 16, 32, 8, 64 }, true),
   ["llama-7b"] = llama({ 32000, 4096, 11008, 32, 32, 32, 128 }, false),
   ["llama-8b"] = llama({ 128256, 4096, 14336, 32, 32, 8, 128 }, false),
@@ -93,10 +96,13 @@ function shapes.write(folder, config)
 end
 
 ---Writes a shape's checkpoint, unless it is there already.
----@param name string
+---@param name string of a shape; that of a folder or of a model on the Hub is given back
 ---@param parent string a folder
----@return string folder
-function shapes.checkpoint(name, parent)
+---@return string model for npp.load
+function shapes.resolve(name, parent)
+  if not shapes.CONFIGS[name] or core.file_kind(name) then
+    return name
+  end
   local folder = parent .. "/" .. name
   if not core.file_kind(folder .. "/config.json") then
     io.stderr:write("writing random weights to ", folder, "\n")

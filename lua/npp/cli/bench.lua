@@ -1,11 +1,11 @@
 -- `npplua bench`: training speed, memory and start-up, alone or beside the Python stack.
 local argparse = require "argparse"
 local arguments = require "npp.cli.arguments"
-local core = require "npp.core"
 local devices = require "npp.devices"
 local errors = require "npp.errors"
 local format = require "npp.format"
 local json = require "npp.json"
+local launch = require "npp.bench.launch"
 local shapes = require "npp.bench.shapes"
 local tasks = require "npp.tasks"
 
@@ -60,29 +60,13 @@ local function parse(words)
   return args
 end
 
----@param word any
----@return string
-local function quote(word)
-  return "'" .. tostring(word):gsub("'", [['\'']]) .. "'"
-end
-
----Runs a command whose last line of output is JSON.
----@param command string
----@return table
-local function run(command)
-  local pipe = errors.check(io.popen(command))
-  local line = pipe:read("a"):match "([^\n]+)\n*$"
-  errors.check(pipe:close() and line, "a measurement failed")
-  return json.decode(line, "a measurement's output")
-end
-
 ---@param args table
 ---@param base string
 ---@param schedule string
 ---@param offload string
----@return table figures
-local function measure_ours(args, base, schedule, offload)
-  local job = json.encode {
+---@return npp.Job
+local function job_of(args, base, schedule, offload)
+  return {
     model = args.model,
     base = base,
     dtype = args.dtype,
@@ -100,35 +84,7 @@ local function measure_ours(args, base, schedule, offload)
     targets = args.all_linear and "all-linear" or nil,
     recompute = args.recompute,
     predict = args.predict,
-    started = core.clock(),
   }
-  local code = [[local json = require "npp.json"
-    print(json.encode(require "npp.bench.measure"(json.decode(%q, "the job"))))]]
-  local figures = run(("%s -e %s"):format(quote(arg[-1]), quote(code:format(job))))
-  figures.stack = "npplua " .. schedule .. (offload ~= "none" and ", from " .. offload or "")
-  return figures
-end
-
----@param args table
----@param base string
----@param compute string
----@param ours table figures
----@return table figures
-local function measure_peer(args, base, compute, ours)
-  local device = ours.devices[1]
-  local words = { quote(args.model), base == "float" and compute or base, "--compute", compute }
-  for _, name in ipairs { "batch", "length", "steps" } do
-    words[#words + 1] = ("--%s %d"):format(name, args[name])
-  end
-  words[#words + 1] = ours.task ~= "causal_lm" and "--task " .. ours.task or nil
-  words[#words + 1] = ours.task == "seq2seq_lm" and "--target-length " .. args.target_length or nil
-  words[#words + 1] = devices.kind(device) == "cuda" and "--device " .. device or nil
-  words[#words + 1] = args.accumulate > 1 and "--accumulate " .. args.accumulate or nil
-  words[#words + 1] = args.all_linear and "--all-linear" or nil
-  words[#words + 1] = args.recompute and "--recompute" or nil
-  local figures = run(args.peer .. " " .. table.concat(words, " "))
-  figures.stack, figures.base, figures.compute = "peer", base, compute
-  return figures
 end
 
 ---@param figures table
@@ -165,10 +121,13 @@ end
 ---@param base string
 ---@return table[] results
 local function measure_round(args, base)
-  local results = {}
+  local results, job = {}, nil
   for _, schedule in ipairs(args.schedule) do
     for _, offload in ipairs(args.offload) do
-      results[#results + 1] = measure_ours(args, base, schedule, offload)
+      job = job_of(args, base, schedule, offload)
+      local figures = launch.ours("measure", job)
+      figures.stack = "npplua " .. schedule .. (job.offload and ", from " .. offload or "")
+      results[#results + 1] = figures
     end
   end
   local ours = results[1]
@@ -176,7 +135,7 @@ local function measure_round(args, base)
   -- Without bf16 arithmetic, which is when we choose f32, PyTorch takes many minutes to emulate it.
   local types = on_cpu and ours.compute == "bf16" and { "f32", "bf16" } or { ours.compute }
   for _, compute in ipairs(args.peer and types or {}) do
-    results[#results + 1] = measure_peer(args, base, compute, ours)
+    results[#results + 1] = launch.peer(args.peer, job, compute, ours)
   end
   return results
 end
@@ -210,9 +169,7 @@ end
 function bench.main(words)
   local args = parse(words)
   local title = ("%s, %d x %d tokens"):format(args.model, args.batch * args.accumulate, args.length)
-  if shapes.CONFIGS[args.model] and not core.file_kind(args.model) then
-    args.model = shapes.checkpoint(args.model, args.shapes)
-  end
+  args.model = shapes.resolve(args.model, args.shapes)
   local rows = { { "", "base", "compute", "tokens/s", "peak MiB", "start-up s", "useful GFLOP/s" } }
   local first
   for _, base in ipairs(args.quantize) do

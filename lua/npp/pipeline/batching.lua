@@ -8,7 +8,7 @@ local batching = {}
 -- Tokens in a micro-batch. Below `least`, going through the weights takes much of a product's time;
 -- above `most`, more tokens cost memory and gain little, unless weights are streamed for each one.
 local GPU_TOKENS = { least = 1024, most = 4096 }
-local CPU_TOKENS = { least = 128, most_for_each_thread = 256, most = 4096 }
+local CPU_TOKENS = { least = 128, most_for_each_thread = 128, most = 4096 }
 
 -- With this many micro-batches for each device, a pipeline is at least 80% busy.
 batching.PER_DEVICE = 4
@@ -21,7 +21,7 @@ function batching.token_range(used)
   end
   local threads =
     math.max(core.device(used[#used]).threads // devices.sharers(used[#used], used), 1)
-  local most = math.min(threads * CPU_TOKENS.most_for_each_thread, CPU_TOKENS.most)
+  local most = math.min(math.max(threads, 2) * CPU_TOKENS.most_for_each_thread, CPU_TOKENS.most)
   return { least = CPU_TOKENS.least, most = most }
 end
 

@@ -1,0 +1,69 @@
+-- Runs a measurement in a process of its own, whose memory and start-up are then the job's alone.
+local core = require "npp.core"
+local devices = require "npp.devices"
+local errors = require "npp.errors"
+local json = require "npp.json"
+local tables = require "npp.tables"
+
+local launch = {}
+
+---@param word any
+---@return string
+local function quote(word)
+  return "'" .. tostring(word):gsub("'", [['\'']]) .. "'"
+end
+
+---Runs a command whose last line of output is JSON.
+---@param command string
+---@return table
+local function run(command)
+  local pipe = errors.check(io.popen(command))
+  local line = pipe:read("a"):match "([^\n]+)\n*$"
+  errors.check(pipe:close() and line, "a measurement failed")
+  return json.decode(line, "a measurement's output")
+end
+
+---@param module string of lua/npp/bench: a function from a job to its figures
+---@param job table
+---@param environment? table<string, string>
+---@return table figures
+function launch.ours(module, job, environment)
+  local code = [[local json = require "npp.json"
+    print(json.encode(require(%q)(json.decode(%q, "the job"))))]]
+  local words = {}
+  for i, name in ipairs(errors.names(environment or {})) do
+    words[i] = name .. "=" .. quote(assert(environment)[name])
+  end
+  local text = json.encode(tables.merge(job, { started = core.clock() }))
+  words[#words + 1] = quote(arg[-1]) .. " -e " .. quote(code:format("npp.bench." .. module, text))
+  return run(table.concat(words, " "))
+end
+
+---The same job on the Python stack.
+---@param command string
+---@param job npp.Job
+---@param compute string
+---@param ours table our figures, which say where it ran and on what task
+---@param compiles? boolean whether to use torch.compile
+---@return table figures
+function launch.peer(command, job, compute, ours, compiles)
+  local device = ours.devices[1]
+  local words =
+    { quote(job.model), job.base == "float" and compute or job.base, "--compute", compute }
+  for _, name in ipairs { "batch", "length", "steps" } do
+    words[#words + 1] = ("--%s %d"):format(name, job[name])
+  end
+  words[#words + 1] = ours.task ~= "causal_lm" and "--task " .. ours.task or nil
+  words[#words + 1] = ours.task == "seq2seq_lm" and "--target-length " .. job.target_length or nil
+  words[#words + 1] = devices.kind(device) == "cuda" and "--device " .. device or nil
+  words[#words + 1] = job.accumulate > 1 and "--accumulate " .. job.accumulate or nil
+  words[#words + 1] = job.batches and "--batches " .. quote(job.batches) or nil
+  words[#words + 1] = job.targets and "--all-linear" or nil
+  words[#words + 1] = job.recompute and "--recompute" or nil
+  words[#words + 1] = compiles and "--compile" or nil
+  local figures = run(command .. " " .. table.concat(words, " "))
+  figures.stack, figures.base, figures.compute = "peer", job.base, compute
+  return figures
+end
+
+return launch

@@ -27,6 +27,7 @@ return {
 
   devices = devices.all,
   memory = devices.memory,
+  profile = require("npp.report.trace").around,
 
   tensor = require("npp.tensor").from,
   full = ops.full,

@@ -15,7 +15,11 @@ local schedules = require "npp.schedules"
 ---@field package extents table<string, integer>
 ---@field attentions npp.AttentionCall[]
 ---@field inputs table<string, { value: npp.Tensor, feeder: npp.Feeder }>
-local Program = {}
+local Program = {
+  ---Those that are told of every run.
+  ---@type table<npp.Trace, true>
+  traces = {},
+}
 Program.__index = Program
 
 ---@param handle npp.core.Program
@@ -88,6 +92,10 @@ end
 ---@field outputs string[][] the bytes of each output, by micro-batch
 ---@field timeline npp.TimedAction[]
 
+---@class npp.SeenRun
+---@field started? number by core.clock
+---@field ops table<integer, npp.TimedOp[]> by job, if a trace asks for them
+
 ---@param job npp.ProgramJob
 ---@return table as core.run takes it
 local function for_engine(job)
@@ -109,16 +117,21 @@ end
 
 ---@param jobs (npp.ProgramJob|false)[]
 ---@param interruptible boolean
+---@param seen npp.SeenRun is filled in with what only this rank knows
 ---@param meet? fun(prepared: table[])
 ---@return table<integer, npp.JobResult>? results nil if another rank has failed
-local function run_here(jobs, interruptible, meet)
-  local prepared = {}
+local function run_here(jobs, interruptible, seen, meet)
+  local prepared, times_ops = {}, false
+  for trace in pairs(Program.traces) do
+    times_ops = times_ops or trace.times_ops
+  end
   for j, job in ipairs(jobs) do
     prepared[j] = job and for_engine(job)
   end
-  local results = core.run(prepared, interruptible, meet and function()
+  local results, started = core.run(prepared, interruptible, meet and function()
     meet(prepared)
-  end)
+  end, times_ops)
+  seen.started = started
   for j, result in pairs(results or {}) do
     local timeline, times = {}, result.times
     for i, action in ipairs(prepared[j][2]) do
@@ -131,7 +144,7 @@ local function run_here(jobs, interruptible, meet)
         stop = times[2 * i],
       }
     end
-    results[j] = { outputs = result.outputs, timeline = timeline }
+    results[j], seen.ops[j] = { outputs = result.outputs, timeline = timeline }, result.ops
   end
   return results
 end
@@ -161,12 +174,15 @@ function Program.run_all(jobs, settings)
   for _, job in ipairs(jobs) do
     shared = shared or job and job.program:is_shared()
   end
-  if not shared then
-    return (assert(run_here(jobs, not settings.atomic)))
+  local seen = { ops = {} }
+  local results = not shared and assert(run_here(jobs, not settings.atomic, seen))
+    or ranks.together("a run on the devices of several ranks", function()
+      return runs.pool(jobs, run_here(jobs, not settings.atomic, seen, runs.meet))
+    end)
+  for trace in pairs(Program.traces) do
+    trace:add(results, seen)
   end
-  return ranks.together("a run on the devices of several ranks", function()
-    return runs.pool(jobs, run_here(jobs, not settings.atomic, runs.meet))
-  end)
+  return results
 end
 
 ---Runs it alone, and waits.

@@ -43,8 +43,10 @@ function core.link(from, to) end
 ---@param jobs (table|false)[] each { program, actions, feeds }
 ---@param interruptible boolean
 ---@param meet? function given if all ranks make the run; called just before it starts
+---@param times_steps? boolean each result then has `ops` too
 ---@return table[]? results with `outputs` and `times`; nil if another rank has failed
-function core.run(jobs, interruptible, meet) end
+---@return number? started the clock when the devices began
+function core.run(jobs, interruptible, meet, times_steps) end
 
 ---@param device string
 ---@param bytes integer

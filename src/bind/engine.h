@@ -3,7 +3,7 @@
 #define NPP_BIND_ENGINE_H
 
 #include "bind/bind.h"
-#include "graph/program.h"
+#include "pipeline/executor.h"
 
 extern const NppHandleType npp_tensor_handle, npp_graph_handle;
 
@@ -19,5 +19,7 @@ NppId npp_check_value(lua_State *L, int index, const NppGraph *graph);
 int npp_bind_compile(lua_State *L);
 /* program:profile() -> the work of each segment, and the pools */
 int npp_bind_profile(lua_State *L, const NppProgram *program);
+/* Pushes a list of the steps that this rank's devices ran of a job, whose steps were timed. */
+void npp_push_timed_steps(lua_State *L, const NppJob *job);
 
 #endif

@@ -9,7 +9,7 @@
 
 enum { MAX_MICRO_BATCHES = 1 << 20 };
 enum { PROGRAM = 1 };
-enum { JOBS = 1, INTERRUPTIBLE, MEET }; /* the arguments of `run` */
+enum { JOBS = 1, INTERRUPTIBLE, MEET, TIMES_STEPS }; /* the arguments of `run` */
 
 static const NppHandleType program_handle;
 
@@ -187,6 +187,10 @@ static NppJob push_job(lua_State *L, lua_Integer index) {
     NppJob job = {.plan = push_plan(L, program, (lua_Integer)lua_rawlen(L, feeds))};
     job.feeds = push_feeds(L, job.plan, feeds);
     job.timings = push_scratch(L, (size_t)job.plan->action_count, sizeof(NppTiming));
+    if (lua_toboolean(L, TIMES_STEPS)) {
+        size_t steps = (size_t)job.plan->micro_batch_count * (size_t)job.plan->program->steps.count;
+        job.step_stops = push_scratch(L, steps, sizeof *job.step_stops);
+    }
     return job;
 }
 
@@ -202,14 +206,19 @@ static void push_results(lua_State *L, const NppJob *job) {
         lua_rawseti(L, -2, 2 * i + 2);
     }
     lua_setfield(L, -2, "times");
+    if (job->step_stops) {
+        npp_push_timed_steps(L, job);
+        lua_setfield(L, -2, "ops");
+    }
 }
 
-/* run(jobs, interruptible, meet) -> for each job its outputs[micro-batch][i], and the start and
- * stop of each action in one flat list; nil if another rank has failed. All ranks make a run that
- * has `meet`, which is called when nothing but the work itself can fail. */
+/* run(jobs, interruptible, meet, times_steps) -> for each job its outputs[micro-batch][i], and the
+ * start and stop of each action in one flat list; then the clock at the run's start. Nothing if
+ * another rank has failed. All ranks make a run that has `meet`, which is called when nothing but
+ * the work itself can fail. */
 static int run(lua_State *L) {
     luaL_checktype(L, JOBS, LUA_TTABLE);
-    lua_settop(L, MEET);
+    lua_settop(L, TIMES_STEPS);
     int count = (int)lua_rawlen(L, JOBS);
     NppJob *jobs = push_scratch(L, (size_t)count, sizeof *jobs);
     for (int i = 0; i < count; i++) {
@@ -233,7 +242,8 @@ static int run(lua_State *L) {
             lua_rawseti(L, -2, i + 1);
         }
     }
-    return 1;
+    lua_pushnumber(L, npp_run_started(*slot));
+    return 2;
 }
 
 /* program:outline() -> its signature; whether ranks wait for each other in it; and the device on

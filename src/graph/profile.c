@@ -1,6 +1,8 @@
 /* Counts a segment's work from the shapes of its launches. */
 #include "graph/profile.h"
 
+#include <string.h>
+
 const char *const npp_work_names[NPP_WORK_COUNT] = {"products",  "weights",  "thin",
                                                     "attention", "elements", "launches"};
 
@@ -71,6 +73,30 @@ static void add_launch(double *work, const NppLaunch *launch) {
             work[NPP_WORK_ELEMENTS] += count(&in[i]);
         }
     }
+}
+
+/* How many keys a query sees, on average. */
+static double mean_keys(const NppAttrs *attrs, const NppView *spans) {
+    double pairs = 0, all = 0;
+    for (int64_t row = 0; row < spans->rows; row++) {
+        int32_t span[4];
+        memcpy(span, (const char *)spans->data + row * (int64_t)sizeof span, sizeof span);
+        int64_t queries = span[1], keys = span[3];
+        int64_t reach = attrs->window > 0 ? attrs->window : keys + queries;
+        for (int64_t place = keys - queries; place < keys; place++) {
+            int64_t first = place - reach + 1, end = place + (attrs->causal ? 1 : reach);
+            pairs += (double)((end < keys ? end : keys) - (first > 0 ? first : 0));
+        }
+        all += (double)queries;
+    }
+    return all > 0 ? pairs / all : 0;
+}
+
+double npp_profile_flops(const NppLaunch *launch, const NppView *spans) {
+    double work[NPP_WORK_COUNT] = {0};
+    add_launch(work, launch);
+    double keys = spans ? mean_keys(&launch->attrs, spans) : 0;
+    return 2 * (work[NPP_WORK_PRODUCTS] + work[NPP_WORK_THIN] + work[NPP_WORK_ATTENTION] * keys);
 }
 
 static void add_buffer(NppProfile *profile, const NppProgram *program, int index) {

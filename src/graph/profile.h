@@ -24,4 +24,8 @@ typedef struct {
 
 NppProfile npp_profile_segment(const NppProgram *program, int segment);
 
+/* The arithmetic of a launch's matrix products, two to a multiply-add. Attention's depends on its
+ * `spans`, which are in host memory; it counts as none if they are NULL. */
+double npp_profile_flops(const NppLaunch *launch, const NppView *spans);
+
 #endif

@@ -103,8 +103,11 @@ static bool send_value(Work work, const NppStep *step) {
 static bool mark_time(NppLane *lane, double *seconds) {
     const NppDevice *device = lane->device;
     *seconds = npp_clock_seconds() - lane->run->started;
-    return device->backend->on_host ||
-           device->backend->event_record(device->unit, device->events.items[lane->events_used++],
+    if (device->backend->on_host) {
+        return true;
+    }
+    lane->times[lane->events_used] = seconds;
+    return device->backend->event_record(device->unit, device->events.items[lane->events_used++],
                                          &lane->error);
 }
 
@@ -140,13 +143,16 @@ static bool run_action(NppLane *lane, NppTurn turn) {
     const NppStep *steps = state->program->steps.items;
     NppTiming *timing = &state->job.timings[turn.action];
     Work work = {lane, state, planned->action.micro_batch};
+    double *stops = state->job.step_stops;
+    size_t row = (size_t)work.micro_batch * (size_t)state->program->steps.count;
     bool ok = true;
     for (int i = 0; ok && i < planned->waits.count; i++) {
         ok = await_action(lane, (NppTurn){.job = turn.job, .action = planned->waits.items[i]});
     }
     ok = ok && mark_time(lane, &timing->start);
     for (int s = segment->first_step; ok && s < segment->end_step; s++) {
-        ok = may_go_on(lane) && run_step(work, &steps[s]);
+        ok = may_go_on(lane) && run_step(work, &steps[s]) &&
+             (!stops || mark_time(lane, &stops[row + (size_t)s]));
     }
     for (int i = 0; ok && i < segment->sends.count; i++) {
         ok = send_value(work, &steps[segment->sends.items[i]]);
@@ -162,11 +168,9 @@ static bool run_action(NppLane *lane, NppTurn turn) {
 
 static void read_event_times(const NppLane *lane) {
     NppEvent **events = lane->device->events.items;
-    double (*seconds)(NppEvent *, NppEvent *) = lane->device->backend->event_seconds;
-    for (int i = 0; i < lane->turns.count; i++) {
-        NppTurn turn = lane->turns.items[i];
-        lane->run->jobs[turn.job].job.timings[turn.action] = (NppTiming){
-            seconds(events[0], events[2 * i + 1]), seconds(events[0], events[2 * i + 2])};
+    double began = *lane->times[0]; /* by the host's clock, which the devices have in common */
+    for (int i = 1; i < lane->events_used; i++) {
+        *lane->times[i] = began + lane->device->backend->event_seconds(events[0], events[i]);
     }
 }
 
@@ -174,9 +178,9 @@ static void run_lane(void *argument) {
     NppLane *lane = argument;
     NppRun *run = lane->run;
     const NppDevice *device = lane->device;
-    double unused = 0;
+    double began = 0;
     bool ok =
-        device->backend->begin(device->unit, lane->share, &lane->error) && mark_time(lane, &unused);
+        device->backend->begin(device->unit, lane->share, &lane->error) && mark_time(lane, &began);
     for (int i = 0; ok && i < lane->turns.count; i++) {
         ok = run_action(lane, lane->turns.items[i]);
     }

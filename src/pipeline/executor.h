@@ -11,7 +11,7 @@ typedef struct {
     void **outputs; /* likewise; those of other ranks' devices stay unwritten */
 } NppFeed;
 
-/* When an action ran, in seconds since its device began the run. */
+/* When an action ran, in seconds since the run began. */
 typedef struct {
     double start, stop;
 } NppTiming;
@@ -22,6 +22,7 @@ typedef struct {
     const NppPlan *plan; /* NULL for a job that other ranks run without this one */
     const NppFeed *feeds;
     NppTiming *timings; /* one for each action */
+    double *step_stops; /* [micro-batch][step], on the same clock; NULL to leave steps untimed */
 } NppJob;
 
 typedef struct NppRun NppRun;
@@ -37,5 +38,7 @@ void npp_run_free(NppRun *run);
 /* Runs it, once, with one worker for each device, and returns when all are idle again. The first
  * failure stops them all, on all ranks, and so does Ctrl-C if `interruptible`. */
 bool npp_run_execute(NppRun *run, bool interruptible, NppError *error);
+/* When it was executed, by npp_clock_seconds. */
+double npp_run_started(const NppRun *run);
 
 #endif

@@ -165,6 +165,17 @@ static int earlier_first(const void *left, const void *right) {
     return a->start != b->start ? a->start - b->start : a->job - b->job;
 }
 
+static int count_events(const NppRun *run, const NppLane *lane) {
+    int count = 1;
+    for (int i = 0; i < lane->turns.count; i++) {
+        const NppJob *job = &run->jobs[lane->turns.items[i].job].job;
+        NppAction action = job->plan->actions[lane->turns.items[i].action].action;
+        const NppSegment *segment = &job->plan->program->segments[action.segment];
+        count += 2 + (job->step_stops ? segment->end_step - segment->first_step : 0);
+    }
+    return count;
+}
+
 static bool prepare_lane(const NppRun *run, NppLane *lane, NppError *error) {
     NppDevice *device = lane->device;
     qsort(lane->turns.items, (size_t)lane->turns.count, sizeof(NppTurn), earlier_first);
@@ -175,7 +186,9 @@ static bool prepare_lane(const NppRun *run, NppLane *lane, NppError *error) {
             lane->share.index += other->index < device->unit->index;
         }
     }
-    return npp_device_reserve(device, lane->arena_bytes, 1 + 2 * lane->turns.count, error) &&
+    int events = count_events(run, lane);
+    lane->times = npp_zeroed((size_t)events, sizeof(double *), error);
+    return lane->times && npp_device_reserve(device, lane->arena_bytes, events, error) &&
            (!lane->tells || device->courier || (device->courier = npp_worker_new(error)));
 }
 
@@ -206,9 +219,14 @@ NppRun *npp_run_new(const NppJob *jobs, int count, bool with_ranks, NppError *er
     return run;
 }
 
+double npp_run_started(const NppRun *run) {
+    return run->started;
+}
+
 void npp_run_free(NppRun *run) {
     for (int i = 0; i < run->lanes.count; i++) {
         free(run->lanes.items[i].turns.items);
+        free((void *)run->lanes.items[i].times);
     }
     for (int job = 0; job < run->job_count; job++) {
         free(run->jobs[job].bases);

@@ -26,7 +26,7 @@ typedef struct {
 } NppTurn;
 
 /* One device's part in a run. Its events are used in order: one for the run's start, then two for
- * each action. */
+ * each action, and one for each step that is timed. */
 typedef struct {
     NppRun *run;
     NppDevice *device;
@@ -35,6 +35,7 @@ typedef struct {
     NPP_LIST(NppTurn) turns;
     bool tells; /* another rank waits for one of its actions */
     int events_used;
+    double **times; /* where each event's time goes, once the run is over */
     NppError error; /* of its worker */
 } NppLane;
 

@@ -24,6 +24,8 @@ local random = require "npp.random"
 ---@field targets? string
 ---@field recompute? boolean
 ---@field predict? boolean
+---@field profile? boolean
+---@field trace? string
 ---@field batches? string a JSON file of rows of ids for each step, in place of random ones
 ---@field started? number the clock when the process was launched
 
@@ -203,6 +205,17 @@ return function(job)
     weights_mib = weight_bytes / 2 ^ 20,
     startup_s = ready - job.started,
   }
+  if job.profile or job.trace then
+    local profile = npp.profile(function()
+      time_step(job.steps + 1)
+    end)
+    local text = ("%s\n\n%s"):format(profile, profile:format("op", "line"))
+    figures.profile = job.profile and { text = text, ops = profile:rows("op", "shape", "line") }
+      or nil
+    if job.trace then
+      profile:save_trace(job.trace)
+    end
+  end
   if job.predict then -- last, since probes take memory; by turns, since a machine's speed drifts
     local predicted, measured = {}, {}
     for turn = 1, job.steps do

@@ -51,6 +51,8 @@ local function parse(words)
   parser:flag("--all-linear", "adapt every projection, not only queries and values")
   parser:flag("--recompute", "gradient checkpointing")
   parser:flag("--predict", "compare a step's seconds with what `npplua plan --measure` predicts")
+  parser:flag("--profile", "time each op of one more step, and show the slowest")
+  parser:option("--trace", "write that step to this file, for Perfetto; the last measurement wins")
   parser:option("--peer", "also run this baseline, as in 'python scripts/peer.py'")
   parser:option("--shapes", "where shapes' checkpoints are kept", cache .. "/npplua/shapes")
   parser:flag("--json", "print a line of JSON for each measurement")
@@ -84,6 +86,8 @@ local function job_of(args, base, schedule, offload)
     targets = args.all_linear and "all-linear" or nil,
     recompute = args.recompute,
     predict = args.predict,
+    profile = args.profile,
+    trace = args.trace,
   }
 end
 
@@ -171,13 +175,15 @@ function bench.main(words)
   local title = ("%s, %d x %d tokens"):format(args.model, args.batch * args.accumulate, args.length)
   args.model = shapes.resolve(args.model, args.shapes)
   local rows = { { "", "base", "compute", "tokens/s", "peak MiB", "start-up s", "useful GFLOP/s" } }
-  local first
+  local first, profiles = nil, {}
   for _, base in ipairs(args.quantize) do
     local results, baseline = measure_base(args, base)
     first = first or results[1]
     for _, figures in ipairs(results) do
       local is_compared = figures ~= baseline and figures.stack ~= "peer"
       rows[#rows + 1] = row(figures, is_compared and baseline or nil)
+      profiles[#profiles + 1] = figures.profile
+        and ("\n%s, %s: %s"):format(figures.stack, base, figures.profile.text)
       if args.json then
         print(json.encode(figures))
       end
@@ -187,7 +193,7 @@ function bench.main(words)
     title = title
       .. (first.task == "seq2seq_lm" and (" and %d of target"):format(args.target_length) or "")
     print(("%s, on %s: %s"):format(title, table.concat(first.devices, ", "), first.hardware))
-    print(format.columns(rows))
+    print(table.concat({ format.columns(rows), table.unpack(profiles) }, "\n"))
   end
   return 0
 end

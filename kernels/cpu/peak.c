@@ -1,8 +1,9 @@
-/* Measures oneDNN at its best: every thread has a large product of its own and waits for nobody. */
+/* Measures oneDNN and memory at their best: every thread has its own work and waits for nobody. */
 #include "peak.h"
 
 #include <math.h>
 #include <stdatomic.h>
+#include <string.h>
 #include <time.h>
 
 #include "kernels.h"
@@ -77,4 +78,49 @@ double npp_cpu_gemm_rate(NppDtype compute, double seconds, NppError *error) {
     npp_pages_free(operand);
     npp_team_free(team);
     return rate;
+}
+
+enum { BUFFER_BYTES = 1 << 30, LINE = 64, MOST_STREAMS = 8 };
+
+typedef struct {
+    const volatile char *lines;
+    int64_t streams;
+} Reading;
+
+/* One load brings a whole line. */
+static void read_lines(const void *job, int64_t begin, int64_t end, void *scratch) {
+    (void)scratch;
+    const Reading *reading = job;
+    int64_t length = (end - begin) / reading->streams;
+    for (int64_t line = begin; line < begin + length; line++) {
+        for (int64_t stream = 0; stream < reading->streams; stream++) {
+            (void)reading->lines[(line + stream * length) * LINE];
+        }
+    }
+}
+
+double npp_cpu_memory_rate(double seconds, NppError *error) {
+    NppTeam *team = npp_cores_load(error) ? npp_team_new(npp_cores_share(0, 1), error) : NULL;
+    if (!team) {
+        return 0;
+    }
+    char *buffer = npp_pages_new(BUFFER_BYTES);
+    int64_t lines = BUFFER_BYTES / LINE, threads = npp_team_size(team);
+    double best = 0, deadline = now() + seconds;
+    if (buffer) {
+        memset(buffer, 1, BUFFER_BYTES);
+    } else {
+        npp_error_set(error, "cannot measure the memory's rate: out of memory");
+    }
+    /* Prefetchers differ in how many streams they want. */
+    for (int64_t streams = 1; buffer && (streams > 1 || best == 0 || now() < deadline);
+         streams = streams < MOST_STREAMS ? 2 * streams : 1) {
+        double start = now();
+        npp_team_run(team, read_lines, &(Reading){buffer, streams}, lines,
+                     (lines + threads - 1) / threads);
+        best = fmax(best, BUFFER_BYTES / (now() - start));
+    }
+    npp_pages_free(buffer);
+    npp_team_free(team);
+    return best;
 }

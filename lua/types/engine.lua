@@ -61,6 +61,10 @@ function core.reset_peaks() end
 ---@return number flops oneDNN's rate for large products
 function core.gemm_rate(dtype, seconds) end
 
+---@param seconds number
+---@return number bytes that the cores read from memory in a second
+function core.memory_rate(seconds) end
+
 ---@param dtype string
 ---@param list number[]
 ---@param count? integer

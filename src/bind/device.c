@@ -124,6 +124,14 @@ static int gemm_rate(lua_State *L) {
     return rate > 0 ? 1 : npp_bind_raise(L, &error);
 }
 
+/* memory_rate(seconds) -> the bytes a second that this machine's cores can read. */
+static int memory_rate(lua_State *L) {
+    NppError error;
+    double rate = npp_cpu_memory_rate(luaL_checknumber(L, 1), &error);
+    lua_pushnumber(L, rate);
+    return rate > 0 ? 1 : npp_bind_raise(L, &error);
+}
+
 static int close_devices(lua_State *L) {
     (void)L;
     npp_route_close_all();
@@ -142,6 +150,7 @@ void npp_bind_device(lua_State *L) {
         {"release_arenas", release_arenas},
         {"reset_peaks", reset_peaks},
         {"gemm_rate", gemm_rate},
+        {"memory_rate", memory_rate},
         {NULL, NULL},
     };
     luaL_setfuncs(L, functions, 0);

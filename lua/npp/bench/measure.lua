@@ -202,9 +202,9 @@ return function(job)
     tokens_per_s = tokens_per_s,
     gflops = is_counted and tokens_per_s * useful_flops(model, job.length) / 1e9 or nil,
     peak_mib = (on_gpu and device_peak or core.peak_resident_bytes()) / 2 ^ 20,
-    weights_mib = weight_bytes / 2 ^ 20,
     startup_s = ready - job.started,
   }
+  figures.working_mib = figures.peak_mib - weight_bytes / 2 ^ 20
   if job.profile or job.trace then
     local profile = npp.profile(function()
       time_step(job.steps + 1)

@@ -6,6 +6,7 @@ local files = require "npp.files"
 local json = require "npp.json"
 local models = require "npp.models"
 local safetensors = require "npp.safetensors"
+local tables = require "npp.tables"
 
 local shapes = {}
 
@@ -98,15 +99,20 @@ end
 ---Writes a shape's checkpoint, unless it is there already.
 ---@param name string of a shape; that of a folder or of a model on the Hub is given back
 ---@param parent string a folder
+---@param divisor? integer of its vocabulary
 ---@return string model for npp.load
-function shapes.resolve(name, parent)
+function shapes.resolve(name, parent, divisor)
   if not shapes.CONFIGS[name] or core.file_kind(name) then
     return name
   end
-  local folder = parent .. "/" .. name
+  local folder, config = parent .. "/" .. name, shapes.CONFIGS[name]
+  if divisor then
+    config = tables.merge(config, { vocab_size = config.vocab_size // divisor })
+    folder = ("%s-%d-words"):format(folder, config.vocab_size)
+  end
   if not core.file_kind(folder .. "/config.json") then
     io.stderr:write("writing random weights to ", folder, "\n")
-    shapes.write(folder, shapes.CONFIGS[name])
+    shapes.write(folder, config)
   end
   return folder
 end

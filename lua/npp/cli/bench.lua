@@ -7,6 +7,7 @@ local format = require "npp.format"
 local json = require "npp.json"
 local launch = require "npp.bench.launch"
 local shapes = require "npp.bench.shapes"
+local targets = require "npp.bench.targets"
 local tasks = require "npp.tasks"
 
 local bench = {}
@@ -18,7 +19,10 @@ local function parse(words)
     argparse("npplua bench", "Times LoRA steps (rank 16, dropout 0.05) on random tokens.")
   local known = table.concat(errors.names(shapes.CONFIGS), ", ")
   local cache = os.getenv "XDG_CACHE_HOME" or (os.getenv "HOME" or ".") .. "/.cache"
-  parser:argument("model", "a folder, a Hub name, or a shape: " .. known, "smollm2-135m")
+  parser:argument("model", "a folder, a Hub name, or a shape: " .. known):args "?"
+  parser
+    :option("--targets", "measure the project's targets: all, or those with these words")
+    :args "*"
   parser:option("--quantize", "a list of int8, nf4, fp4 and float", "int8,nf4", arguments.list)
   parser:option("--dtype", "the compute type", "auto"):choices { "auto", "f32", "bf16", "f16" }
   parser:option("--devices", "a list, as in cpu:0,cpu:1", nil, arguments.list)
@@ -172,6 +176,11 @@ end
 ---@return integer status
 function bench.main(words)
   local args = parse(words)
+  if args.targets then
+    targets.run(args, args.model and { args.model } or targets.SHAPES)
+    return 0
+  end
+  args.model = args.model or targets.SHAPES[1]
   local title = ("%s, %d x %d tokens"):format(args.model, args.batch * args.accumulate, args.length)
   args.model = shapes.resolve(args.model, args.shapes)
   local rows = { { "", "base", "compute", "tokens/s", "peak MiB", "start-up s", "useful GFLOP/s" } }

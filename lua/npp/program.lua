@@ -12,7 +12,7 @@ local schedules = require "npp.schedules"
 ---@field package written table<npp.Tensor, true>
 ---@field handle npp.core.Program
 ---@field private differentiated boolean
----@field package extents table<string, integer>
+---@field extents table<string, integer>
 ---@field attentions npp.AttentionCall[]
 ---@field inputs table<string, { value: npp.Tensor, feeder: npp.Feeder }>
 local Program = {
@@ -87,6 +87,13 @@ end
 ---@field program npp.Program
 ---@field micro_batches table[]
 ---@field schedule? npp.Schedule
+---@field leg? npp.Leg instead of a schedule
+
+---Part of one micro-batch's way through its program; see pipeline/stream.lua.
+---@class npp.Leg
+---@field micro_batch integer its number in its step
+---@field actions table[] each with its start, and the job and action of all that it waits for
+---@field homes npp.core.Tensor[] the memory of each pool
 
 ---@class npp.JobResult
 ---@field outputs string[][] the bytes of each output, by micro-batch
@@ -111,6 +118,9 @@ local function for_engine(job)
   end
   for tensor in pairs(program.written) do
     tensor.edits = (tensor.edits or 0) + 1
+  end
+  if job.leg then
+    return { program.handle, job.leg.actions, feeds, job.leg.homes }
   end
   return { program.handle, program:actions(job.schedule, #feeds), feeds }
 end
@@ -138,7 +148,7 @@ local function run_here(jobs, interruptible, seen, meet)
       timeline[i] = {
         phase = action[1],
         stage = action[2],
-        micro_batch = action[3],
+        micro_batch = jobs[j].leg and jobs[j].leg.micro_batch or action[3],
         device = jobs[j].program.devices[action[2]],
         start = times[2 * i - 1],
         stop = times[2 * i],

@@ -27,6 +27,8 @@ int npp_bind_profile(lua_State *L, const NppProgram *program) {
         set_integer(L, "first", (size_t)pool->first_segment + 1);
         set_integer(L, "last", (size_t)pool->last_segment + 1);
         set_integer(L, "bytes", pool->bytes);
+        lua_pushstring(L, program->devices.items[pool->device].device->name);
+        lua_setfield(L, -2, "device");
         lua_rawseti(L, -2, i + 1);
     }
     return 2;

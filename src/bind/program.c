@@ -90,6 +90,61 @@ static const NppPlan *push_plan(lua_State *L, int index, lua_Integer micro_batch
     return *slot;
 }
 
+static int pop_integer(lua_State *L) {
+    int value = (int)luaL_checkinteger(L, -1);
+    lua_pop(L, 1);
+    return value;
+}
+
+/* Reads { phase, stage, 1, start, job, action, job, action, ... }, in which the pairs are what it
+ * waits for, from the top of the stack, and pops it. */
+static void check_leg_action(lua_State *L, const NppProgram *program, NppPlanned *planned) {
+    enum { START = 4 };
+    lua_pushvalue(L, -1);
+    planned->action = check_action(L, program, 1);
+    planned->device = program->segments[planned->action.segment].device;
+    lua_rawgeti(L, -1, START);
+    planned->start = pop_integer(L);
+    NppError error;
+    for (lua_Integer at = START + 1; at < (lua_Integer)lua_rawlen(L, -1); at += 2) {
+        lua_rawgeti(L, -1, at + 1);
+        lua_rawgeti(L, -2, at);
+        NppAwaited other = {.job = pop_integer(L) - 1};
+        other.action = pop_integer(L) - 1;
+        if (!npp_list_push(&planned->awaited, other, &error)) {
+            npp_bind_raise(L, &error);
+        }
+    }
+    lua_pop(L, 1);
+}
+
+/* As push_plan, for a leg. The list at `homes` has a tensor for each of the program's pools. */
+static const NppPlan *push_leg(lua_State *L, int index, int homes) {
+    const NppProgram *program = npp_handle_check(L, index, &program_handle);
+    luaL_checktype(L, index + 1, LUA_TTABLE);
+    luaL_checktype(L, homes, LUA_TTABLE);
+    void **slot = npp_handle_push(L, &plan_handle);
+    lua_toclose(L, -1);
+    NppError error;
+    NppPlan *leg = *slot = npp_plan_new_leg(program, (int)lua_rawlen(L, index + 1), &error);
+    if (!leg) {
+        npp_bind_raise(L, &error);
+        __builtin_unreachable();
+    }
+    for (int i = 0; i < leg->action_count; i++) {
+        lua_rawgeti(L, index + 1, i + 1);
+        check_leg_action(L, program, &leg->actions[i]);
+    }
+    for (int pool = 0; pool < program->pools.count; pool++) {
+        lua_rawgeti(L, homes, pool + 1);
+        if (!npp_plan_house_pool(leg, pool, npp_handle_check(L, -1, &npp_tensor_handle), &error)) {
+            npp_bind_raise(L, &error);
+        }
+        lua_pop(L, 1);
+    }
+    return leg;
+}
+
 /* program:arenas(actions, micro_batch_count) -> the bytes that a run needs, by device. */
 static int arenas(lua_State *L) {
     const NppPlan *plan = push_plan(L, PROGRAM, luaL_checkinteger(L, 3));
@@ -173,18 +228,21 @@ static void push_outputs(lua_State *L, const NppPlan *plan, const NppFeed *feeds
     }
 }
 
-/* Reads { program, actions, feeds }, or false. What it pushes keeps the job alive. */
+/* Reads { program, actions, feeds }, to which a leg adds its pools' tensors; or false. What it
+ * pushes keeps the job alive. */
 static NppJob push_job(lua_State *L, lua_Integer index) {
     luaL_checkstack(L, 24, "too many jobs");
     if (lua_rawgeti(L, JOBS, index) != LUA_TTABLE) {
         return (NppJob){0};
     }
-    int program = lua_gettop(L) + 1, feeds = program + 2;
-    for (int field = 1; field <= 3; field++) {
+    int program = lua_gettop(L) + 1, feeds = program + 2, homes = program + 3;
+    for (int field = 1; field <= 4; field++) {
         lua_rawgeti(L, program - 1, field);
     }
     luaL_checktype(L, feeds, LUA_TTABLE);
-    NppJob job = {.plan = push_plan(L, program, (lua_Integer)lua_rawlen(L, feeds))};
+    NppJob job = {.plan = lua_isnil(L, homes)
+                              ? push_plan(L, program, (lua_Integer)lua_rawlen(L, feeds))
+                              : push_leg(L, program, homes)};
     job.feeds = push_feeds(L, job.plan, feeds);
     job.timings = push_scratch(L, (size_t)job.plan->action_count, sizeof(NppTiming));
     if (lua_toboolean(L, TIMES_STEPS)) {

@@ -149,6 +149,10 @@ static bool run_action(NppLane *lane, NppTurn turn) {
     for (int i = 0; ok && i < planned->waits.count; i++) {
         ok = await_action(lane, (NppTurn){.job = turn.job, .action = planned->waits.items[i]});
     }
+    for (int i = 0; ok && i < planned->awaited.count; i++) {
+        NppAwaited other = planned->awaited.items[i];
+        ok = await_action(lane, (NppTurn){.job = other.job, .action = other.action});
+    }
     ok = ok && mark_time(lane, &timing->start);
     for (int s = segment->first_step; ok && s < segment->end_step; s++) {
         ok = may_go_on(lane) && run_step(work, &steps[s]) &&

@@ -212,13 +212,43 @@ NppPlan *npp_plan_new(const NppProgram *program, int micro_batch_count, const Np
     return plan;
 }
 
+NppPlan *npp_plan_new_leg(const NppProgram *program, int action_count, NppError *error) {
+    NppPlan *leg = npp_zeroed(1, sizeof *leg, error);
+    if (!leg) {
+        return NULL;
+    }
+    *leg = (NppPlan){.program = program,
+                     .micro_batch_count = 1,
+                     .action_count = action_count,
+                     .actions = npp_zeroed((size_t)action_count, sizeof(NppPlanned), error),
+                     .homes = npp_zeroed((size_t)program->pools.count + 1, sizeof(char *), error)};
+    for (int d = 0; d < program->devices.count; d++) {
+        leg->arena_bytes[d] = program->devices.items[d].scratch_bytes;
+    }
+    if (!leg->actions || !leg->homes) {
+        npp_plan_free(leg);
+        return NULL;
+    }
+    return leg;
+}
+
+bool npp_plan_house_pool(NppPlan *leg, int pool, const NppTensor *home, NppError *error) {
+    const NppPool *wanted = &leg->program->pools.items[pool];
+    leg->homes[pool] = home->data;
+    return (home->data && home->device == leg->program->devices.items[wanted->device].device &&
+            npp_tensor_bytes(home) >= wanted->bytes) ||
+           npp_fail(error, "pool %d does not fit the tensor that it is given", pool + 1);
+}
+
 void npp_plan_free(NppPlan *plan) {
     for (int i = 0; plan->actions && i < plan->action_count; i++) {
         free(plan->actions[i].waits.items);
         free(plan->actions[i].told.items);
+        free(plan->actions[i].awaited.items);
     }
     free(plan->actions);
     free(plan->places);
     free(plan->slots);
+    free((void *)plan->homes);
     free(plan);
 }

@@ -19,6 +19,9 @@ size_t npp_job_moved_bytes(const NppJobState *state, const NppStep *step, int mi
 
 char *npp_job_address(const NppJobState *state, int buffer, int micro_batch) {
     const NppBuffer *place = &state->program->buffers.items[buffer];
+    if (place->pool >= 0 && state->job.plan->homes) {
+        return state->job.plan->homes[place->pool] + place->offset;
+    }
     size_t slot =
         place->pool < 0
             ? 0
@@ -111,8 +114,9 @@ static bool deal(NppRun *run, int job, int index, NppError *error) {
     if (!lane) {
         return false;
     }
-    state->bases[index] = lane->arena_bytes;
-    lane->arena_bytes += plan->arena_bytes[index];
+    state->bases[index] = plan->homes ? 0 : lane->arena_bytes; /* legs share their scratch */
+    size_t end = state->bases[index] + plan->arena_bytes[index];
+    lane->arena_bytes = end > lane->arena_bytes ? end : lane->arena_bytes;
     for (int i = 0; i < plan->action_count; i++) {
         const NppPlanned *planned = &plan->actions[i];
         if (planned->device == index) {
@@ -152,6 +156,27 @@ static bool add_job(NppRun *run, int job, NppError *error) {
         ok = npp_job_device(state, d)->remote || deal(run, job, d, error);
     }
     return ok;
+}
+
+/* Legs run only with legs, on one rank, and each wait points back in time. */
+static bool check_legs(const NppJob *jobs, int count, bool with_ranks, NppError *error) {
+    int legs = 0;
+    for (int job = 0; job < count; job++) {
+        legs += jobs[job].plan && jobs[job].plan->homes;
+    }
+    bool ok = legs == 0 || (legs == count && !with_ranks);
+    for (int job = 0; ok && job < legs; job++) {
+        for (int i = 0; i < jobs[job].plan->action_count; i++) {
+            const NppPlanned *waiter = &jobs[job].plan->actions[i];
+            for (int k = 0; ok && k < waiter->awaited.count; k++) {
+                NppAwaited other = waiter->awaited.items[k];
+                ok = other.job >= 0 && other.job < count && other.action >= 0 &&
+                     other.action < jobs[other.job].plan->action_count &&
+                     jobs[other.job].plan->actions[other.action].start < waiter->start;
+            }
+        }
+    }
+    return ok || npp_fail(error, "these legs cannot run together");
 }
 
 static bool reserve_link(NppDevice *from, NppDevice *to, NppError *error) {
@@ -203,7 +228,7 @@ NppRun *npp_run_new(const NppJob *jobs, int count, bool with_ranks, NppError *er
     run->with_ranks = with_ranks;
     run->jobs = npp_zeroed((size_t)count, sizeof *run->jobs, error);
     run->job_count = run->jobs ? count : 0;
-    bool ok = run->jobs != NULL;
+    bool ok = run->jobs && check_legs(jobs, count, with_ranks, error);
     for (int job = 0; ok && job < count; job++) {
         run->jobs[job].job = jobs[job];
         ok = !jobs[job].plan || add_job(run, job, error);

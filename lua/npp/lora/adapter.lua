@@ -22,6 +22,7 @@ local trainable = require "npp.trainable"
 ---@field norm npp.Parameter [out], with `magnitude`
 ---@field rows? npp.Parameter [#ids, width], in place of the weight's
 ---@field ids integer[] with `rows`
+---@field add_rows? npp.RowAdapters in place of all these, where trials share a micro-batch
 
 ---@class npp.Adapter
 ---@field config npp.LoraConfig

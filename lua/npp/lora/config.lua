@@ -58,6 +58,8 @@ local FIELDS = {
   seed = { "integer", default = 42 },
 }
 
+config.FIELDS = FIELDS
+
 -- Fields of PEFT that are refused unless they are switched off.
 local UNSUPPORTED = {
   "alora_invocation_tokens",

@@ -13,6 +13,7 @@ local ops = require "npp.ops"
 ---@field B? npp.Tensor [out, r]
 ---@field gain? npp.Tensor [out]: DoRA's magnitude over its norm
 ---@field rest? npp.Tensor [T, in]: DoRA scales only drop(x), which is then `x`; the remainder
+---@field add_rows? npp.RowAdapters of a sweep's trials, in place of `u` and `B`
 ---@field ids? integer[] columns from 0; some may be out of range
 ---@field corrections? npp.Tensor [#ids, T]: what to add to those columns
 local Terms = {}
@@ -65,6 +66,8 @@ function Terms.of(layer, x)
     local attrs = { compute = pass.compute, dtype = "f32" }
     self.corrections = ops.apply("linear", { x, added.rows.tensor - old }, attrs):transpose()
     self.ids = added.ids
+  elseif added and added.add_rows then
+    self.add_rows = added.add_rows
   elseif added then
     self:add_lora(added, pass)
   end
@@ -102,6 +105,7 @@ function Terms:sum(dtype, residual)
     residual =
       plus(ops.apply("scatter_add", operands, { shape = shape }):transpose(), residual, dtype)
   end
+  residual = self.add_rows and self.add_rows(self.x, dtype, residual) or residual
   local attrs = { compute = self.compute, dtype = dtype }
   if not self.gain then
     local operands = { self.x, self.weight, nil, self.u, self.B, self.bias, residual }

@@ -33,6 +33,7 @@ local scope = require "npp.scope"
 ---@field replicas npp.Replicas
 ---@field settings table
 ---@field trainer npp.Planner
+---@field runner? npp.Runner a sweep's
 ---@field private evaluator npp.Planner
 local Pipeline = { __name = "pipeline" }
 Pipeline.__index = Pipeline
@@ -151,6 +152,7 @@ function Pipeline:ready(planner, batch, loss)
   plan:check()
   self.model:load_weights()
   local round = self.replicas:prepare(step, splits, plan.schedule)
+  round.runner = self.runner
   return round, step:count(round)
 end
 

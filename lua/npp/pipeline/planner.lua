@@ -29,6 +29,7 @@ local MOST_ATTEMPTS = 12
 ---@field gradient_checkpointing? boolean nil: in as few layers as the job needs to fit
 ---@field has_optimizer? boolean whether to count optimizer state that does not exist yet
 ---@field stays? boolean never to move the model
+---@field has_company? boolean other jobs' micro-batches fill the pipeline
 
 ---All that decides the order of a step's sums, and so its bits. It is plain data, for checkpoints.
 ---@class npp.Choices
@@ -54,7 +55,7 @@ local MOST_ATTEMPTS = 12
 ---@field private version? integer of the model and the tensors, for which the fields below hold
 ---@field private tokens integer that `step` has room for
 ---@field private extents table<string, integer> its capacities
----@field private step? npp.Step
+---@field step? npp.Step
 ---@field private loss? npp.Loss what `step` computes
 ---@field private plans table<integer, npp.Plan> of `step`, by the count of micro-batches
 ---@field private warned table<string, true>
@@ -148,7 +149,8 @@ function Planner:exact(parts, loss)
       training = settings.training,
       has_optimizer = settings.training or settings.has_optimizer,
       warned = self.warned,
-      is_limited = settings.micro_batch_size ~= nil or #split == #parts,
+      is_limited = not settings.has_company
+        and (settings.micro_batch_size ~= nil or #split == #parts),
     })
     if self.extend then
       self.extend(self.plans[#split])
@@ -374,6 +376,11 @@ function Planner:restore(choices)
   local model = self.model
   model:follow_map()
   if choices and choices ~= self.choices and choices.job == self:describe_job() then
+    if
+      self.settings.stays and json.encode(choices.device_map) ~= json.encode(model.applied_map)
+    then
+      return
+    end
     model:apply_map(map.resolve(choices.device_map, model.net, model.devices))
     self:adopt(choices)
     self.is_restored = true

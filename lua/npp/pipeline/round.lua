@@ -4,6 +4,9 @@ local core = require "npp.core"
 local mirrors = require "npp.mirrors"
 local ranks = require "npp.ranks"
 
+---Runs a training step among those of other jobs. It returns nothing if the step is to run alone.
+---@alias npp.Runner fun(round: npp.Round, grads: npp.Gradients): string[][]?, npp.TimedAction[]?
+
 ---@class npp.Round
 ---@field replicas npp.Replicas
 ---@field step npp.Step the first replica's
@@ -11,6 +14,7 @@ local ranks = require "npp.ranks"
 ---@field splits npp.MicroBatch[][] of each replica that has rows
 ---@field schedule npp.Schedule
 ---@field groups npp.MirrorGroup[] the trainable tensors, with their twins
+---@field runner? npp.Runner
 ---@field private was_held? boolean whether Ctrl-C was held before this round held it
 local Round = {}
 Round.__index = Round
@@ -100,7 +104,13 @@ function Round:train(weights, gradients)
   if replicas.are_apart and ranks.rank > 0 then
     gradients:clear() -- what they held is in rank 0's too
   end
-  local outputs, timeline = self:run "program"
+  local outputs, timeline
+  if self.runner then
+    outputs, timeline = self.runner(self, gradients)
+  end
+  if not (outputs and timeline) then
+    outputs, timeline = self:run "program"
+  end
   if replicas.are_together then
     self.was_held = core.hold_interrupts(true)
   end

@@ -17,6 +17,7 @@ local trainable = require "npp.trainable"
 ---@field policy? npp.Policy what placed it, and will again when a job is known
 ---@field applied_map npp.DeviceMap
 ---@field moves? integer how often its placement has changed
+---@field other_trials? fun(place: string): integer in a sweep, the bytes that those hold there
 local Placed = {}
 
 ---@param self npp.Model
@@ -45,7 +46,7 @@ end
 ---@param place string a device; or "cpu" or "disk", for what is offloaded
 ---@return integer bytes that its weights, gradients and optimizer state hold there now
 function Placed.resident_bytes(self, place)
-  local bytes = 0
+  local bytes = self.other_trials and self.other_trials(place) or 0
   for _, parameter in ipairs(self:parameters()) do
     local tensor = parameter.tensor
     bytes = bytes + (parameter.loaded and bytes_in(place, tensor) or 0)

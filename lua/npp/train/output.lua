@@ -79,7 +79,7 @@ function RunFolder:matching(patterns)
   return names
 end
 
----@private
+---Moves some of what it holds into a new previous-N/, copies some, and warns of that.
 ---@param moved string[]
 ---@param copied string[]
 ---@param what string

@@ -1,6 +1,6 @@
 /* Attention's forward pass. A task takes a block of one head's queries past the keys, block by
  * block, and only a strip of scores ever exists. */
-#include "attention.h"
+#include "attention_single.h"
 
 enum { MAX_QUERIES = 256, MIN_QUERIES = 32, KEYS = 256, SCORE_STRIDE = KEYS + 16 };
 
@@ -50,9 +50,16 @@ static void attend_strip(const Meeting *meeting, Range strip) {
         return;
     }
     Block block = query_block(attention, meeting->span, strip, meeting->head);
-    Left queries = npp_left_along(&attention->q, block, paired, scratch->queries);
-    multiply_block(attention, queries, &meeting->key_panels, block.rows, cols, attention->size,
-                   false, scratch->scores, SCORE_STRIDE);
+    Block keys = key_block(attention, meeting->span,
+                           (Range){meeting->keys.begin, meeting->keys.begin + cols},
+                           meeting->head / attention->group);
+    if (meeting->span.queries == 1) {
+        score_keys(attention, block, keys, scratch->scores);
+    } else {
+        Left queries = npp_left_along(&attention->q, block, paired, scratch->queries);
+        multiply_block(attention, queries, &meeting->key_panels, block.rows, cols, attention->size,
+                       false, scratch->scores, SCORE_STRIDE);
+    }
 
     int64_t first = strip.begin - meeting->queries.begin;
     float *sums = scratch->sums + first * attention->stride;
@@ -72,6 +79,10 @@ static void attend_strip(const Meeting *meeting, Range strip) {
     npp_dropout_apply(&dropout, (Block){block.row, meeting->keys.begin, block.rows, cols}, false,
                       scratch->scores, SCORE_STRIDE);
 
+    if (meeting->span.queries == 1) {
+        mix_values(attention, keys, scratch->scores, sums);
+        return;
+    }
     Matrix matrix = f32_matrix(scratch->scores, SCORE_STRIDE);
     Block padded = {0, 0, block.rows, round_up(cols, PAIRED_LANES)};
     Left weights = npp_left_along(&matrix, padded, paired, scratch->weights);
@@ -110,10 +121,12 @@ static void attend(Meeting *meeting) {
         meeting->keys = (Range){key, least(key + KEYS, keys)};
         Block block =
             key_block(attention, meeting->span, meeting->keys, meeting->head / attention->group);
-        meeting->key_panels =
-            npp_panels_along(&attention->k, block, attention->paired, scratch->keys);
-        meeting->value_panels =
-            npp_panels_across(&attention->v, block, attention->paired, scratch->values);
+        if (meeting->span.queries > 1) {
+            meeting->key_panels =
+                npp_panels_along(&attention->k, block, attention->paired, scratch->keys);
+            meeting->value_panels =
+                npp_panels_across(&attention->v, block, attention->paired, scratch->values);
+        }
         for (int64_t query = queries.begin; query < queries.end; query += STRIP_ROWS) {
             attend_strip(meeting, (Range){query, least(query + STRIP_ROWS, queries.end)});
         }

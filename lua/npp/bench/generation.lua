@@ -21,7 +21,7 @@ return function(job)
   local model <close> = npp.load(job.model, { quantize = job.base, dtype = job.dtype })
   local first, last
   model:generate(PROMPT, {
-    min_new_tokens = NEW_TOKENS,
+    eos_token_id = {},
     max_new_tokens = NEW_TOKENS,
     do_sample = false,
     on_token = function()

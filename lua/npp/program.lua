@@ -78,6 +78,7 @@ end
 ---@field stage integer
 ---@field micro_batch integer
 ---@field device string
+---@field job? integer of a leg
 ---@field start number seconds since the run began
 ---@field stop number
 
@@ -91,6 +92,7 @@ end
 
 ---Part of one micro-batch's way through its program; see pipeline/stream.lua.
 ---@class npp.Leg
+---@field job integer the trial that it belongs to
 ---@field micro_batch integer its number in its step
 ---@field actions table[] each with its start, and the job and action of all that it waits for
 ---@field homes npp.core.Tensor[] the memory of each pool
@@ -148,6 +150,7 @@ local function run_here(jobs, interruptible, seen, meet)
       timeline[i] = {
         phase = action[1],
         stage = action[2],
+        job = jobs[j].leg and jobs[j].leg.job,
         micro_batch = jobs[j].leg and jobs[j].leg.micro_batch or action[3],
         device = jobs[j].program.devices[action[2]],
         start = times[2 * i - 1],
@@ -178,6 +181,7 @@ end
 ---@param settings? { atomic?: boolean, shared?: boolean } Ctrl-C waits for an atomic run; all
 ---  ranks make a shared one, and each gets the results of all the jobs
 ---@return table<integer, npp.JobResult>
+---@return number started by core.clock
 function Program.run_all(jobs, settings)
   settings = settings or {}
   local shared = settings.shared
@@ -192,7 +196,7 @@ function Program.run_all(jobs, settings)
   for trace in pairs(Program.traces) do
     trace:add(results, seen)
   end
-  return results
+  return results, seen.started
 end
 
 ---Runs it alone, and waits.

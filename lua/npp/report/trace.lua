@@ -122,7 +122,7 @@ function Trace:add(results, seen)
         stage = action.stage,
         micro_batch = action.micro_batch,
         device = device,
-        job = job,
+        job = action.job or job,
         start = offset + action.start,
         stop = offset + action.stop,
       }

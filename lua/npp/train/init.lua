@@ -14,7 +14,7 @@ local optim = require "npp.optim"
 local options = require "npp.options"
 local plain = require "npp.train.plain"
 local random = require "npp.random"
-local read_settings = require "npp.train.settings"
+local read_settings = require("npp.train.settings").read
 local scope = require "npp.scope"
 local team = require "npp.train.team"
 
@@ -135,6 +135,9 @@ end
 local function evaluate(loop, counts)
   local run, state = loop.run, loop.run.state
   loop.progress:close()
+  if run.settings.sharing then
+    run.settings.sharing:make_way()
+  end
   local metrics, description = loop.signals:allow(held_out.run, run.settings.held_out)
   if counts then
     run:rank(metrics)
@@ -264,8 +267,9 @@ local function train(settings)
   model:set_dtype(settings.dtype)
   local pipeline <close> = Pipeline.new(model, options.select(settings, Pipeline.OPTIONS))
   local optimizer <close> = optim.adamw(model:trainable(), options.select(settings, optim.OPTIONS))
-  local whole = whole_job(settings)
-  job.plan(pipeline, whole):check()
+  local whole, sharing = whole_job(settings), settings.sharing
+  local plan = sharing and sharing:admit(settings, pipeline, whole) or job.plan(pipeline, whole)
+  plan:check()
 
   local open = settings.follows and RunFolder.followed or RunFolder.open
   local folder <close> = open(settings.output_dir)
@@ -281,8 +285,11 @@ end
 
 ---Trains the model, and writes the result, checkpoints and logs into `output_dir`.
 ---@param given { model: npp.Model, data: npp.Dataset, [string]: any }
+---@param _? nil
+---@param sharing? npp.RunningTrial in a sweep, what shares the devices with the other trials
 ---@return npp.TrainingSummary
-return function(given)
+return function(given, _, sharing)
   local settings = read_settings(given)
+  settings.sharing = sharing
   return settings.replicas:call("npp.train", train, settings)
 end

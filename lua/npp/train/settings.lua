@@ -249,7 +249,7 @@ end
 ---`replicas`, `shares` and `follows`.
 ---@param given table
 ---@return table
-return function(given)
+local function read(given)
   local settings = options.check("npp.train", given, OPTIONS)
   pasted.check(settings)
   callbacks.check(settings.callbacks)
@@ -269,3 +269,5 @@ return function(given)
   read_best(settings)
   return settings
 end
+
+return { OPTIONS = OPTIONS, read = read }

@@ -98,6 +98,15 @@ function Graph:set_recompute(recompute)
   self.handle:recompute(recompute)
 end
 
+---@param tensor npp.Tensor
+---@return npp.Tensor copy at which the backward pass ends
+function Graph:detached(tensor)
+  local copy = self:apply("unary", { tensor }, {})[1]
+  self.handle:detach(copy.id)
+  copy.needs_gradient = false
+  return copy
+end
+
 ---@private
 ---@param id integer
 ---@return npp.Tensor

@@ -17,6 +17,7 @@ local placed = require "npp.placement.model"
 local prediction = require "npp.prediction"
 local saving = require "npp.ranks.saving"
 local trainable = require "npp.trainable"
+local value_head = require "npp.lora.value_head"
 local vocabulary = require "npp.vocabulary"
 
 ---@class npp.Model: npp.Placed
@@ -49,6 +50,7 @@ local Model = {
   disable_adapter = lora.without,
   disable_adapters = lora.disable,
   enable_adapters = lora.enable,
+  add_value_head = value_head.add,
   load_adapter = lora_files.load,
   save_adapter = saving.method("model:save_adapter", lora_files.save),
   save_merged = saving.method("model:save_merged", export.save_merged),

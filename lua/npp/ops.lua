@@ -254,6 +254,16 @@ function Tensor:argmax()
   return (ops.apply("argmax", { self }))
 end
 
+---A copy that no gradient flows through, also within a loss.
+---@return npp.Tensor
+function Tensor:detach()
+  local graph = Graph.current
+  if not graph then
+    return self:to()
+  end
+  return graph:detached(self)
+end
+
 ---Makes it trainable, with a gradient of zeros; or frozen again, given false.
 ---@param wanted? boolean
 ---@return npp.Tensor self

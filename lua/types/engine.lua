@@ -127,6 +127,7 @@ function core.offloaded_bytes(on_disk) end
 ---@field tensor fun(self, tensor: npp.core.Tensor): integer
 ---@field op fun(self, op: integer, inputs: table, attrs: table, into: table, where: string): ...
 ---@field describe fun(self, value: integer): string, npp.Shape, boolean
+---@field detach fun(self, value: integer)
 ---@field keep fun(self, value: integer): npp.core.Tensor
 ---@field differentiate fun(self, roots: integer[], seeds: integer[])
 ---@field compile fun(self, outputs: integer[]): npp.core.Program

@@ -188,6 +188,13 @@ static int describe(lua_State *L) {
     return 3;
 }
 
+/* graph:detach(value), for a result that no op has read yet */
+static int detach(lua_State *L) {
+    NppGraph *graph = check_open(L);
+    npp_graph_value(graph, npp_check_value(L, 2, graph))->needs_gradient = false;
+    return 0;
+}
+
 static int keep(lua_State *L) {
     NppGraph *graph = check_open(L);
     NppId value = npp_check_value(L, 2, graph);
@@ -227,7 +234,7 @@ static const luaL_Reg methods[] = {
     {"stage", add_stage},          {"extent", add_extent}, {"recompute", set_recompute},
     {"input", add_input},          {"tensor", add_tensor}, {"op", add_op},
     {"describe", describe},        {"keep", keep},         {"differentiate", differentiate},
-    {"compile", npp_bind_compile}, {NULL, NULL},
+    {"compile", npp_bind_compile}, {"detach", detach},     {NULL, NULL},
 };
 
 const NppHandleType npp_graph_handle = {"graph", release_graph, methods};

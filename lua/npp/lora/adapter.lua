@@ -37,7 +37,6 @@ local trainable = require "npp.trainable"
 local Adapter = { __name = "adapter" }
 Adapter.__index = Adapter
 
----@private
 ---@param module npp.Module
 ---@param name string within the module
 ---@param shape integer[]

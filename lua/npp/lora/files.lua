@@ -19,6 +19,7 @@ local stored_tensors = require "npp.checkpoint.stored"
 local tables = require "npp.lora.tables"
 local tokenizers = require "npp.tokenizer"
 local trainable = require "npp.trainable"
+local value_head = require "npp.lora.value_head"
 local vocabulary = require "npp.vocabulary"
 
 local CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -68,6 +69,7 @@ function lora_files.write(model, adapter, directory)
     tensors,
     { base_weights = model.quantize or "float", head = head.describe(model) }
   )
+  value_head.write(adapter, directory)
   if model.tokenizer then
     model.tokenizer:save(directory)
   end
@@ -100,7 +102,7 @@ function lora_files.save(model, directory, settings)
   local staging <close> = Staging.open(directory)
   lora_files.write(model, adapter, staging.path)
   staging:commit(function(name)
-    return model.tokenizer ~= nil and TEMPLATES[name] == true
+    return model.tokenizer ~= nil and TEMPLATES[name] == true or name == value_head.FILE
   end)
 end
 

@@ -49,20 +49,29 @@ function Linear:__call(x, settings)
   return self:capped(terms:sum(dtype, residual))
 end
 
+---@param x npp.Tensor?
+---@param temperature number?
+---@return npp.Tensor?
+local function cooled(x, temperature)
+  return x and temperature and ops.apply("unary", { x }, { scale = 1 / temperature }) or x
+end
+
 ---Goes through the vocabulary in chunks. Each chunk's logits give way to two numbers for each
 ---token, and are computed again for the backward pass.
 ---@private
 ---@param x npp.Tensor
 ---@param ids npp.Tensor
+---@param temperature? number
 ---@return npp.Tensor
-function Linear:chunked_logprobs(x, ids)
+function Linear:chunked_logprobs(x, ids, temperature)
   local graph, words = self.net:current_pass().graph, self.out_features
   local terms = Terms.of(self, x:cast "f32") -- so that the chunks' gradients add up in f32
   local is_cut, chosen, total = words > self.chunk_words, nil, nil
   for first = 0, words - 1, self.chunk_words do
     graph:set_recompute(is_cut)
     local part = is_cut and terms:slice(first, math.min(self.chunk_words, words - first)) or terms
-    local pair = ops.apply("pick_logits", { self:capped(part:sum "f32"), ids }, { offset = first })
+    local logits = cooled(self:capped(part:sum "f32"), temperature)
+    local pair = ops.apply("pick_logits", { logits, ids }, { offset = first })
     graph:set_recompute(false)
     local logit, lse = pair:columns(1, 1), pair:columns(2, 1)
     chosen = chosen and chosen + logit or logit
@@ -75,17 +84,20 @@ end
 ---memory does not grow with the rows times the outputs.
 ---@param x npp.Tensor
 ---@param ids npp.Tensor
+---@param temperature? number divides the logits
 ---@return npp.Tensor f32
-function Linear:logprobs(x, ids)
+function Linear:logprobs(x, ids, temperature)
   local net = self.net
   local pass, weight, bias =
     net:current_pass(), net:tensor_of(self.weight), net:tensor_of(self.bias)
   local learns = pass.graph.training and (assert(weight).grad or bias and bias.grad)
   if learns or net:adaptation(self) then -- the fused op gives the input's gradient alone
-    return self:chunked_logprobs(x, ids)
+    return self:chunked_logprobs(x, ids, temperature)
   end
-  local operands = { pass:narrow(x), weight, bias, ids }
-  return (ops.apply("token_logprobs", operands, { compute = pass.compute, softcap = self.softcap }))
+  local operands =
+    { pass:narrow(cooled(x, temperature) or x), weight, cooled(bias, temperature), ids }
+  local softcap = self.softcap and self.softcap / (temperature or 1)
+  return (ops.apply("token_logprobs", operands, { compute = pass.compute, softcap = softcap }))
 end
 
 ---@return string

@@ -23,6 +23,7 @@ local scope = require "npp.scope"
 ---@field seconds number from the first action's start to the last one's end
 ---@field busy table<string, number> the share of that time in which each device worked
 ---@field timeline npp.TimedAction[]
+---@field kept? table<string, table> what the loss gave to `output:keep`, for each row
 
 ---@class npp.Pipeline
 ---@field model npp.Model
@@ -184,12 +185,14 @@ function Pipeline:find_gradients(batch, loss)
   else
     run(1)
   end
+  local kept = round.step:take_kept(round, outputs)
   local value = losses.value(Program.totals(outputs), counts)
   if not losses.is_finite(value) then
     gradients:scale(0 / 0) -- they may be finite and still mean nothing: no optimizer must use them
   end
   self.replicas:end_step()
   self.steps, self.last = self.steps + 1, report(round, outputs, timeline)
+  self.last.kept = kept
   return value
 end
 
@@ -214,6 +217,7 @@ function Pipeline:forward(batch, loss, predicts)
   local round, counts = self:ready(self.evaluator, batch, loss)
   local outputs, timeline = round:run "program"
   self.last = report(round, outputs, timeline)
+  self.last.kept = round.step:take_kept(round, outputs)
   local predictions, labels
   if predicts then
     predictions, labels = losses.predictions(self.model.net.task, outputs, round:micro_batches())
@@ -241,6 +245,18 @@ end
 function Pipeline:predict(batch, loss)
   loss = losses.predicting(loss or losses.default)
   return self.replicas:call("an evaluation", self.forward, self, batch, loss, true)
+end
+
+---Forward alone, without dropout, for the values that `find` records by name. How it splits the
+---batch does not depend on earlier calls, so neither do its bits.
+---@param batch npp.Row[]
+---@param find fun(output: npp.Output): table<string, npp.Tensor> each [rows] or [targets]
+---@return table<string, table> values by name: a number, or a list, for each row
+function Pipeline:compute(batch, find)
+  options.value("pipeline:compute: the function", find, { "function", required = true })
+  self.evaluator.choices = nil
+  self:measure(batch, losses.keeping(find))
+  return self.last.kept
 end
 
 ---@return table state what a checkpoint keeps, so that later steps are the same after it

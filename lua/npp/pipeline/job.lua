@@ -72,6 +72,12 @@ end
 ---@return integer? choices
 local function measure(row)
   local ids, length = row.input_ids, 0
+  if micro_batches.is_group(row) then
+    for _, member in ipairs(row) do
+      length = math.max(length, #member.input_ids)
+    end
+    return length
+  end
   if type(ids[1]) ~= "table" then
     return #ids
   end
@@ -93,7 +99,7 @@ local function shortened(net, batch, length)
     local target = net.task.has_target_length and math.min(#row.labels, length) or nil
     local key = count .. " " .. (target or choices or "")
     made[key] = made[key] or net.task.sample(net, count, target, choices)
-    rows[i] = made[key]
+    rows[i] = micro_batches.is_group(row) and shortened(net, row, length) or made[key]
   end
   return rows
 end

@@ -8,7 +8,11 @@ local core = require "npp.core"
 local errors = require "npp.errors"
 local methods = require "npp.methods"
 local ops = require "npp.ops"
+local options = require "npp.options"
 local tables = require "npp.tables"
+local value_head = require "npp.lora.value_head"
+
+local TEMPERATURE = { "number", default = 1, min = 1e-6 }
 
 ---What a loss is given: the model's output for one micro-batch.
 ---@class npp.Output
@@ -18,6 +22,7 @@ local tables = require "npp.tables"
 ---@field pass npp.Pass
 ---@field private logprobs? npp.Tensor
 ---@field package predicted? npp.Tensor
+---@field package kept table<string, npp.Tensor>
 local Output = {}
 Output.__index = Output
 
@@ -27,8 +32,12 @@ function Output:target_hidden()
 end
 
 ---The log-probability of each target. It is fused with the head: no logits are held.
+---@param temperature? number divides the logits, as in sampling
 ---@return npp.Tensor f32 [targets]
-function Output:token_logprobs()
+function Output:token_logprobs(temperature)
+  if options.value("token_logprobs: the temperature", temperature, TEMPERATURE) ~= 1 then
+    return self.net.head:logprobs(self:target_hidden(), self.pass:target_ids(), temperature)
+  end
   self.logprobs = self.logprobs
     or self.net.head:logprobs(self:target_hidden(), self.pass:target_ids())
   return self.logprobs
@@ -66,6 +75,59 @@ function Output:row_values(field)
   end)
 end
 
+---A number for each target, from a list that every row has.
+---@param field string
+---@return npp.Tensor f32 [targets]
+function Output:target_values(field)
+  return self.pass:each("targets of " .. tostring(field), "targets", function(part, target)
+    local list = part.row[field]
+    if type(list) ~= "table" or #list ~= #part.targets or type(list[target]) ~= "number" then
+      local text = "%s: '%s' must have a number for each of the row's %d targets"
+      errors.raise(text, part.row.place or "a row of the batch", field, #part.targets)
+    end
+    return list[target]
+  end, "f32")
+end
+
+---Gives each target the value of its row.
+---@param values npp.Tensor [rows]
+---@return npp.Tensor [targets]
+function Output:spread(values)
+  return values:reshape({ "rows", 1 }):gather(self.pass:target_rows()):reshape { "targets" }
+end
+
+---Gives each row the value of one row of its group.
+---@param values npp.Tensor [rows]
+---@param member integer which, from 1
+---@return npp.Tensor [rows]
+function Output:of_member(values, member)
+  options.value("of_member: the member", member, { "integer", required = true, min = 1 })
+  local index = self.pass:each("member " .. member, "rows", function(part, _, _, row)
+    if (part.members or 0) < member then
+      local text = "%s is not in a group of %d rows; a group is a list of rows in the batch"
+      errors.raise(text, part.row.place or "a row of the batch", member)
+    end
+    return row - part.member + member
+  end)
+  return values:reshape({ "rows", 1 }):gather(index):reshape { "rows" }
+end
+
+---What the model's value head gives where each target is predicted.
+---@return npp.Tensor f32 [targets]
+function Output:values()
+  return value_head.apply(self.net, self:target_hidden())
+end
+
+---Has the step give out a tensor, as `pipeline.last.kept[name]`.
+---@param name string
+---@param values npp.Tensor [rows] or [targets]
+function Output:keep(name, values)
+  options.value("keep: the name", name, { "string", required = true })
+  local extent = Tensor.is(values) and #values.shape == 1 and values.shape[1]
+  errors.check(extent == "rows" or extent == "targets", "keep takes a tensor [rows] or [targets]")
+  self.kept[name] = values:cast "f32"
+end
+
 ---@alias npp.Loss fun(output: npp.Output): ... a sum and its count, for each term
 
 local loss = {}
@@ -84,6 +146,21 @@ function loss.predicting(loss_function)
     local predicted = output.net.task.predicted
     output.predicted = predicted and predicted(output) or output:logits():argmax()
     return loss_function(output)
+  end
+end
+
+---A stand-in for a loss, which only keeps the tensors that `find` gives.
+---@param find fun(output: npp.Output): table<string, npp.Tensor>
+---@return npp.Loss
+function loss.keeping(find)
+  return function(output)
+    local found = find(output)
+    local is_named = type(found) == "table" and not Tensor.is(found) and next(found)
+    errors.check(is_named, "pipeline:compute: the function must return a table of tensors by name")
+    for name, values in pairs(found) do
+      output:keep(name, values)
+    end
+    return found[errors.names(found)[1]]:sum(), "rows"
   end
 end
 
@@ -149,7 +226,8 @@ end
 
 ---A compiled step.
 ---@class npp.Step
----@field program npp.Program its outputs are the terms' sums, and then any predictions
+---@field program npp.Program its outputs are the terms' sums, what is kept, and any predictions
+---@field private kept { name: string, extent: string }[]
 ---@field private counts (string|npp.Tensor)[]
 ---@field private twins table<string, npp.Step> by their first devices
 ---@field private compile fun(places: table<string, string>): npp.Step
@@ -199,7 +277,7 @@ function loss.compile(model, loss_function, settings)
     local graph = pass.graph
     local output =
       setmetatable({ hidden = state.hidden, net = model.net, state = state, pass = pass }, Output)
-    graph.observer = Additivity.new()
+    graph.observer, output.kept = Additivity.new(), {}
     local sums, counts = read_terms(table.pack(loss_function(output)), graph)
     local computed, seeds, learns, own = {}, {}, false, #counts
     for _, term in ipairs(pass.terms) do
@@ -226,7 +304,12 @@ function loss.compile(model, loss_function, settings)
       graph:differentiate(sums, seeds)
     end
     local outputs = { table.unpack(sums) }
-    outputs[#sums + 1] = output.predicted
+    step.kept = {}
+    for i, name in ipairs(errors.names(output.kept)) do
+      step.kept[i] = { name = name, extent = output.kept[name].shape[1] }
+      outputs[#sums + i] = output.kept[name]
+    end
+    outputs[#outputs + 1] = output.predicted
     step.program = graph:compile(outputs)
     step.twins = {}
     function step.compile(places)
@@ -234,6 +317,26 @@ function loss.compile(model, loss_function, settings)
     end
     return setmetatable(step, Step)
   end)
+end
+
+---Takes what the loss has kept out of a run's outputs.
+---@param round npp.Round
+---@param outputs string[][]
+---@return table<string, table>? kept by name: a number or a list for each of the batch's parts
+function Step:take_kept(round, outputs)
+  local kept = self.kept[1] and {}
+  for m, micro_batch in ipairs(kept and round:micro_batches() or {}) do
+    for _, entry in ipairs(self.kept) do
+      local all, taken = core.unpack("f32", table.remove(outputs[m], #self.counts + 1)), 0
+      kept[entry.name] = kept[entry.name] or {}
+      for i, part in ipairs(micro_batch.parts) do
+        kept[entry.name][part.index] = entry.extent == "rows" and all[i]
+          or table.move(all, taken + 1, taken + #part.targets, 1, {})
+        taken = taken + #part.targets
+      end
+    end
+  end
+  return kept
 end
 
 ---The same step for another replica.

@@ -13,6 +13,8 @@ local NONE = {}
 ---@field lengths? table<string, integer> of those streams
 ---@field group? npp.Part[] itself and the next ones of its row, if they must share a micro-batch
 ---@field follows? boolean whether it is one of those others
+---@field member? integer its place in a group that the batch has given
+---@field members? integer of that group
 
 ---Gives a part its `size` and its `lengths`.
 ---@param part npp.Part
@@ -27,6 +29,32 @@ function micro_batches.measure(part, net)
   return part
 end
 
+---A list of rows within a batch is a group, which no split parts.
+---@param given any
+---@return boolean
+function micro_batches.is_group(given)
+  return type(given) == "table" and type(rawget(given, 1)) == "table"
+end
+
+---@param rows npp.Row[]
+---@param model npp.Model
+---@param label string
+---@param key integer
+---@return npp.Part[]
+local function group_parts(rows, model, label, key)
+  local group = {}
+  for i, row in ipairs(rows) do
+    local parts = model.net.task.parts(row, model, label, key)
+    if #parts ~= 1 or parts[1].last == 0 then
+      errors.raise("%s: each row of a group must be one sequence, with tokens", row.place or label)
+    end
+    group[i] = parts[1]
+    group[i].member, group[i].members, group[i].follows = i, #rows, i > 1 or nil
+  end
+  group[1].group = group
+  return group
+end
+
 ---Checks a batch's rows, and finds their targets.
 ---@param batch any
 ---@param model npp.Model
@@ -39,7 +67,8 @@ function micro_batches.parts(batch, model, key)
   local parts, count = {}, 0
   for i, given in ipairs(batch) do
     local label = ("row %d of the batch"):format(i)
-    for _, part in ipairs(model.net.task.parts(given, model, label, key)) do
+    local read = micro_batches.is_group(given) and group_parts or model.net.task.parts
+    for _, part in ipairs(read(given, model, label, key)) do
       count = count + 1
       part.key, part.batch_row = random.mix(key, count), i
       parts[#parts + 1] = part.last > 0 and micro_batches.measure(part, model.net) or nil

@@ -17,7 +17,7 @@ local RunFolder = {}
 RunFolder.__index = RunFolder
 
 -- What a finished run leaves, as patterns of names.
-local ADAPTER = { "^adapter_config%.json$", "^adapter_model%." }
+local ADAPTER = { "^adapter_config%.json$", "^adapter_model%.", "^value_head%.safetensors$" }
 local MODEL = {
   "^config%.json$",
   "^generation_config%.json$",

@@ -211,9 +211,10 @@ static void linear(Pass *pass, NppId dy) {
         contribute(pass, pass->node.in[5], dy);
     }
     NppType rounded = type_of(pass, dy);
-    if (rounded.dtype == NPP_F32 && pass->node.attrs.compute != NPP_F32 && wants(pass, 3) &&
-        !is_grouped) {
-        /* Each of the products would round the residual stream's gradient: do it once. */
+    if (rounded.dtype == NPP_F32 && pass->node.attrs.compute != NPP_F32 && !is_grouped &&
+        (wants(pass, 3) || pass->node.attrs.compute == NPP_BF16)) {
+        /* Each product would round the residual stream's gradient, for each part of the weights
+         * that it goes past: do it once. */
         rounded.dtype = pass->node.attrs.compute;
         dy = emit(pass, make(NPP_OP_CAST, plain, dy, 0, 0), rounded);
     }

@@ -1,8 +1,6 @@
 /* Converts, dequantizes and drops out blocks of a matrix. */
 #include "matrix.h"
 
-#include "random.h"
-
 Matrix npp_matrix_of(const NppView *view) {
     Matrix matrix = {.data = view->data, .dtype = view->dtype, .stride = view->cols};
     if (view->present && npp_dtype_is_quantized(view->dtype)) {
@@ -46,13 +44,6 @@ Dropout npp_dropout_of(const NppAttrs *attrs, const NppView *keys) {
     return (Dropout){keys->data, attrs->salt, 0, threshold, 1 / (1 - attrs->dropout)};
 }
 
-/* npp_mix on each lane. */
-INLINE Bits vec_mix(Bits x) {
-    x = (x ^ x >> 16) * 0x85ebca6bU;
-    x = (x ^ x >> 13) * 0xc2b2ae35U;
-    return x ^ x >> 16;
-}
-
 void npp_dropout_apply(const Dropout *dropout, Block block, bool paired, Cell *cells,
                        int64_t stride) {
     if (!dropout->keys) {
@@ -60,9 +51,7 @@ void npp_dropout_apply(const Dropout *dropout, Block block, bool paired, Cell *c
     }
     uint32_t threshold = dropout->threshold;
     for (int64_t r = 0; r < block.rows; r++, cells += stride) {
-        uint32_t stream =
-            npp_dropout_stream(dropout->keys[block.row + r], dropout->salt, dropout->head);
-        Bits counter = stream + ((Bits)vec_lanes() + (uint32_t)(block.col / 2)) * NPP_GOLDEN;
+        Bits counter = dropout_counter(dropout, block.row + r, block.col);
         for (int64_t c = 0; c < block.cols; c += PAIRED_LANES, counter += LANES * NPP_GOLDEN) {
             Bits random = vec_mix(counter); /* 16 bits for each of PAIRED_LANES columns */
             if (HAS_BF16 && paired) {
@@ -72,10 +61,8 @@ void npp_dropout_apply(const Dropout *dropout, Block block, bool paired, Cell *c
             }
             UNROLLED for (int64_t i = 0; i < PAIRED_LANES; i += LANES) {
                 if (c + i < block.cols) {
-                    Ints drops =
-                        (Ints)vec_from_u16((const uint16_t *)&random + i) < (int32_t)threshold;
-                    vec_store(cells + c + i,
-                              vec_select(drops, vec_zero(), vec_load(cells + c + i)));
+                    vec_store(cells + c + i, vec_drop(vec_load(cells + c + i), random,
+                                                      (int)(i / LANES), threshold));
                 }
             }
         }
@@ -83,21 +70,6 @@ void npp_dropout_apply(const Dropout *dropout, Block block, bool paired, Cell *c
 }
 
 /* ---- Reading ---- */
-
-/* The elements in one vector of cells. */
-INLINE int64_t span_of(bool paired) {
-    return paired ? PAIRED_LANES : LANES;
-}
-
-INLINE Vec to_cells(Vec first, Vec second, bool paired) {
-#if HAS_BF16
-    if (paired) {
-        return pairs_round(first, second);
-    }
-#endif
-    (void)second, (void)paired;
-    return first;
-}
 
 static float quantized_element(const Matrix *matrix, int64_t row, int64_t col) {
     int64_t index = row * matrix->stride + col;
@@ -160,10 +132,7 @@ INLINE void read_int8(const Matrix *matrix, Block block, bool paired, Cell *cell
         float scale = ((const float *)matrix->scales)[block.row + r];
         Cell *to = cells + r * stride;
         for (int64_t c = 0; c < block.cols; c += span_of(paired), to += LANES) {
-            Vec first = vec_from_ints(vec_from_i8(codes + c));
-            Vec second = paired ? vec_from_ints(vec_from_i8(codes + c + LANES)) : first;
-            vec_store(to, to_cells(first * scale * NPP_INT8_STEP, second * scale * NPP_INT8_STEP,
-                                   paired));
+            vec_store(to, int8_cells(codes + c, scale, paired));
         }
     }
 }

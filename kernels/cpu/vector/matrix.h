@@ -7,6 +7,7 @@
 
 #include "ops.h"
 #include "quant.h"
+#include "random.h"
 #include "vec.h"
 
 typedef float Cell;
@@ -54,6 +55,31 @@ Dropout npp_dropout_of(const NppAttrs *attrs, const NppView *keys);
 void npp_dropout_apply(const Dropout *dropout, Block block, bool paired, Cell *cells,
                        int64_t stride);
 
+/* npp_mix on each lane. */
+INLINE Bits vec_mix(Bits x) {
+    x = (x ^ x >> 16) * 0x85ebca6bU;
+    x = (x ^ x >> 13) * 0xc2b2ae35U;
+    return x ^ x >> 16;
+}
+
+/* Mixed, this gives 16 random bits for each of the PAIRED_LANES columns from `col` on. It goes up
+ * by NPP_GOLDEN for every two columns. */
+INLINE Bits dropout_counter(const Dropout *dropout, int64_t row, int64_t col) {
+    uint32_t stream = npp_dropout_stream(dropout->keys[row], dropout->salt, dropout->head);
+    return (Bits)vec_lanes() * NPP_GOLDEN + (stream + (uint32_t)(col >> 1) * NPP_GOLDEN);
+}
+
+/* Zeroes the lanes of x that the first or the second half of `random` drops. */
+INLINE Vec vec_drop(Vec x, Bits random, int half, uint32_t threshold) {
+#if LANES == 16
+    __mmask32 keeps = _mm512_cmpge_epu16_mask((__m512i)random, _mm512_set1_epi16((short)threshold));
+    return _mm512_maskz_mov_ps((__mmask16)(half ? _kshiftri_mask32(keeps, LANES) : keeps), x);
+#else
+    Ints drops = (Ints)vec_from_u16((const uint16_t *)&random + half * LANES) < (int32_t)threshold;
+    return vec_select(drops, vec_zero(), x);
+#endif
+}
+
 INLINE bool is_paired(NppDtype compute) {
     return HAS_BF16 && compute == NPP_BF16;
 }
@@ -64,6 +90,28 @@ INLINE NppDtype cell_dtype(bool paired) {
 
 INLINE int64_t cells_for(int64_t elements, bool paired) {
     return paired ? (elements + 1) >> 1 : elements;
+}
+
+/* The elements in one vector of cells. */
+INLINE int64_t span_of(bool paired) {
+    return paired ? PAIRED_LANES : LANES;
+}
+
+/* Unless paired, `second` is left out. */
+INLINE Vec to_cells(Vec first, Vec second, bool paired) {
+#if HAS_BF16
+    if (paired) {
+        return pairs_round(first, second);
+    }
+#endif
+    (void)second, (void)paired;
+    return first;
+}
+
+INLINE Vec int8_cells(const int8_t *codes, float scale, bool paired) {
+    Vec first = vec_from_ints(vec_from_i8(codes));
+    Vec second = paired ? vec_from_ints(vec_from_i8(codes + LANES)) : first;
+    return to_cells(first * scale * NPP_INT8_STEP, second * scale * NPP_INT8_STEP, paired);
 }
 
 /* Whether the matrix can be an operand as it stands. */

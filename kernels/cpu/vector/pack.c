@@ -42,6 +42,9 @@ Panels npp_panels_along(const Matrix *matrix, Block block, bool paired, Cell *bu
     int64_t per_cell = paired ? 2 : 1;
     Panels panels = {buffer, round_up(cells_for(block.cols, paired), LANES),
                      round_up(block.rows, LANES)};
+    if (npp_pack_weights(matrix, block, false, paired, buffer)) {
+        return panels;
+    }
     for (int64_t r = 0; r < block.rows; r += LANES) {
         int64_t panel = r / PANEL_COLS * PANEL_COLS, width = least(PANEL_COLS, panels.cols - panel);
         Cell *to = buffer + panel * panels.steps + (r - panel);
@@ -97,6 +100,9 @@ Panels npp_panels_across(const Matrix *matrix, Block block, bool paired, Cell *b
     int64_t stage_cols = paired ? 2 * STAGE_CELLS : STAGE_CELLS;
     Panels panels = {buffer, round_up(cells_for(block.rows, paired), LANES),
                      round_up(block.cols, LANES)};
+    if (npp_pack_weights(matrix, block, true, paired, buffer)) {
+        return panels;
+    }
     for (int64_t r = 0; r < block.rows; r += STAGE_ROWS) {
         for (int64_t c = 0; c < block.cols; c += stage_cols) {
             Block part = {block.row + r, block.col + c, least(STAGE_ROWS, block.rows - r),

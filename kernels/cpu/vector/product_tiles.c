@@ -26,7 +26,7 @@ typedef struct {
     Left left;
 } Piece;
 
-enum { NEXT_CODES, NEXT_SCALES, RESULT, ADDEND, LOOKAHEADS };
+enum { NEXT_CODES, NEXT_SCALES };
 
 typedef struct {
     Block block;
@@ -36,10 +36,11 @@ typedef struct {
     Lookahead lookaheads[LOOKAHEADS];
 } Round;
 
-/* Equal stretches, of whole vectors of cells. */
+/* Equal stretches, of whole 4-bit blocks and so of whole vectors of cells. */
 static int64_t piece_depth(const Term *term, bool paired) {
-    int64_t steps = most(1, cells_for(term->depth, paired));
-    return round_up(divide_up(steps, divide_up(steps, ROUND_STEPS)), LANES) * (paired ? 2 : 1);
+    int64_t depth = most(1, term->depth);
+    return round_up(divide_up(depth, divide_up(cells_for(depth, paired), ROUND_STEPS)),
+                    NPP_QUANT_BLOCK);
 }
 
 static bool has_rider(const Product *product) {
@@ -106,6 +107,9 @@ static Lookahead lookahead_of(const Matrix *matrix, const void *data, int64_t bi
         ahead.bytes += (ahead.rows - 1) * ahead.stride;
         ahead.rows = 1;
     }
+    if (((uintptr_t)ahead.row | (uintptr_t)ahead.stride) % CACHE_LINE != 0) {
+        ahead.bytes += CACHE_LINE - 1; /* a run may straddle one more line */
+    }
     ahead.lines_per_tile = divide_up(ahead.rows * divide_up(ahead.bytes, CACHE_LINE), tiles);
     return ahead;
 }
@@ -114,27 +118,22 @@ static int64_t tiles_in(Block block) {
     return most(1, block.rows / TILE_ROWS * (block.cols / PANEL_COLS));
 }
 
-static void look_to_round(Round *round, const Round *next) {
+static void look_to_round(Lookahead lookaheads[LOOKAHEADS], const Round *next, int64_t tiles) {
     const Matrix *b = &next->pieces[0].term->b;
     Block block = b_block(next, next->pieces);
-    int64_t tiles = tiles_in(round->block);
-    round->lookaheads[NEXT_CODES] =
-        lookahead_of(b, b->data, element_bits(b->dtype), 1, block, tiles);
+    lookaheads[NEXT_CODES] = lookahead_of(b, b->data, element_bits(b->dtype), 1, block, tiles);
     if (element_bits(b->dtype) == 4) {
         int64_t bits = npp_dtype_is_nested(b->dtype) ? 8 : 32;
-        round->lookaheads[NEXT_SCALES] =
-            lookahead_of(b, b->scales, bits, NPP_QUANT_BLOCK, block, tiles);
+        lookaheads[NEXT_SCALES] = lookahead_of(b, b->scales, bits, NPP_QUANT_BLOCK, block, tiles);
     }
 }
 
-static void look_to_result(const Product *product, Round *round, Block strip) {
-    const Matrix *result = &product->result, *addend = &product->addend;
-    round->lookaheads[RESULT] =
-        lookahead_of(result, result->data, element_bits(result->dtype), 1, strip, tiles_in(strip));
-    if (addend->data && addend->data != result->data) {
-        round->lookaheads[ADDEND] = lookahead_of(addend, addend->data, element_bits(addend->dtype),
-                                                 1, strip, tiles_in(strip));
-    }
+/* No round comes before the first. Asked for in order, its lines at least arrive together. */
+static void fetch_round(const Round *round) {
+    Lookahead lookaheads[LOOKAHEADS] = {0};
+    look_to_round(lookaheads, round, 1);
+    look_ahead(&lookaheads[NEXT_SCALES]);
+    look_ahead(&lookaheads[NEXT_CODES]);
 }
 
 static void pack_panels(const Product *product, Round *round, Cell *buffer) {
@@ -157,28 +156,39 @@ static void pack_left(const Product *product, Round *round, int64_t row, int64_t
     }
 }
 
+/* Whether the tiles can write the result themselves. */
+static bool has_outlet(const Product *product, Block block) {
+    return block.cols % LANES == 0 && suits_outlet(product->result.dtype) &&
+           suits_outlet(product->addend.dtype);
+}
+
 static void multiply_strip(const Product *product, Round *round, Block strip, int64_t left_row,
                            float *sums, int64_t stride) {
-    bool looks_ahead = round->pieces[0].panels.steps > RIDER_STEPS && strip.cols >= PANEL_COLS;
-    if (looks_ahead && round->is_last) {
-        look_to_result(product, round, strip);
+    const Piece *piece = &round->pieces[0], *second = &round->pieces[1];
+    if (piece->term == &product->terms[1] && piece->from == 0) {
+        npp_product_scale(product, strip, sums, stride);
     }
-    for (int i = 0; i < round->count; i++) {
-        const Piece *piece = &round->pieces[i];
-        if (piece->term == &product->terms[1] && piece->from == 0) {
-            npp_product_scale(product, strip, sums, stride);
-        }
-        Extent extent = {.rows = strip.rows,
-                         .cols = strip.cols,
-                         .first_row = left_row,
-                         .end_step = cells_for(piece->depth, product->paired),
-                         .paired = product->paired,
-                         .accumulate = !round->is_first || i > 0,
-                         .lookaheads = round->lookaheads,
-                         .lookahead_count = looks_ahead && i == 0 ? LOOKAHEADS : 0};
-        npp_tiles_multiply(&piece->left, &piece->panels, &extent, sums, stride);
-    }
-    if (round->is_last) {
+    Rider rider = {product->scale, second->left, second->panels,
+                   cells_for(second->depth, product->paired)};
+    Outlet outlet = {.row = strip.row,
+                     .col = strip.col,
+                     .dropout = &product->dropout,
+                     .scale = product->terms[1].depth ? 1 : product->scale,
+                     .bias = product->bias,
+                     .addend = &product->addend,
+                     .result = &product->result};
+    bool looks_ahead = piece->panels.steps > RIDER_STEPS && strip.cols >= PANEL_COLS;
+    Extent extent = {.rows = strip.rows,
+                     .cols = strip.cols,
+                     .first_row = left_row,
+                     .end_step = cells_for(piece->depth, product->paired),
+                     .paired = product->paired,
+                     .accumulate = !round->is_first,
+                     .rider = round->count > 1 ? &rider : NULL,
+                     .outlet = round->is_last && has_outlet(product, strip) ? &outlet : NULL,
+                     .lookaheads = looks_ahead ? round->lookaheads : NULL};
+    npp_tiles_multiply(&piece->left, &piece->panels, &extent, sums, stride);
+    if (round->is_last && !extent.outlet) {
         npp_product_finish(product, strip, sums, stride);
     }
 }
@@ -203,11 +213,12 @@ static void run_round(const Product *product, Round *round, Scratch *scratch) {
 void npp_product_by_tiles(const Product *product, Block block, void *scratch) {
     int64_t end = block.col + block.cols;
     block.cols = round_cols(product, block.cols);
-    for (Round round = round_at(product, block, product->terms, 0), next; round.count > 0;
-         round = next) {
+    Round round = round_at(product, block, product->terms, 0);
+    fetch_round(&round);
+    for (Round next; round.count > 0; round = next) {
         next = next_round(product, &round, end);
         if (next.count > 0) {
-            look_to_round(&round, &next);
+            look_to_round(round.lookaheads, &next, tiles_in(round.block));
         }
         run_round(product, &round, scratch);
     }

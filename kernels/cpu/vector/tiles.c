@@ -5,19 +5,28 @@
  * hide the latency of its sums. */
 enum { TALL_VECTORS = TILE_VECTORS / 2 };
 
-enum { MAX_LINES = 256 };
+/* A tile this deep lasts long enough for its addend to arrive from memory. */
+enum { LONG_STEPS = 64 };
 
 typedef struct {
-    Left left;
-    const Cell *panel;
-    int64_t width, steps;
+    const Left *left;
+    const Panels *panels;
+    const Extent *extent;
     float *c;
     int64_t stride;
-    bool accumulate;
-    /* One of these is asked for at each step: all at once, they would stall the tile. */
-    int64_t line_count;
-    const char **lines;
+} Job;
+
+/* A tile's place in the extent, and its size, which is a constant wherever it is used. */
+typedef struct {
+    int64_t row, col;
+    int rows, vectors;
+    bool paired;
 } Tile;
+
+typedef Vec Sums[STRIP_ROWS][TILE_VECTORS];
+
+#define EACH_ROW(tile) UNROLLED for (int64_t r = 0; r < (tile).rows; r++)
+#define EACH_VECTOR(tile) UNROLLED for (int64_t v = 0; v < (tile).vectors; v++)
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec sum, bool paired) {
 #if HAS_BF16
@@ -29,124 +38,195 @@ INLINE Vec multiply_add(Vec a, Vec b, Vec sum, bool paired) {
     return vec_fma(a, b, sum);
 }
 
-INLINE void multiply_tile(const Tile *tile, int rows, int vectors, bool paired) {
-    Vec sums[STRIP_ROWS][TILE_VECTORS];
-    float *c = tile->c;
-    int64_t stride = tile->stride, width = tile->width;
-    bool accumulate = tile->accumulate;
-    UNROLLED for (int r = 0; r < rows; r++) {
-        UNROLLED for (int64_t v = 0; v < vectors; v++) {
-            sums[r][v] = accumulate ? vec_load(c + r * stride + v * LANES) : vec_zero();
-        }
-    }
-    const Cell *left = tile->left.cells;
-    int64_t row_stride = tile->left.row_stride, step_stride = tile->left.step_stride;
-    const Cell *panel = tile->panel;
-    const char **line = tile->lines, **last_line = line + tile->line_count;
-    for (int64_t step = tile->steps; step > 0; step--) {
-        if (vectors == TILE_VECTORS && line < last_line) {
-            __builtin_prefetch(*line++, 0, 2);
-        }
+INLINE void add_steps(Sums sums, Tile tile, const Left *left, int64_t first_row,
+                      const Panels *panels, int64_t first_step, int64_t end_step) {
+    int64_t row_stride = left->row_stride, step_stride = left->step_stride;
+    int64_t width =
+        tile.vectors == TILE_VECTORS ? PANEL_COLS : least(PANEL_COLS, panels->cols - tile.col);
+    const Cell *cells =
+        left->cells + (first_row + tile.row) * row_stride + first_step * step_stride;
+    const Cell *panel = panels->cells + tile.col * panels->steps + first_step * width;
+    for (int64_t step = end_step - first_step; step > 0; step--) {
         Vec b[TILE_VECTORS];
-        UNROLLED for (int64_t v = 0; v < vectors; v++) {
+        EACH_VECTOR(tile) {
             b[v] = vec_load(panel + v * LANES);
         }
-        UNROLLED for (int r = 0; r < rows; r++) {
-            Vec a = vec_splat(left[r * row_stride]);
-            UNROLLED for (int v = 0; v < vectors; v++) {
-                sums[r][v] = multiply_add(b[v], a, sums[r][v], paired);
+        EACH_ROW(tile) {
+            Vec a = vec_splat(cells[r * row_stride]);
+            EACH_VECTOR(tile) {
+                sums[r][v] = multiply_add(b[v], a, sums[r][v], tile.paired);
             }
         }
-        left += step_stride;
+        cells += step_stride;
         panel += width;
     }
-    UNROLLED for (int r = 0; r < rows; r++) {
-        UNROLLED for (int64_t v = 0; v < vectors; v++) {
-            vec_store(c + r * stride + v * LANES, sums[r][v]);
+}
+
+INLINE void scale_sums(Sums sums, Tile tile, float scale) {
+    if (scale != 1) {
+        EACH_ROW(tile) {
+            EACH_VECTOR(tile) {
+                sums[r][v] *= scale;
+            }
         }
     }
 }
 
-/* Does the tallest tile that fits in `rows`, and returns its height. */
-INLINE int multiply_rows(const Tile *tile, int64_t rows, int vectors, bool paired) {
+/* ---- The outlet. Here a tile's place is that in the result. ---- */
+
+INLINE void drop_sums(Sums sums, Tile tile, const Dropout *dropout) {
+    EACH_ROW(tile) {
+        Bits counter = dropout_counter(dropout, tile.row + r, tile.col);
+        EACH_VECTOR(tile) {
+            Bits random = vec_mix(counter + (uint32_t)(v / 2 * LANES) * NPP_GOLDEN);
+            sums[r][v] = vec_drop(sums[r][v], random, (int)(v % 2), dropout->threshold);
+        }
+    }
+}
+
+INLINE void add_matrix(Sums sums, Tile tile, const Matrix *matrix, NppDtype dtype) {
+    int64_t stride = matrix->stride;
+    Cursor from = cursor_at(matrix->data, dtype, tile.row * stride + tile.col);
+    EACH_ROW(tile) {
+        EACH_VECTOR(tile) {
+            sums[r][v] += vec_read_whole(from, r * stride + v * LANES);
+        }
+    }
+}
+
+INLINE void write_matrix(Sums sums, Tile tile, const Matrix *matrix, NppDtype dtype) {
+    int64_t stride = matrix->stride;
+    Cursor to = cursor_at(matrix->data, dtype, tile.row * stride + tile.col);
+    EACH_ROW(tile) {
+        EACH_VECTOR(tile) {
+            if (v % 2 == 1) {
+                vec_write_two(to, r * stride + (v - 1) * LANES, sums[r][v - 1], sums[r][v]);
+            } else if (v + 1 == tile.vectors) {
+                vec_write_whole(to, r * stride + v * LANES, sums[r][v]);
+            }
+        }
+    }
+}
+
+INLINE void let_out(Sums sums, Tile tile, const Outlet *outlet) {
+    tile.row += outlet->row;
+    tile.col += outlet->col;
+    if (outlet->dropout->keys) {
+        drop_sums(sums, tile, outlet->dropout);
+    }
+    scale_sums(sums, tile, outlet->scale);
+    if (outlet->bias.data) {
+        EACH_VECTOR(tile) {
+            Vec bias = vec_read_whole(outlet->bias, tile.col + v * LANES);
+            EACH_ROW(tile) {
+                sums[r][v] += bias;
+            }
+        }
+    }
+    if (HAS_BF16 && outlet->addend->data && outlet->addend->dtype == NPP_BF16) {
+        add_matrix(sums, tile, outlet->addend, NPP_BF16);
+    } else if (outlet->addend->data) {
+        add_matrix(sums, tile, outlet->addend, NPP_F32);
+    }
+    if (HAS_BF16 && outlet->result->dtype == NPP_BF16) {
+        write_matrix(sums, tile, outlet->result, NPP_BF16);
+    } else {
+        write_matrix(sums, tile, outlet->result, NPP_F32);
+    }
+}
+
+/* ---- Tiles ---- */
+
+INLINE void multiply_tile(const Job *job, Tile tile) {
+    const Extent *extent = job->extent;
+    Matrix c = f32_matrix(job->c, job->stride);
+    Sums sums;
+    EACH_ROW(tile) {
+        EACH_VECTOR(tile) {
+            sums[r][v] = extent->accumulate
+                             ? vec_load(job->c + (tile.row + r) * c.stride + tile.col + v * LANES)
+                             : vec_zero();
+        }
+    }
+    add_steps(sums, tile, job->left, extent->first_row, job->panels, extent->first_step,
+              extent->end_step);
+    const Rider *rider = extent->rider;
+    if (rider) {
+        scale_sums(sums, tile, rider->scale);
+        add_steps(sums, tile, &rider->left, extent->first_row, &rider->panels, 0, rider->steps);
+    }
+    if (extent->outlet) {
+        let_out(sums, tile, extent->outlet);
+    } else {
+        write_matrix(sums, tile, &c, NPP_F32);
+    }
+}
+
+/* Each shape is a function of its own, so that it has every register. */
+typedef void TileFunction(const Job *job, int64_t row, int64_t col);
+
+#define TILE(rows, vectors, paired)                                                                \
+    static void tile_##rows##_##vectors##_##paired(const Job *job, int64_t row, int64_t col) {     \
+        multiply_tile(job, (Tile){row, col, rows, vectors, paired});                               \
+    }
+#define NAME(rows, vectors, paired)                                                                \
+    [paired][(vectors)-1][rows] = tile_##rows##_##vectors##_##paired,
+
+#define HEIGHTS(EACH, vectors, paired)                                                             \
+    EACH(1, vectors, paired)                                                                       \
+    EACH(2, vectors, paired) EACH(4, vectors, paired) EACH(6, vectors, paired)
+#if LANES == 16
+#define SHAPES(EACH, paired)                                                                       \
+    HEIGHTS(EACH, 1, paired)                                                                       \
+    HEIGHTS(EACH, 2, paired) HEIGHTS(EACH, 3, paired) HEIGHTS(EACH, 4, paired) EACH(12, 1, paired) \
+        EACH(12, 2, paired)
+#else
+#define SHAPES(EACH, paired) HEIGHTS(EACH, 1, paired) HEIGHTS(EACH, 2, paired) EACH(12, 1, paired)
+#endif
+#if HAS_BF16
+#define TILES(EACH) SHAPES(EACH, 0) SHAPES(EACH, 1)
+#else
+#define TILES(EACH) SHAPES(EACH, 0)
+#endif
+
+TILES(TILE)
+
+static TileFunction *const tiles[2][TILE_VECTORS][STRIP_ROWS + 1] = {TILES(NAME)};
+
+/* The height of the next tile, when `rows` are left. */
+INLINE int64_t tile_rows(int64_t rows, int64_t vectors) {
     if (vectors <= TALL_VECTORS && rows >= STRIP_ROWS) {
-        multiply_tile(tile, STRIP_ROWS, vectors, paired);
         return STRIP_ROWS;
     }
-    if (rows >= TILE_ROWS && rows != 8) {
-        multiply_tile(tile, TILE_ROWS, vectors, paired);
-        return TILE_ROWS;
-    }
-    if (rows >= 4) {
-        multiply_tile(tile, 4, vectors, paired);
-        return 4;
-    }
-    if (rows >= 2) {
-        multiply_tile(tile, 2, vectors, paired);
-        return 2;
-    }
-    multiply_tile(tile, 1, vectors, paired);
-    return 1;
+    return rows >= TILE_ROWS && rows != 8 ? TILE_ROWS : rows >= 4 ? 4 : least(rows, 2);
 }
 
-INLINE int multiply_any(const Tile *tile, int64_t rows, int64_t vectors, bool paired) {
-    if (vectors == TILE_VECTORS) {
-        return multiply_rows(tile, rows, TILE_VECTORS, paired);
-    }
-    if (TILE_VECTORS > 3 && vectors == 3) {
-        return multiply_rows(tile, rows, 3, paired);
-    }
-    if (TILE_VECTORS > 2 && vectors == 2) {
-        return multiply_rows(tile, rows, 2, paired);
-    }
-    return multiply_rows(tile, rows, 1, paired);
-}
-
-/* Kept apart from the loops around it, so that the tile has every register. */
-__attribute__((noinline)) static int multiply(const Tile *tile, int64_t rows, int64_t vectors,
-                                              bool paired) {
-    return HAS_BF16 && paired ? multiply_any(tile, rows, vectors, true)
-                              : multiply_any(tile, rows, vectors, false);
-}
-
-/* Moves a tile's share of lines to its list. */
-static void look_ahead(Lookahead *shared, Tile *tile) {
-    Lookahead ahead = *shared;
-    int64_t count = tile->line_count, end = least(MAX_LINES, count + ahead.lines_per_tile);
-    for (; count < end && ahead.rows > 0; count++) {
-        tile->lines[count] = ahead.row + ahead.offset;
-        ahead.offset += CACHE_LINE;
-        if (ahead.offset >= ahead.bytes) {
-            ahead.offset = 0;
-            ahead.row += --ahead.rows > 0 ? ahead.stride : 0;
+INLINE void look_to_addend(const Outlet *outlet, int64_t row, int64_t col, int64_t rows) {
+    int64_t bytes = element_bytes(outlet->addend->dtype), stride = outlet->addend->stride * bytes;
+    const char *data = matrix_at(outlet->addend, outlet->row + row, outlet->col + col).data;
+    for (int64_t r = 0; r < rows; r++, data += stride) {
+        for (int64_t i = 0; i < PANEL_COLS * bytes; i += CACHE_LINE) {
+            prefetch(data + i);
         }
     }
-    tile->line_count = count;
-    *shared = ahead;
 }
 
 void npp_tiles_multiply(const Left *left, const Panels *panels, const Extent *extent, float *c,
                         int64_t stride) {
-    const Cell *cells =
-        left->cells + extent->first_row * left->row_stride + extent->first_step * left->step_stride;
-    const char *lines[MAX_LINES];
-    Tile tile = {.left = {NULL, left->row_stride, left->step_stride},
-                 .lines = lines,
-                 .steps = extent->end_step - extent->first_step,
-                 .stride = stride,
-                 .accumulate = extent->accumulate};
+    const Job job = {left, panels, extent, c, stride};
+    bool fetches_addend =
+        extent->outlet && extent->outlet->addend->data && extent->end_step >= LONG_STEPS;
     for (int64_t col = 0; col < extent->cols; col += PANEL_COLS) {
         int64_t vectors = divide_up(least(PANEL_COLS, extent->cols - col), LANES);
-        tile.width = least(PANEL_COLS, panels->cols - col);
-        tile.panel = panels->cells + col * panels->steps + extent->first_step * tile.width;
-        for (int64_t row = 0; row < extent->rows;) {
-            tile.line_count = 0;
-            for (int i = 0; i < extent->lookahead_count; i++) {
-                look_ahead(&extent->lookaheads[i], &tile);
+        for (int64_t row = 0, rows; row < extent->rows; row += rows) {
+            rows = tile_rows(extent->rows - row, vectors);
+            for (int i = 0; extent->lookaheads && i < LOOKAHEADS; i++) {
+                look_ahead(&extent->lookaheads[i]);
             }
-            tile.left.cells = cells + row * left->row_stride;
-            tile.c = c + row * stride + col;
-            row += multiply(&tile, extent->rows - row, vectors, extent->paired);
+            if (fetches_addend) {
+                look_to_addend(extent->outlet, row, col, rows);
+            }
+            tiles[extent->paired][vectors - 1][rows](&job, row, col);
         }
     }
 }

@@ -181,6 +181,17 @@ INLINE void vec_write_whole(Cursor to, int64_t index, Vec x) {
     }
 }
 
+INLINE void vec_write_two(Cursor to, int64_t index, Vec first, Vec second) {
+#if HAS_BF16
+    if (to.dtype == NPP_BF16) {
+        vec_store(to.data + 2 * index, pairs_round(first, second));
+        return;
+    }
+#endif
+    vec_write_whole(to, index, first);
+    vec_write_whole(to, index + LANES, second);
+}
+
 /* For the ragged end of an array. A call to memcpy here, though seldom made, would keep the sums
  * and constants of the surrounding loop out of registers. */
 INLINE void copy_elements(void *to, const void *from, int64_t count, NppDtype dtype) {

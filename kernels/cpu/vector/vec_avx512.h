@@ -71,18 +71,26 @@ INLINE Bits vec_nibbles(const uint8_t *codes) {
     return words >> (Bits){4, 0, 12, 8, 20, 16, 28, 24, 4, 0, 12, 8, 20, 16, 28, 24};
 }
 
-/* Four rounds of a perfect shuffle. */
+/* Transposes the squares of four within each quarter of the vectors, and then the quarters. */
 INLINE void vec_transpose(Vec rows[LANES]) {
-    const Ints low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}, high = low + 8;
-    UNROLLED for (int round = 0; round < 4; round++) {
-        Vec next[LANES];
-        UNROLLED for (int64_t i = 0; i < 8; i++) {
-            next[2 * i] = _mm512_permutex2var_ps(rows[i], (__m512i)low, rows[i + 8]);
-            next[2 * i + 1] = _mm512_permutex2var_ps(rows[i], (__m512i)high, rows[i + 8]);
-        }
-        UNROLLED for (int i = 0; i < LANES; i++) {
-            rows[i] = next[i];
-        }
+    Vec next[LANES];
+    UNROLLED for (int i = 0; i < LANES; i += 2) {
+        next[i] = _mm512_unpacklo_ps(rows[i], rows[i + 1]);
+        next[i + 1] = _mm512_unpackhi_ps(rows[i], rows[i + 1]);
+    }
+    UNROLLED for (int i = 0; i < LANES; i += 2) {
+        int from = i / 4 * 4 + i % 4 / 2;
+        rows[i] = _mm512_shuffle_ps(next[from], next[from + 2], 0x44);
+        rows[i + 1] = _mm512_shuffle_ps(next[from], next[from + 2], 0xee);
+    }
+    UNROLLED for (int i = 0; i < 8; i++) {
+        int from = i / 4 * 8 + i % 4;
+        next[from] = _mm512_shuffle_f32x4(rows[from], rows[from + 4], 0x88);
+        next[from + 4] = _mm512_shuffle_f32x4(rows[from], rows[from + 4], 0xdd);
+    }
+    UNROLLED for (int i = 0; i < 8; i++) {
+        rows[i] = _mm512_shuffle_f32x4(next[i], next[i + 8], 0x88);
+        rows[i + 8] = _mm512_shuffle_f32x4(next[i], next[i + 8], 0xdd);
     }
 }
 
@@ -98,12 +106,16 @@ INLINE Vec pairs_round(Vec first, Vec second) {
     return (Vec)_mm512_cvtne2ps_pbh(second, first);
 }
 
-/* Pair i is (even[i], odd[i]), from two arrays of bf16. */
+/* Pair i is (even[i], odd[i]), from the first or the second half of two vectors of bf16. */
+INLINE Vec pairs_zip(Vec even, Vec odd, int half) {
+    Ints order = (vec_lanes() + half * LANES) * 0x10001 + (32 << 16);
+    return (Vec)_mm512_permutex2var_epi16((__m512i)even, (__m512i)order, (__m512i)odd);
+}
+
+/* Likewise, from two arrays of bf16. */
 INLINE Vec pairs_interleave(const void *even, const void *odd) {
-    Ints order = vec_lanes() * 0x10001 + (32 << 16);
-    return (Vec)_mm512_permutex2var_epi16(_mm512_castsi256_si512(_mm256_loadu_si256(even)),
-                                          (__m512i)order,
-                                          _mm512_castsi256_si512(_mm256_loadu_si256(odd)));
+    return pairs_zip((Vec)_mm512_castsi256_si512(_mm256_loadu_si256(even)),
+                     (Vec)_mm512_castsi256_si512(_mm256_loadu_si256(odd)), 0);
 }
 
 /* Likewise, from two vectors of f32. */
@@ -115,7 +127,9 @@ INLINE Vec pairs_round_interleave(Vec even, Vec odd) {
 /* Decodes PAIRED_LANES 4-bit codes. `table` holds its 16 values twice, so an index's fifth bit is
  * free. */
 INLINE Vec pairs_lookup(Vec table, const uint8_t *codes) {
-    Bits bytes = (Bits)vec_from_i8(codes) & 0xffU;
-    return (Vec)_mm512_permutexvar_epi16((__m512i)(bytes >> 4 | bytes << 16), (__m512i)table);
+    __m512i bytes = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)codes));
+    __m512i words = _mm512_shuffle_epi8(bytes, (__m512i)(vec_lanes() * 0x1010101));
+    return (Vec)_mm512_permutexvar_epi16(_mm512_srlv_epi16(words, _mm512_set1_epi32(4)),
+                                         (__m512i)table);
 }
 #endif

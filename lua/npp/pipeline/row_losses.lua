@@ -4,8 +4,10 @@ local core = require "npp.core"
 
 ---@alias npp.Summand { tensor: npp.Tensor, factor: number }
 
+---@alias npp.GivenSummand { output: integer, extent: string, dtype: string, factor: number }
+
 ---A sum or a count, as a part has it: the name of an extent, or outputs of the step.
----@alias npp.RowQuantity string|{ output: integer, extent: string, dtype: string, factor: number }[]
+---@alias npp.RowQuantity string|npp.GivenSummand[]
 
 ---@class npp.RowLoss
 ---@field row integer which of the batch's rows it is, or is a piece of
@@ -18,7 +20,7 @@ local core = require "npp.core"
 ---@field private summands table<npp.Tensor, npp.Summand[]>
 ---@field private constants table<npp.Tensor, number>
 ---@field private outputs integer how many
----@field private terms? { sum: npp.RowQuantity, count: npp.RowQuantity }[] nil if they cannot be told
+---@field private terms? { sum: npp.RowQuantity, count: npp.RowQuantity }[] nil if unknown
 local RowLosses = {}
 RowLosses.__index = RowLosses
 

@@ -41,6 +41,8 @@ local function tick_label(value, step)
   if step >= 1000 and math.abs(value) < 1e9 then
     local unit = step >= 1e6 and 1e6 or 1e3
     return value == 0 and "0" or ("%g%s"):format(value / unit, unit == 1e6 and "M" or "k")
+  elseif step < 2e-4 and value ~= 0 and math.abs(value) < 0.01 then
+    return (("%.5e"):format(value):gsub("%.?0*e%-0*", "e-"))
   end
   return (("%.6g"):format(value):gsub("e%+?(%-?)0*", "e%1"))
 end

@@ -29,7 +29,7 @@ figcaption{font-weight:600}figcaption span{font-weight:400;color:var(--soft);fon
 svg text{font-size:11px;fill:var(--soft)}svg line{stroke:var(--line)}
 svg path{fill:none;stroke:currentColor;stroke-width:1.7;stroke-linejoin:round;
 vector-effect:non-scaling-stroke}svg .c0 path{stroke-width:1}
-svg path.band{fill:currentColor;stroke:none;opacity:.2}svg circle{fill:currentColor}
+svg path.band{fill:currentColor;stroke-width:1;opacity:.25}svg circle{fill:currentColor}
 svg line.gap{stroke:var(--bad);stroke-dasharray:3 3}
 .legend{display:flex;flex-wrap:wrap;gap:2px 14px;font-size:13px;color:var(--soft);margin-top:6px}
 .key{display:inline-block;width:10px;height:10px;margin-right:5px;border-radius:2px;

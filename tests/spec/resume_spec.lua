@@ -454,6 +454,7 @@ describe("an output folder", function()
       "adapter_model.safetensors",
       "checkpoint-1",
       "metrics.jsonl",
+      "report.html",
     }, files.list(folder))
   end)
 
@@ -487,7 +488,7 @@ describe("an output folder", function()
       assert.matches("previous%-1", (resume(folder, options)))
       assert.equal(
         ".lock adapter_config.json adapter_model.safetensors checkpoint-1 metrics.jsonl "
-          .. "notes.txt previous-1 tokenizer.json tokenizer_config.json",
+          .. "notes.txt previous-1 report.html tokenizer.json tokenizer_config.json",
         table.concat(files.list(folder), " ")
       )
       local kept <close> = npp.load(folder .. "/previous-1")

@@ -110,7 +110,7 @@ describe("npp.train", function()
     end)
     assert.matches("step 2: .* the update is skipped", warnings)
     assert.matches("step 2: the loss is not finite", problem)
-    assert.equal("metrics.jsonl\n", (shell.run("ls " .. folder)))
+    assert.equal("metrics.jsonl\nreport.html\n", (shell.run("ls " .. folder)))
   end)
 
   it("takes a function for a schedule", function()

@@ -2,9 +2,11 @@
 --
 -- A sum over tokens, targets or rows is "partial": each micro-batch has only its own share. Shares
 -- may be added and scaled, and nothing else.
+local RowLosses = require "npp.pipeline.row_losses"
 local errors = require "npp.errors"
 
 ---@class npp.Additivity
+---@field row_losses npp.RowLosses
 ---@field private partial table<npp.Tensor, boolean>
 ---@field private zero table<npp.Tensor, boolean> constants that a running total may start from
 local Additivity = {}
@@ -12,7 +14,7 @@ Additivity.__index = Additivity
 
 ---@return npp.Additivity
 function Additivity.new()
-  return setmetatable({ partial = {}, zero = {} }, Additivity)
+  return setmetatable({ partial = {}, zero = {}, row_losses = RowLosses.new() }, Additivity)
 end
 
 ---@param tensor npp.Tensor
@@ -68,6 +70,7 @@ function Additivity:observe(name, inputs, attrs, result)
   end
   self.partial[result] = reads_share or reduces
   self.zero[result] = name == "fill" and attrs.shift == 0
+  self.row_losses:observe(name, inputs, attrs, result)
 end
 
 ---@param term npp.Tensor a sum or a count that the loss has returned

@@ -35,6 +35,7 @@ local scope = require "npp.scope"
 ---@field settings table
 ---@field trainer npp.Planner
 ---@field runner? npp.Runner a sweep's
+---@field private trained? { round: npp.Round, outputs: string[][] } the latest training step
 ---@field private evaluator npp.Planner
 local Pipeline = { __name = "pipeline" }
 Pipeline.__index = Pipeline
@@ -186,11 +187,13 @@ function Pipeline:find_gradients(batch, loss)
     run(1)
   end
   local kept = round.step:take_kept(round, outputs)
+  local of_rows = round.step.row_losses:take(outputs)
   local value = losses.value(Program.totals(outputs), counts)
   if not losses.is_finite(value) then
     gradients:scale(0 / 0) -- they may be finite and still mean nothing: no optimizer must use them
   end
   self.replicas:end_step()
+  self.trained = { round = round, outputs = of_rows }
   self.steps, self.last = self.steps + 1, report(round, outputs, timeline)
   self.last.kept = kept
   return value
@@ -203,6 +206,13 @@ end
 ---@return number loss
 function Pipeline:step(batch, loss)
   return self.replicas:call("pipeline:step", self.find_gradients, self, batch, loss)
+end
+
+---The loss of each row of the latest training step, and of each piece of a packed row.
+---@return npp.RowLoss[]
+function Pipeline:row_losses()
+  local trained = self.trained
+  return trained and trained.round.step.row_losses:read(trained.outputs, trained.round) or {}
 end
 
 ---@private
@@ -289,6 +299,7 @@ end
 
 ---Frees its compiled steps, its replicas and the devices' arenas. They come back when needed.
 function Pipeline:close()
+  self.trained = nil
   self.trainer:close()
   self.evaluator:close()
   self.replicas:close()

@@ -229,6 +229,7 @@ end
 ---@field program npp.Program its outputs are the terms' sums, what is kept, and any predictions
 ---@field private kept { name: string, extent: string }[]
 ---@field private counts (string|npp.Tensor)[]
+---@field row_losses npp.RowLosses in training, it has the program's last outputs
 ---@field private twins table<string, npp.Step> by their first devices
 ---@field private compile fun(places: table<string, string>): npp.Step
 ---@field private own? integer how many terms are the loss's own, if the layers add others
@@ -291,6 +292,8 @@ function loss.compile(model, loss_function, settings)
     step.shares = step.own and #pass.shares or 0
     table.move(pass.shares, 1, step.shares, #computed + 1, computed)
     step.counter = #computed > 0 and graph:compile(computed) or nil
+    step.row_losses = graph.observer.row_losses
+    local of_rows = settings.training and step.row_losses:record(sums, counts, own) or {}
     if settings.training then
       errors.check(
         learns,
@@ -310,7 +313,7 @@ function loss.compile(model, loss_function, settings)
       outputs[#sums + i] = output.kept[name]
     end
     outputs[#outputs + 1] = output.predicted
-    step.program = graph:compile(outputs)
+    step.program = graph:compile(table.move(of_rows, 1, #of_rows, #outputs + 1, outputs))
     step.twins = {}
     function step.compile(places)
       return loss.compile(model, loss_function, tables.merge(settings, { places = places }))

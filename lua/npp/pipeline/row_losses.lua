@@ -19,6 +19,7 @@ local core = require "npp.core"
 ---@class npp.RowLosses
 ---@field private summands table<npp.Tensor, npp.Summand[]>
 ---@field private constants table<npp.Tensor, number>
+---@field private made table<npp.Tensor, boolean> by the loss's own ops
 ---@field private outputs integer how many
 ---@field private terms? { sum: npp.RowQuantity, count: npp.RowQuantity }[] nil if unknown
 local RowLosses = {}
@@ -26,7 +27,7 @@ RowLosses.__index = RowLosses
 
 ---@return npp.RowLosses
 function RowLosses.new()
-  return setmetatable({ summands = {}, constants = {}, outputs = 0 }, RowLosses)
+  return setmetatable({ summands = {}, constants = {}, made = {}, outputs = 0 }, RowLosses)
 end
 
 ---@param summands npp.Summand[]?
@@ -67,7 +68,7 @@ function RowLosses:observe(name, inputs, attrs, result)
   elseif fn == "divide" then
     found = scaled(a, self.constants[inputs[2]] and 1 / self.constants[inputs[2]])
   end
-  self.summands[result] = found
+  self.summands[result], self.made[result] = found, name ~= "reshape" or self.made[x]
 end
 
 ---Call it before the graph is differentiated.
@@ -84,11 +85,15 @@ function RowLosses:record(sums, counts, own)
     end
     local list = {}
     for i, summand in ipairs(self.summands[value]) do
-      local tensor = summand.tensor
-      tensor = (tensor.shape[2] or 1) ~= 1 and tensor:sum(-1) or tensor
+      local tensor, factor = summand.tensor, summand.factor
+      if (tensor.shape[2] or 1) ~= 1 then
+        tensor = tensor:sum(-1)
+      elseif not self.made[tensor] then -- as an output, an input would be held from the first stage
+        tensor, factor = -tensor, -factor
+      end
       outputs[#outputs + 1] = tensor
       list[i] = { output = #outputs, extent = tensor.shape[1], dtype = tensor.dtype }
-      list[i].factor = summand.factor
+      list[i].factor = factor
     end
     return list
   end
@@ -100,8 +105,8 @@ function RowLosses:record(sums, counts, own)
   for i, sum in ipairs(sums) do
     terms[i] = { sum = quantity(sum), count = quantity(counts[i]) }
   end
-  self.terms, self.summands, self.constants = terms, {}, {}
-  self.outputs = #outputs
+  self.terms, self.outputs = terms, #outputs
+  self.summands, self.constants, self.made = {}, {}, {}
   return outputs
 end
 

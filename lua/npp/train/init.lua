@@ -1,6 +1,7 @@
 -- npp.train: the training loop, written on the calls that any script can make.
 local Pipeline = require "npp.pipeline"
 local Progress = require "npp.progress"
+local Recorder = require "npp.report.recorder"
 local Run = require "npp.train.run"
 local RunFolder = require "npp.train.output"
 local Signals = require "npp.signals"
@@ -32,6 +33,7 @@ local team = require "npp.train.team"
 ---@field run npp.Run
 ---@field signals npp.Signals
 ---@field progress npp.Progress
+---@field recorder npp.Recorder
 ---@field diverged boolean whether the latest loss was not finite
 ---@field savable boolean false within an update or a save, whose failure leaves nothing to save
 
@@ -97,6 +99,7 @@ end
 local function take_step(loop, next_batch)
   local run, started = loop.run, core.clock()
   local settings, state, totals = run.settings, run.state, run.state.totals
+  loop.recorder:before_step()
   local loss = find_gradients(loop, next_batch)
   loop.savable = false
   local grad_norm, updated = run.optimizer:step()
@@ -115,6 +118,7 @@ local function take_step(loop, next_batch)
   totals.tokens, totals.seconds = totals.tokens + figures.tokens, totals.seconds + figures.seconds
   mark_due(run)
   run.log:add("train", state.step, figures)
+  loop.recorder:after_step(loss)
   if updated then
     run:prune()
   end
@@ -196,12 +200,14 @@ end
 
 ---@param run npp.Run
 ---@param signals npp.Signals
+---@param recorder npp.Recorder
 ---@return npp.TrainingSummary
-local function run_to_end(run, signals)
+local function run_to_end(run, signals, recorder)
   local settings, state, optimizer = run.settings, run.state, run.optimizer
   local progress <close> = Progress.new("training", settings.steps, state.step)
   local loop =
     { run = run, signals = signals, progress = progress, diverged = false, savable = true }
+  loop.recorder = recorder
   local _ <close> = scope.on_exit(function(problem)
     if problem then
       rescue(loop, problem)
@@ -276,11 +282,16 @@ local function train(settings)
   local parts = { settings = settings, folder = folder, pipeline = pipeline, optimizer = optimizer }
   local run <close> = Run.open(parts)
   if run.saved_path then -- the checkpoint has brought its own split
-    job.plan(pipeline, whole):check()
+    plan = job.plan(pipeline, whole)
+    plan:check()
   end
+  run.plan = plan
   optimizer:zero_grad()
   local signals <close> = Signals.hold()
-  return run_to_end(run, signals)
+  local recorder <close> = Recorder.open(run, function(step)
+    return endless_batches(settings, step - 1)()
+  end)
+  return run_to_end(run, signals, recorder)
 end
 
 ---Trains the model, and writes the result, checkpoints and logs into `output_dir`.

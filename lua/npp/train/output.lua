@@ -24,6 +24,7 @@ local MODEL = {
   "^model[-.].*safetensors",
   "^pytorch_model[-.].*bin",
 }
+local REPORTS = { ["report.html"] = true, ["trace.json"] = true } -- they go where the logs go
 
 ---@param path string
 ---@return npp.RunFolder
@@ -40,7 +41,7 @@ function RunFolder.open(path)
   core.sync_path(store.parent(path)) -- the folder's own name; its parent may not be readable
   for _, name in ipairs(files.list(path)) do
     local whole = name:match "^(.*)%.%d+%.partial$"
-    if whole == Log.FILES.train or whole == Log.FILES.eval then
+    if whole == Log.FILES.train or whole == Log.FILES.eval or REPORTS[whole] then
       files.remove(path .. "/" .. name) -- a log that a killed run was writing anew
     end
   end
@@ -119,6 +120,9 @@ function RunFolder:logs()
   local names = {}
   for _, name in pairs(Log.FILES) do
     names[#names + 1] = core.file_kind(self.path .. "/" .. name) and name or nil
+  end
+  for name in pairs(names[1] and REPORTS or {}) do
+    names[#names + 1] = core.file_kind(self.path .. "/" .. name) == "file" and name or nil
   end
   return names
 end

@@ -75,6 +75,7 @@ local OPTIONS = options.join(pasted.OPTIONS, Pipeline.OPTIONS, optim.OPTIONS, ev
   logging_steps = STEPS, -- every step is logged, which serves any interval
   report_to = { "string|table" },
   logging_dir = { "string", path = true },
+  profile = { "boolean|integer", min = 1, max = 1000 },
 })
 
 local DEFAULT_INTERVAL = 500

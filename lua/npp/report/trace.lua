@@ -51,9 +51,12 @@ local OPTIONS = {
   limit = { "integer", default = 200000, min = 0 },
 }
 
+---@class npp.ProfileOptions
+---@field ops? boolean whether to time each op, and not only whole passes; npp.profile's default
+---@field limit? integer how many passes and ops to keep one by one, for a trace; default 200,000
+
 ---It records until it is closed.
----@param settings? { ops?: boolean, limit?: integer } whether to time each op; and how many actions
----  and ops to keep one by one
+---@param settings? npp.ProfileOptions
 ---@return npp.Trace
 function Trace.start(settings)
   settings = settings or {}
@@ -71,6 +74,7 @@ function Trace.start(settings)
   return self
 end
 
+---Ends the recording.
 function Trace:close()
   if Program.traces[self] then
     Program.traces[self], self.seconds = nil, core.clock() - self.started
@@ -80,7 +84,7 @@ Trace.__close = Trace.close
 
 ---Calls `work`, and times every op that it runs on this rank's devices.
 ---@param work function
----@param settings? { ops?: boolean, limit?: integer }
+---@param settings? npp.ProfileOptions
 ---@return npp.Trace profile
 ---@return any ... what `work` returns
 function Trace.around(work, settings)
@@ -149,7 +153,8 @@ function Trace:add(results, seen)
   end
 end
 
----@return table<string, number> shares of the whole time so far in which each device worked
+---The share of the whole time so far in which each device worked.
+---@return table<string, number>
 function Trace:busy()
   local seconds, shares = Program.traces[self] and core.clock() - self.started or self.seconds, {}
   for device, working in pairs(self.working) do

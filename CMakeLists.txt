@@ -44,3 +44,4 @@ target_link_libraries(npplua PRIVATE npp_engine PkgConfig::LUA PkgConfig::LIBEDI
 
 include(cmake/mpi.cmake)
 include(cmake/cuda.cmake)
+include(cmake/fuzz.cmake)

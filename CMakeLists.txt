@@ -22,6 +22,8 @@ find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 pkg_check_modules(ENGINE_LIBRARIES REQUIRED IMPORTED_TARGET
   jansson zlib libcurl libcrypto oniguruma libutf8proc hwloc libzip)
+pkg_check_modules(MEDIA_LIBRARIES REQUIRED IMPORTED_TARGET
+  libjpeg libpng libexif freetype2 sndfile libmpg123 soxr kissfft-float)
 pkg_check_modules(LUA REQUIRED IMPORTED_TARGET lua5.4)
 pkg_check_modules(LIBEDIT REQUIRED IMPORTED_TARGET libedit)
 find_library(LIBCSV csv REQUIRED)
@@ -30,7 +32,10 @@ enable_testing()
 add_subdirectory(kernels/cpu)
 
 file(GLOB engine_sources CONFIGURE_DEPENDS src/*/*.c)
-list(FILTER engine_sources EXCLUDE REGEX "/src/(bind|launcher)/[^/]*$")
+list(FILTER engine_sources EXCLUDE REGEX "/src/(bind|launcher|media)/[^/]*$")
+file(GLOB media_sources CONFIGURE_DEPENDS src/media/*.c)
+add_library(npp_media STATIC ${media_sources})
+target_link_libraries(npp_media PRIVATE npp_engine PkgConfig::MEDIA_LIBRARIES)
 add_library(npp_engine STATIC ${engine_sources})
 target_include_directories(npp_engine PUBLIC src kernels)
 target_link_libraries(npp_engine PUBLIC
@@ -40,7 +45,8 @@ include(cmake/embed_lua.cmake)
 file(GLOB host_sources CONFIGURE_DEPENDS src/bind/*.c src/launcher/*.c)
 add_executable(npplua ${host_sources} ${embedded_lua})
 target_compile_definitions(npplua PRIVATE NPP_VERSION="${PROJECT_VERSION}")
-target_link_libraries(npplua PRIVATE npp_engine PkgConfig::LUA PkgConfig::LIBEDIT ${LIBCSV})
+target_link_libraries(npplua PRIVATE
+  npp_media npp_engine PkgConfig::LUA PkgConfig::LIBEDIT ${LIBCSV})
 
 include(cmake/mpi.cmake)
 include(cmake/cuda.cmake)

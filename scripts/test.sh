@@ -4,6 +4,6 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 scripts/packages.sh bsdutils fortunes fortunes-min lua-busted lua-socket \
-  hostname iproute2 openmpi-bin
+  fonts-dejavu-core hostname iproute2 openmpi-bin
 scripts/build.sh
 exec tests/all.sh build/npplua "$@"

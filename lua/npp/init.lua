@@ -16,6 +16,7 @@ return {
   load = require "npp.load",
   register_family = require("npp.models").register,
   data = require "npp.data",
+  media = { processor = require("npp.media").processor },
   train = require "npp.train",
   evaluate = require("npp.evaluation").evaluate,
   metrics = require "npp.metrics",

@@ -9,6 +9,7 @@ local errors = require "npp.errors"
 local files = require "npp.files"
 local generation_settings = require "npp.generation.settings"
 local labels = require "npp.tasks.labels"
+local media = require "npp.media"
 local models = require "npp.models"
 local new_weights = require "npp.checkpoint.new_weights"
 local options = require "npp.options"
@@ -28,6 +29,7 @@ local OPTIONS = options.join(bitsandbytes.OPTIONS, labels.OPTIONS, {
   ignore_mismatched_sizes = { "boolean", default = false },
   seed = { "integer", default = 42 },
   revision = { "string" },
+  processor = { "table" },
   tokenizer = { "boolean", default = true },
   weights = { "boolean", default = true },
 })
@@ -137,6 +139,7 @@ return function(name, settings, awaits_adapter)
   local config, net, family, quantization = read_config(source, settings)
   local quantize = quantized_type(wanted, quantization)
   local tokenizer = settings.tokenizer and tokenizers.load(source) or nil
+  local processor = media.of_model(source, config, family, settings.processor)
   local checkpoint = settings.weights and Checkpoint.open(source, family, quantization)
     or Checkpoint.assume(source, config, net, quantization)
   local new = new_weights.make(net, checkpoint, settings)
@@ -168,6 +171,7 @@ return function(name, settings, awaits_adapter)
     net = net,
     carried = carried,
     tokenizer = tokenizer,
+    processor = processor,
     unread_tokenizer = not settings.tokenizer and source or nil,
     quantize = quantize,
     devices = among,
@@ -176,6 +180,7 @@ return function(name, settings, awaits_adapter)
   }
   if tokenizer then
     tasks.of_tokenizer[tokenizer] = tasks.describe(net)
+    tasks.of_tokenizer[tokenizer].processor = processor
   end
   if settings.dtype == "auto" and quantization and quantization.compute then
     settings.dtype = assert(quantization.compute)

@@ -31,6 +31,7 @@ local vocabulary = require "npp.vocabulary"
 ---@field carried npp.StoredTensor[] weights that only an export reads; see npp.Family
 ---@field modules table<string, npp.Module> by path
 ---@field tokenizer? npp.Tokenizer
+---@field processor? npp.Processor of its pictures or sounds
 ---@field quantize? string
 ---@field dtype string the compute type
 ---@field unread_tokenizer? npp.Source where its files are, if npp.load was told to skip it

@@ -20,6 +20,7 @@ void npp_bind_program(lua_State *L);
 void npp_bind_ranks(lua_State *L);
 void npp_bind_json(lua_State *L);
 void npp_bind_input(lua_State *L);
+void npp_bind_media(lua_State *L);
 void npp_bind_csv(lua_State *L);
 void npp_bind_spool(lua_State *L);
 void npp_bind_reader(lua_State *L);

@@ -70,6 +70,7 @@ int luaopen_npp_core(lua_State *L) {
     npp_bind_ranks(L);
     npp_bind_json(L);
     npp_bind_input(L);
+    npp_bind_media(L);
     npp_bind_csv(L);
     npp_bind_spool(L);
     npp_bind_reader(L);

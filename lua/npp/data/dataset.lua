@@ -1,5 +1,6 @@
 -- Rows that are ready to train on. A data set never changes: its methods make new ones.
 local Store = require "npp.data.store"
+local Values = require "npp.media.values"
 local core = require "npp.core"
 local errors = require "npp.errors"
 local methods = require "npp.methods"
@@ -145,7 +146,7 @@ function Dataset:batches(size, settings)
   local index_at = settings.shuffle and shuffled(count, settings.seed)
   size = math.min(size, count)
   local taken = math.min(math.min(settings.skip, count) * size, count)
-  return function()
+  local function next_batch()
     local batch = {}
     for position = taken + 1, math.min(taken + size, count) do
       batch[#batch + 1] = self.store:row(index_at and index_at(position) or position)
@@ -153,6 +154,7 @@ function Dataset:batches(size, settings)
     taken = taken + #batch
     return batch[1] and batch
   end
+  return self.preparer.media and Values.ahead(next_batch) or next_batch
 end
 
 ---The batch that needs the most memory: the longest rows, and among packed ones the longest piece.
@@ -351,8 +353,12 @@ end
 
 ---@return string
 function Dataset:__tostring()
-  return ("dataset %s: %d rows, %d tokens"):format(self.name, #self, self.store.tokens)
-    .. (self.truncated > 0 and ("; %d cut to max_length"):format(self.truncated) or "")
+  local size, limit = (", %d tokens"):format(self.store.tokens), "max_length"
+  if self.preparer.media then
+    size, limit = "", "fit"
+  end
+  return ("dataset %s: %d rows%s"):format(self.name, #self, size)
+    .. (self.truncated > 0 and ("; %d cut to %s"):format(self.truncated, limit) or "")
     .. (self.skipped > 0 and ("; %d with no target left out"):format(self.skipped) or "")
 end
 

@@ -41,6 +41,8 @@ local function read_settings(caller, given, declared)
   settings.tokenizer, settings.model = settings.tokenizer or model and model.tokenizer, nil
   settings.task, settings.config, settings.model_length =
     task and task.name, owner.config, owner.max_length
+  settings.processor, settings.media =
+    model and model.processor or owner.processor, class.media_kind
   return settings, class
 end
 
@@ -125,7 +127,7 @@ end
 function data.records(source, settings)
   local names = read_names("npp.data.records", source)
   settings = options.check("npp.data.records", settings, records.FILE_OPTIONS)
-  settings.known = Preparer.new({}, "npp.data.records").known
+  settings.known, settings.media = Preparer.new({}, "npp.data.records").known, "any"
   return records.read(names, settings)
 end
 
@@ -148,7 +150,7 @@ function data.labels(source, column, settings)
     end, records.read(names, settings))
   end
   column = column or "label"
-  settings.known = { [columns.fold(column)] = true }
+  settings.known, settings.media = { [columns.fold(column)] = true }, "any"
   return classes.collect(function(record)
     local value = classes.value(record, column)
     if value == nil and not columns.find(record, column) then

@@ -12,6 +12,7 @@ local rows = require "npp.data.rows"
 ---@field private forms npp.Form[] those that a record may have, the first preferred
 ---@field private first? { form: npp.Form, place: string }
 ---@field packs boolean whether its rows are a causal LM's, which can be packed
+---@field media? table<string, string> the roles whose columns name files, with their kinds
 ---@field has_text? boolean whether it has tokenized any
 ---@field has_target? fun(self, row: npp.Row): boolean default: as for a causal LM
 ---@field check_labels? fun(self, config: table, label: string)

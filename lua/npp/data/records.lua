@@ -3,6 +3,7 @@
 local columns = require "npp.data.columns"
 local core = require "npp.core"
 local errors = require "npp.errors"
+local folders = require "npp.data.folders"
 local formats = require "npp.data.formats"
 local json = require "npp.json"
 local options = require "npp.options"
@@ -19,7 +20,7 @@ records.OPTIONS = {
 }
 
 records.FILE_OPTIONS = options.join(records.OPTIONS, {
-  format = { "string", choices = formats.NAMES },
+  format = { "string", choices = { "imagefolder", "audiofolder", table.unpack(formats.NAMES) } },
   encoding = { "string" },
   skiprows = { "integer", default = 0, min = 0 },
   skipfooter = { "integer", min = 0, max = 1000 },
@@ -40,6 +41,8 @@ records.FILE_OPTIONS = options.join(records.OPTIONS, {
 ---@field known table<string, boolean> the folded names of columns by which a header is recognized
 ---@field text_unit? string what the task takes for `sample_by`, should a file be plain text
 ---@field text? string the column that a bare string stands for
+---@field media? string the kind of file that the task's rows name, or "any"
+---@field locate? fun(path: string): string set while a file is read: where a path in it leads
 ---@field [string] any
 
 ---@alias npp.Records fun(): table?, string?, table<string, boolean>?
@@ -52,7 +55,9 @@ records.FILE_OPTIONS = options.join(records.OPTIONS, {
 function records.at(place, call, ...)
   local ok, result = pcall(call, ...)
   if not ok then
-    local is_ours = type(result) ~= "string" or result == "interrupted"
+    local is_ours = type(result) ~= "string"
+      or result == "interrupted"
+      or result:sub(1, #place + 2) == place .. ": " -- a picture's place is its path
     error(is_ours and result or place .. ": " .. result, 0)
   end
   return result
@@ -151,8 +156,10 @@ function records.read(names, settings)
   local reading = coroutine.create(function()
     for _, name in ipairs(names) do
       sources.each_file(name, settings, function(path)
-        formats.read(path, settings, coroutine.yield, #names > 1)
-      end)
+        local own = setmetatable({}, { __index = settings })
+        own.format = not folders.FORMATS[settings.format] and settings.format
+        formats.read(path, own, coroutine.yield, #names > 1)
+      end, coroutine.yield)
     end
   end)
   local function next_item()
@@ -163,6 +170,7 @@ function records.read(names, settings)
     end
   end
   local guard = scope.on_exit(function()
+    settings.locate = nil
     coroutine.close(reading)
   end)
   return refine(next_item, settings), nil, nil, guard

@@ -3,6 +3,7 @@
 local core = require "npp.core"
 local errors = require "npp.errors"
 local files = require "npp.files"
+local folders = require "npp.data.folders"
 local formats = require "npp.data.formats"
 local hub = require "npp.hub"
 local names = require "npp.hub.names"
@@ -230,10 +231,21 @@ local function check_single_subset(folder)
   end
 end
 
+---@param path string of a data file
+---@param find fun(path: string): string
+---@return fun(named: string): string locate where a path in that file leads
+local function beside(path, find)
+  return function(named)
+    named = files.expand(named)
+    return named:find "^/" and named or find((path:match "^.*/" or "") .. named:gsub("^%./", ""))
+  end
+end
+
 ---@param name string
 ---@param settings npp.ReadSettings
 ---@param visit fun(path: string) is given each file in turn, which is downloaded only then
-function sources.each_file(name, settings, visit)
+---@param emit npp.EmitRecord is given those of a folder that has no data files
+function sources.each_file(name, settings, visit, emit)
   local kind = core.file_kind(name)
   local is_remote = not kind and names.is_model(name) and not formats.by_name(name)
   if not kind and (name == "text" or formats.by_name("." .. name) and name:find "^%a+$") then
@@ -248,6 +260,7 @@ function sources.each_file(name, settings, visit)
         errors.raise("%s is one file, so the option '%s' has nothing to choose", name, option)
       end
     end
+    settings.locate = beside(name, tostring)
     return visit(name)
   end
   local repository = is_remote and hub.open(name, settings.revision or "main", "dataset") or nil
@@ -257,13 +270,29 @@ function sources.each_file(name, settings, visit)
   end
   paths = paths or walk(name, "", {})
   local chosen = settings.data_files and select_files(paths, given_globs(settings, name), name)
-  if not chosen then
+  local function find(path)
+    return repository and errors.check(repository:find(path)) or name:gsub("/$", "") .. "/" .. path
+  end
+  local folder = folders.survey(chosen or paths, settings)
+  if folder then
+    local split, words =
+      chosen and "train" or settings.split or "train", chosen and {} or SPLIT_OF_WORD
+    local roots
+    chosen, roots = folders.choose(folder, name, split, words)
+    if not folder.metadata[1] then
+      settings.locate = beside("", find)
+      return folders.read(name, folder.kind, chosen, roots, function(record, path)
+        emit(record, name:gsub("/$", "") .. "/" .. path)
+      end)
+    end
+  elseif not chosen then
     check_single_subset(name)
     local config = choose_config(as_list(card.configs), settings.name, name)
     chosen = files_of_split(paths, config, settings, name)
   end
   for _, path in ipairs(chosen) do
-    visit(repository and errors.check(repository:find(path)) or name:gsub("/$", "") .. "/" .. path)
+    settings.locate = beside(path, find)
+    visit(find(path))
   end
 end
 

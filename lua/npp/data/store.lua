@@ -1,6 +1,7 @@
 -- Where a data set's rows are: one spool of their values, and one of entries that say where each is
 -- and what plans and checks need to know of it. A spool past a few MiB is a scratch file, so memory
 -- does not grow with the rows. A subset has entries of its own over the same values.
+local Values = require "npp.media.values"
 local core = require "npp.core"
 local errors = require "npp.errors"
 local files = require "npp.files"
@@ -60,7 +61,9 @@ end
 ---@param value any
 ---@return integer
 local function digest(hash, value)
-  if type(value) ~= "table" then
+  if Values.is(value) then
+    return mix(hash, value:hash())
+  elseif type(value) ~= "table" then
     return of_name(hash, math.type(value) and ("%q"):format(value) or tostring(value))
   end
   local largest, of_ids = core.survey_ids(value, math.maxinteger, true)
@@ -73,6 +76,20 @@ local function digest(hash, value)
   return hash
 end
 
+---@param hash integer
+---@param value any a picture or a sound: from a file, a tensor, or nested lists
+---@return integer
+local function digest_floats(hash, value)
+  if Values.is(value) or type(value) ~= "table" then
+    return digest(hash, value)
+  end
+  for _, item in ipairs(value.tolist and value:tolist() or value) do
+    hash = math.type(item) and mix(hash, (("i8"):unpack(("d"):pack(item))))
+      or digest_floats(hash, item)
+  end
+  return hash
+end
+
 ---Adds a row that is not a causal LM's. Only a model can tell whether it is well formed.
 ---@param row npp.Row
 ---@param length? integer default: its tokens
@@ -81,8 +98,11 @@ function Store:add_any(row, length)
   for name, value in pairs(row) do
     hash = is_input(name) and hash + digest(of_name(0, name), value) or hash -- in any order
   end
+  for _, name in ipairs(Values.INPUTS) do
+    hash = row[name] and digest_floats(hash, row[name]) or hash
+  end
   length = length or Store.length(row)
-  self.entries:append(ENTRY:pack(length, length, 0, hash, self.values:put(row)))
+  self.entries:append(ENTRY:pack(length, length, 0, hash, self.values:put(Values.freeze(row))))
   self.count, self.tokens = self.count + 1, self.tokens + length
 end
 
@@ -126,7 +146,7 @@ end
 ---@return npp.Row row a new table
 function Store:row(index)
   local _, _, _, _, offset, size = self:describe(index)
-  return self.values:get(offset, size)
+  return Values.thaw(self.values:get(offset, size))
 end
 
 ---Gives the disk back at once, where the collector would take its time. Not for a subset.

@@ -147,6 +147,12 @@ function export.save_merged(model, folder, settings)
   do
     stale[name] = true
   end
+  if model.processor then
+    model.processor:save(staging.path)
+    for _, name in ipairs(model.processor.FILES) do
+      stale[name] = true
+    end
+  end
   local report = { dtype = dtype, quantize = quantize }
   report.bytes, report.shards = shards.write(staging.path, list, dtype, settings.max_shard_size)
   local after <close> = written_logits(staging.path, model, row)

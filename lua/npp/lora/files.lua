@@ -12,6 +12,7 @@ local head = require "npp.lora.head"
 local json = require "npp.json"
 local lora = require "npp.lora"
 local ops = require "npp.ops"
+local media = require "npp.media"
 local options = require "npp.options"
 local safetensors = require "npp.safetensors"
 local sources = require "npp.source"
@@ -72,6 +73,9 @@ function lora_files.write(model, adapter, directory)
   value_head.write(adapter, directory)
   if model.tokenizer then
     model.tokenizer:save(directory)
+  end
+  if model.processor then
+    model.processor:save(directory)
   end
   json.write(directory .. "/" .. CONFIG, configs.to_saved(adapter, model))
 end
@@ -172,9 +176,9 @@ local function read_values(parameter, stored)
   end
 end
 
----Scripts hold the tokenizer that npp.load gave them, so that very object changes.
----@param tokenizer npp.Tokenizer
----@param saved npp.Tokenizer
+---Scripts hold the tokenizer that npp.load gave them, so that very object changes; a processor too.
+---@param tokenizer npp.Tokenizer|npp.Processor
+---@param saved npp.Tokenizer|npp.Processor
 local function become(tokenizer, saved)
   for name in next, tokenizer do
     rawset(tokenizer, name, nil)
@@ -224,6 +228,7 @@ function lora_files.load(model, name, settings)
   local tokenizer = (will_be_active or is_resizing)
     and not model.unread_tokenizer
     and tokenizers.load(source)
+  local processor = will_be_active and media.of_adapter(source, model)
 
   for _, parameter in ipairs(adapter.parameters) do
     if own[parameter] then
@@ -246,6 +251,10 @@ function lora_files.load(model, name, settings)
   if tokenizer and model.tokenizer then
     become(model.tokenizer, tokenizer)
   end
+  if processor and model.processor then
+    become(model.processor, processor)
+  end
+  model.processor = model.processor or processor or nil
   model.tokenizer = model.tokenizer or tokenizer or nil
   if model.unread_tokenizer and will_be_active and source:find "tokenizer_config.json" then
     model.unread_tokenizer = source

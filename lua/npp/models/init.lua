@@ -14,6 +14,7 @@ local tasks = require "npp.tasks"
 ---@field classes? table<string, string> by task, those whose names do not end as usual
 ---@field unused? string[] patterns of the names in a checkpoint that mean nothing to it
 ---@field lora_targets string[]|string PEFT's default
+---@field processor? string the class of its processor, as in "ViT", if npp.media does not know it
 ---@field carried? string[] modules that it does not compute, and that an export keeps
 ---@field code? string[] the files that transformers needs for it, which an export keeps
 ---@field config table<string, npp.Option> the fields that it reads, with transformers' defaults

@@ -410,6 +410,9 @@ end
 ---@return npp.MicroBatch[][] splits of each replica that has rows
 ---@return npp.Step
 function Planner:plan(batch, loss)
+  if self.model.processor then
+    self.model.processor:expect(batch)
+  end
   self.settings.replicas:make_room()
   self.shards = self.settings.replicas:shard(batch)
   local parts = self.shards[1]

@@ -13,12 +13,18 @@ local MIB = 1 << 20
 local RESERVES = { host = 120 * MIB, gpu = 512 * MIB, described = 1024 * MIB }
 
 ---@param model npp.Model
+---@return integer bytes with what the decoding of pictures or sounds takes
+local function host_reserve(model)
+  return RESERVES.host + (model.processor and model.processor:reserve() or 0)
+end
+
+---@param model npp.Model
 ---@param device string
 ---@return integer bytes kept out of the device's budget; the CPU's devices have one between them
 function memory.reserve(model, device)
   local size = devices.traits(model.devices, device).memory
   if devices.kind(device) == "cpu" then
-    return RESERVES.host
+    return host_reserve(model)
   end
   return size and math.min(RESERVES.described, size // 8) or RESERVES.gpu
 end
@@ -49,7 +55,7 @@ local function room_on(model, device)
   end
   room = room - foreign_bytes(model, device)
   if devices.kind(device) == "cpu" then
-    return math.min(room - RESERVES.host, model.max_memory.cpu or room)
+    return math.min(room - host_reserve(model), model.max_memory.cpu or room)
   end
   return room
 end

@@ -56,6 +56,7 @@ function prediction.predict(model, given, settings)
   options.value(CALLER .. ": the input", given, { "string|table", required = true })
   settings = options.check(CALLER, settings, options.join(class.OPTIONS, reader.OPTIONS or {}))
   settings.tokenizer, settings.unlabelled = settings.tokenizer or model.tokenizer, true
+  settings.processor = model.processor
   settings.task, settings.config, settings.model_length =
     task.name, model.config, model.net.max_length
   local is_list = type(given) == "table" and (given[1] ~= nil or next(given) == nil)

@@ -109,7 +109,7 @@ function tasks.class(model)
 end
 
 ---What npp.data needs to know of a model, without holding on to its weights.
----@alias npp.Purpose { task: npp.Task, config: table, max_length?: integer }
+---@alias npp.Purpose { task: npp.Task, config: table, max_length?: integer, processor?: table }
 
 ---@param net npp.Net
 ---@return npp.Purpose

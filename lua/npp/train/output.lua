@@ -3,6 +3,7 @@
 local Checkpoint = require "npp.checkpoint"
 local Log = require "npp.train.log"
 local Staging = require "npp.export.staging"
+local Processor = require "npp.media.processor"
 local configs = require "npp.export.configs"
 local core = require "npp.core"
 local errors = require "npp.errors"
@@ -138,7 +139,7 @@ end
 ---@return string[] names
 function RunFolder:tokenizer()
   local names = {}
-  for _, name in ipairs(configs.TOKENIZER_FILES) do
+  for _, name in ipairs(extend(extend({}, configs.TOKENIZER_FILES), Processor.FILES)) do
     names[#names + 1] = core.file_kind(self.path .. "/" .. name) and name or nil
   end
   return names

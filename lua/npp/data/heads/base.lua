@@ -6,6 +6,7 @@ local columns = require "npp.data.columns"
 local entity_spans = require "npp.data.heads.entity_spans"
 local errors = require "npp.errors"
 local forms = require "npp.data.forms"
+local named_files = require "npp.data.named_files"
 local options = require "npp.options"
 local records = require "npp.data.records"
 local rows = require "npp.data.rows"
@@ -17,8 +18,13 @@ local tables = require "npp.tables"
 ---@field known table<string, boolean>
 ---@field OPTIONS table<string, npp.Option> its own
 ---@field usual table<string, string[]> for each option that names a column, those to look for
----@field make fun(self, record: table): table[], boolean? each row's fields; whether any were cut
+---@field make fun(self, record: table, inputs?: table): table[], boolean? each row's fields;
+---  whether any were cut. `inputs` are those from its files, which the rows get too
 ---@field describe fun(self, row: npp.Row): string a row that was made from text
+---@field media? table<string, "image"|"audio"|"mask"> the roles whose columns name files
+---@field long_audio? string[] what that option may be; default: "error" and "truncate"
+---@field audio_window? fun(self): integer samples in a row; default: the processor's
+---@field header_text? fun(self, record: table): string for a processor that writes one
 ---@field start? fun(self) checks the settings
 ---@field private labelled? table the config as it was when labels became ids
 ---@field private found table<string, string|false> the column of each role
@@ -36,6 +42,9 @@ table.move(entity_spans.FIELDS, 1, #entity_spans.FIELDS, #GIVEN + 1, GIVEN)
 function Base.extend(description)
   local class = tables.merge(Base, description)
   class.__index, class.OPTIONS = class, options.join(OPTIONS, description.OPTIONS)
+  if class.media then
+    named_files.declare(class)
+  end
   for role in pairs(class.usual) do
     class.OPTIONS[role] = class.OPTIONS[role] or { "string" }
   end
@@ -51,6 +60,9 @@ function Base.extend(description)
         options.value(("%s: each of the option '%s'"):format(caller, role), name, { "string" })
         self.known[columns.fold(name)] = true
       end
+    end
+    if settings.long_audio == "split" then
+      self.question = named_files.recording
     end
     records.at(caller, self.start or type, self)
     return self
@@ -161,11 +173,22 @@ end
 function Base:rows(record, place, written)
   local made, is_cut
   records.at(place, function()
-    if forms.value(record, "input_ids") == nil or self:is_rewritten(written) then
-      made, is_cut = self:make(record)
-      self.has_text = true
-    else
+    local windows, is_short = {}, false
+    if self.media then
+      windows, is_short = named_files.read(self, record, written)
+    end
+    local is_new = self:is_rewritten(written)
+    if not is_new and forms.value(record, "input_ids") ~= nil then
       made = { self:pass(record) }
+    else
+      made = not is_new and self.media and named_files.pass(record)
+    end
+    if not made then
+      made, is_cut = self:make(record, windows[1])
+      self.has_text = true
+    end
+    if self.media then
+      made, is_cut = named_files.join(made, windows), is_cut or is_short
     end
   end)
   for i, fields in ipairs(made) do
@@ -233,7 +256,8 @@ end
 ---@param is_coloured boolean
 ---@return string
 function Base:show(row, is_coloured)
-  local text = ("%s: %d tokens\n%s"):format(row.place, Store.length(row), self:describe(row))
+  local size = select(2, named_files.measure(row)) or Store.length(row) .. " tokens"
+  local text = ("%s: %s\n%s"):format(row.place, size, self:describe(row))
   return show.coloured(show.printable(text), is_coloured)
 end
 

@@ -1,0 +1,152 @@
+-- Records from a folder of pictures or sounds: a folder for each class, or a metadata file that
+-- names them, as in the imagefolder and audiofolder of the `datasets` library.
+local core = require "npp.core"
+local errors = require "npp.errors"
+local formats = require "npp.data.formats"
+
+local folders = { FORMATS = { imagefolder = "image", audiofolder = "audio" } }
+
+-- Formats that cannot be read are here too, so that such a file is an error and not a silent gap.
+local KINDS = {}
+for kind, extensions in pairs {
+  image = "jpg jpeg jpe jfif png apng webp gif bmp tif tiff heic heif avif ppm pgm jp2 jxl",
+  audio = "wav wave flac ogg oga opus mp3 aif aiff au caf sph w64 m4a aac wma webm amr",
+} do
+  for extension in extensions:gmatch "%S+" do
+    KINDS[extension] = kind
+  end
+end
+local LITTER =
+  { ["thumbs.db"] = true, ["desktop.ini"] = true, ["readme.md"] = true, license = true }
+
+---@class npp.Folder
+---@field kind? "image"|"audio"
+---@field files string[] of that kind
+---@field metadata string[]
+---@field others string[] that are neither
+
+---@param paths string[] all that a folder has
+---@param settings npp.ReadSettings with `media`: "image", "audio", "any", or nil for a task of text
+---@return npp.Folder? folder nil if its data files are what is to be read
+function folders.survey(paths, settings)
+  local forced = folders.FORMATS[settings.format]
+  local found = { image = {}, audio = {}, metadata = {}, tables = {}, texts = {}, others = {} }
+  for _, path in ipairs((forced or settings.media) and paths or {}) do
+    local name, format = path:lower():match "[^/]*$", formats.by_name(path)
+    local group = KINDS[name:match "%.(%w+)$"]
+      or format and name:find "^metadata%." and "metadata"
+      or format and (format == "text" and "texts" or "tables")
+      or "others"
+    if not LITTER[name] and not ("/" .. path):find "/%." and not path:find "__MACOSX/" then
+      table.insert(found[group], path)
+    end
+  end
+  local kind = forced or settings.media
+  kind = kind == "any" and (#found.audio > #found.image and "audio" or "image") or kind
+  local rivals = #found.tables
+    + (settings.media == "any" and #found.texts >= #found[kind] and 1 or 0)
+  if
+    forced or kind and (found.metadata[1] and found[kind][1] or found[kind][1] and rivals == 0)
+  then
+    return { kind = kind, files = found[kind], metadata = found.metadata, others = found.others }
+  end
+end
+
+---A folder's name tells a split if it has folders in it, or if all beside it do too. Otherwise it
+---is a class, as "train" is among vehicles.
+---@param paths string[]
+---@param split_of_word table<string, string>
+---@param are_lists boolean whether they are metadata files, which are never in a class's folder
+---@return table<string, string[]> splits
+---@return table<string, boolean> roots the folders that tell them
+local function find_splits(paths, split_of_word, are_lists)
+  local function split_of(name)
+    local word = name:lower():gsub("[-_ ]?set$", ""):match "(%a+)[-_ %d]*$"
+    return split_of_word[word] or split_of_word[name:lower():match "^%a+"]
+  end
+  local is_mixed = {}
+  for _, path in ipairs(paths) do
+    local above, name = path:match "^(.-)([^/]+)/[^/]+$"
+    if name and not split_of(name) then
+      is_mixed[above] = not are_lists
+    end
+  end
+  local splits, roots, rest = {}, {}, {}
+  for _, path in ipairs(paths) do
+    local split
+    for start, name, stop in path:gmatch "()([^/]+)/()" do
+      if not split and (path:find("/", stop, true) or not is_mixed[path:sub(1, start - 1)]) then
+        split = split_of(name)
+        roots[path:sub(1, stop - 1)] = split and true
+      end
+    end
+    local group = split and (splits[split] or {}) or rest
+    group[#group + 1] = path
+    if split then
+      splits[split] = group
+    end
+  end
+  splits.unused = next(splits) and rest or nil
+  return next(splits) and splits or { train = rest }, roots
+end
+
+---@param folder npp.Folder
+---@param name string
+---@param split string
+---@param split_of_word table<string, string>
+---@return string[] paths of the split's metadata files, or else of its pictures or sounds
+---@return table<string, boolean> roots the folders that are no classes
+function folders.choose(folder, name, split, split_of_word)
+  local has_lists = folder.metadata[1] ~= nil
+  local splits, roots =
+    find_splits(has_lists and folder.metadata or folder.files, split_of_word, has_lists)
+  local unused = splits.unused or {}
+  splits.unused = nil
+  if not splits[split] then
+    errors.raise(
+      "%s has no split '%s'; %s",
+      name,
+      split,
+      errors.suggest(split, errors.names(splits))
+    )
+  end
+  for problem, paths in pairs {
+    ["no split takes"] = unused,
+    ["left out for its name's ending:"] = not has_lists and folder.others or nil,
+  } do
+    if paths[1] then
+      local more = #paths > 1 and (" and %d more"):format(#paths - 1) or ""
+      errors.warn("%s: %s %s%s", name, problem, paths[1], more)
+    end
+  end
+  return splits[split], roots
+end
+
+---@param name string
+---@param kind string
+---@param paths string[] within the folder
+---@param roots table<string, boolean>
+---@param emit fun(record: table, path: string)
+function folders.read(name, kind, paths, roots, emit)
+  local function parts(path)
+    local above, class = path:match "^(.-)([^/]+)/[^/]+$"
+    if not class or roots[above .. class .. "/"] then
+      return false
+    end
+    return above, class
+  end
+  local first = paths[1] and parts(paths[1])
+  for _, path in ipairs(paths) do
+    if parts(path) ~= first and not (roots[first] and roots[parts(path)]) then
+      local text =
+        "%s: the classes are not clear, since %s and %s are not in folders side by side; "
+      errors.raise(text .. "move one, or name the labels in a metadata.csv", name, paths[1], path)
+    end
+  end
+  for _, path in ipairs(paths) do
+    core.check_interrupt()
+    emit({ [kind] = path, label = select(2, parts(path)) }, path)
+  end
+end
+
+return folders

@@ -1,0 +1,51 @@
+-- The fields of a processor's config: each is checked against a declaration, or refused by name.
+local errors = require "npp.errors"
+local json = require "npp.json"
+local options = require "npp.options"
+
+local fields = {}
+
+-- These say how Python is to hand results over, and change no number.
+local WITHOUT_EFFECT = {
+  "_processor_class",
+  "_valid_processor_keys",
+  "auto_map",
+  "data_format",
+  "device",
+  "disable_grouping",
+  "feature_extractor_type",
+  "image_processor_type",
+  "image_seq_length",
+  "input_data_format",
+  "processor_class",
+  "return_attention_mask",
+  "return_tensors",
+  "transformers_version",
+}
+
+---@param config table with its nulls
+---@param declared table<string, npp.Option>
+---@return table settings in which a field that is null or absent has its default
+function fields.read(config, declared)
+  local settings, known = {}, {}
+  for _, name in ipairs(WITHOUT_EFFECT) do
+    known[name] = true
+  end
+  for _, name in ipairs(errors.names(config)) do
+    local value = config[name]
+    if not declared[name] and not known[name] and value ~= json.null and value ~= false then
+      local hint = errors.suggest(name, errors.names(declared))
+      errors.raise("the field %s is not supported; %s", errors.show(name), hint)
+    end
+  end
+  for name, option in pairs(declared) do
+    local given = config[name]
+    if given == json.null then
+      given = nil
+    end
+    settings[name] = options.value(("'%s'"):format(name), given, option)
+  end
+  return settings
+end
+
+return fields

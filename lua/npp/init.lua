@@ -3,6 +3,7 @@ local core = require "npp.core"
 local devices = require "npp.devices"
 local ops = require "npp.ops"
 local ranks = require "npp.ranks"
+local rl = require "npp.rl"
 local safetensors = require "npp.safetensors"
 
 return {
@@ -18,6 +19,10 @@ return {
   data = require "npp.data",
   media = { processor = require("npp.media").processor },
   train = require "npp.train",
+  dpo = rl.dpo,
+  train_reward = rl.train_reward,
+  ppo = rl.ppo,
+  grpo = rl.grpo,
   evaluate = require("npp.evaluation").evaluate,
   metrics = require "npp.metrics",
   checkpoint = require "npp.train.checkpoint",

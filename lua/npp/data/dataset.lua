@@ -65,11 +65,14 @@ function Dataset.collect(name, preparer, produce, pack_size)
   end)
   if store.count == 0 and skipped == 0 then
     errors.raise("%s has no rows", name)
+  elseif store.count == 0 and preparer.lack then
+    errors.raise("%s: all %d rows %s", name, skipped, preparer.lack)
   elseif store.count == 0 then
     errors.raise("%s: no row has a target to learn; check the labels and max_length", name)
   elseif skipped > 0 then
-    local text = "%s: skipped %d of %d rows, which have no target; the first is %s"
-    errors.warn(text, name, skipped, skipped + store.count, first_skipped)
+    local text = "%s: skipped %d of %d rows, which %s; the first is %s"
+    local lack = preparer.lack or "have no target"
+    errors.warn(text, name, skipped, skipped + store.count, lack, first_skipped)
   end
   local data = setmetatable({ name = name, preparer = preparer, store = store }, Dataset)
   data.skipped, data.truncated = skipped, truncated
@@ -85,12 +88,25 @@ end
 ---@param value any
 ---@param label string
 ---@param model npp.Model
+---@param form? string that it must have been loaded in
 ---@return npp.Dataset
-function Dataset.check(value, label, model)
+function Dataset.check(value, label, model, form)
   if getmetatable(value) ~= Dataset then
     errors.raise("%s must come from npp.data.load or npp.data.from", label)
   end
   local task, preparer = model.net.task, value.preparer
+  if form and preparer.form ~= form then
+    errors.raise('%s must be loaded with the option form = "%s"', label, form)
+  elseif preparer.form ~= form then
+    local takers = preparer.form == "prompt" and "npp.ppo or npp.grpo"
+      or "npp.dpo or npp.train_reward"
+    errors.raise('%s has the form "%s", which is for %s', label, preparer.form, takers)
+  elseif form then
+    for i = 1, #value do
+      preparer:check_row(value:row(i), model)
+    end
+    return value
+  end
   local made_for = preparer.settings.task or "causal_lm"
   if made_for ~= task.name and preparer.has_text then
     local text =

@@ -195,6 +195,8 @@ local function is_dialogue(cell)
   return type(cell) == "string" and cell:find "^%[%s*{.*[\"']role[\"']:" ~= nil
 end
 
+forms.is_dialogue = is_dialogue
+
 local has_warned = setmetatable({}, { __mode = "k" }) -- by the settings of a data set
 
 ---@param record table whose prompt and completion are texts

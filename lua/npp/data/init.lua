@@ -16,7 +16,12 @@ local tasks = require "npp.tasks"
 
 local data = {}
 
-local TASK = { task = { "string", choices = tasks.NAMES }, model = { "table" } }
+local FORMS = { preference = "npp.data.preferences", prompt = "npp.data.prompts" }
+local TASK = {
+  task = { "string", choices = tasks.NAMES },
+  model = { "table" },
+  form = { "string", choices = errors.names(FORMS) },
+}
 local PACKING = { packing = { "boolean", default = false } }
 
 ---Checks the options, which depend on the task: the one that is named, or else that of the model
@@ -32,7 +37,9 @@ local function read_settings(caller, given, declared)
   local model = chosen.model and Model.check(chosen.model, caller .. ": option 'model'")
   local owner = model and tasks.describe(model.net) or tasks.of_tokenizer[given.tokenizer] or {}
   local task = chosen.task and tasks.named(chosen.task) or owner.task
-  local class = task and require(task.data) or Preparer
+  local class = chosen.form and require(FORMS[chosen.form])
+    or task and require(task.data)
+    or Preparer
   local settings = options.check(
     caller,
     given,
@@ -86,7 +93,7 @@ local function prepare(caller, name, settings, class, open, source)
   local next_record, _, _, guard = open(source, settings)
   local _ <close> = guard
   local record, place, written = next_record()
-  if record and not settings.task and Given.is_needed(record) then
+  if record and not (settings.task or settings.form) and Given.is_needed(record) then
     preparer = Given.new(settings, caller)
   end
   return Dataset.collect(name, preparer, function(add)

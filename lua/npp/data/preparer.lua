@@ -13,6 +13,9 @@ local rows = require "npp.data.rows"
 ---@field private first? { form: npp.Form, place: string }
 ---@field packs boolean whether its rows are a causal LM's, which can be packed
 ---@field media? table<string, string> the roles whose columns name files, with their kinds
+---@field form? string the option `form`, of rows that are not for npp.train
+---@field check_row? fun(self, row: npp.Row, model: npp.Model) of those
+---@field lack? string what is wrong with the rows that are skipped
 ---@field has_text? boolean whether it has tokenized any
 ---@field has_target? fun(self, row: npp.Row): boolean default: as for a causal LM
 ---@field check_labels? fun(self, config: table, label: string)
@@ -131,6 +134,9 @@ local function fail_without_form(record)
   local name, value = next(record)
   if type(value) == "table" and type(value[1]) == "table" and not next(record, name) then
     hint = ("if '%s' holds the rows, give field = '%s'; else %s"):format(name, name, hint)
+  end
+  if columns.find(record, "chosen") then
+    hint = 'pairs for npp.dpo need the option form = "preference"'
   end
   local text = "expected 'text', 'prompt' and 'completion', 'instruction' and 'output', 'messages'"
     .. " or 'input_ids', but one is missing or null; the row has: %s; %s"

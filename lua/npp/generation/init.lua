@@ -29,6 +29,10 @@ local function start_sequences(model, list, settings)
   for _, prompt in ipairs(list) do
     unseeded_prompts = unseeded_prompts + (settings.do_sample and not settings.seed and 1 or 0)
     local seed = settings.seed or random.mix(-1, unseeded_prompts)
+    if type(seed) == "table" then
+      local label = ("%s: option 'seed', item %d,"):format(CALLER, prompt.index)
+      seed = options.value(label, seed[prompt.index], { "integer", required = true })
+    end
     local tokenizer = (wants_text or prompt.kind ~= "ids") and model.tokenizer or nil
     for sample = 1, settings.num_return_sequences do
       table.insert(sequences, Sequence.new(prompt, sample, seed, settings, tokenizer))

@@ -33,7 +33,7 @@ end
 ---@param tokenizer npp.Tokenizer
 ---@param text string
 ---@return integer[] ids with one BOS, also where a chat template has written one into the text
-local function encode_text(tokenizer, text)
+function prompts.encode_text(tokenizer, text)
   local ids = tokenizer:encode(text)
   local bos = tokenizer.bos_token_id
   if bos and ids[1] == bos and ids[2] == bos and #tokenizer:encode "" > 0 then
@@ -56,7 +56,7 @@ function prompts.encode(model, given, label, settings)
     local rendering = options.select(settings, chat.OPTIONS)
     rendering.continue_final_message = settings.continue_final_message
     rendering.add_generation_prompt = not settings.continue_final_message
-    ids = kind == "text" and records.at(label, encode_text, tokenizer, given)
+    ids = kind == "text" and records.at(label, prompts.encode_text, tokenizer, given)
       or records.at(label, chat.apply, tokenizer, given, rendering)
   end
   errors.check(#ids > 0, label .. " has no tokens; it is text, a list of ids or a list of messages")

@@ -42,7 +42,7 @@ local CONFIGURED = {
 
 ---@type table<string, npp.Option>
 settings.OPTIONS = options.join(CONFIGURED, {
-  seed = { "integer" },
+  seed = { "integer|table" },
   decoder_input_ids = { "table" },
   return_full_text = { "boolean" },
   skip_special_tokens = { "boolean", default = true },

@@ -10,6 +10,7 @@ local held_out = {}
 ---@class npp.HeldOut
 ---@field prefix string of its figures' names
 ---@field settings table from evaluation.read
+---@field evaluator table npp.evaluation, or an objective's like of it
 
 ---@param eval_data table
 ---@return table<string, any> sets by the prefixes of their figures
@@ -26,14 +27,17 @@ end
 
 ---@param eval_data table
 ---@param given table the other options of npp.evaluate
+---@param evaluator? table
 ---@return npp.HeldOut[] sets
 ---@return table settings of the one with the longest row, for which the plan leaves room
-function held_out.read(eval_data, given)
+function held_out.read(eval_data, given, evaluator)
+  evaluator = evaluator or evaluation
   local named, sets, largest, most = by_prefix(eval_data), {}, {}, -1
   for i, prefix in ipairs(errors.names(named)) do
     local label = prefix == "" and "eval_data" or "eval_data." .. prefix:sub(1, -2)
     local own = tables.merge(given, { data = named[prefix] })
-    sets[i] = { prefix = prefix, settings = evaluation.read("npp.train", own, label) }
+    sets[i] = { prefix = prefix, evaluator = evaluator }
+    sets[i].settings = evaluator.read("npp.train", own, label)
     local length = Store.length(own.data:longest(1)[1])
     if length > most then
       largest, most = sets[i].settings, length
@@ -57,7 +61,7 @@ end
 function held_out.names(sets)
   local names = {}
   for _, set in ipairs(sets) do
-    for _, name in ipairs(evaluation.names(set.settings) or {}) do
+    for _, name in ipairs(set.evaluator.names(set.settings) or {}) do
       names[#names + 1] = set.prefix .. name
     end
   end
@@ -70,11 +74,11 @@ end
 function held_out.run(sets)
   local figures, lines = {}, {}
   for i, set in ipairs(sets) do
-    local results = evaluation.run(set.settings)
+    local results = set.evaluator.run(set.settings)
     for name, value in pairs(results) do
       figures[set.prefix .. name] = value
     end
-    lines[i] = set.prefix:gsub("_$", " ") .. evaluation.describe(results)
+    lines[i] = set.prefix:gsub("_$", " ") .. set.evaluator.describe(results)
   end
   return figures, table.concat(lines, "; ")
 end

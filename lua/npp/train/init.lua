@@ -17,6 +17,7 @@ local plain = require "npp.train.plain"
 local random = require "npp.random"
 local read_settings = require("npp.train.settings").read
 local scope = require "npp.scope"
+local tables = require "npp.tables"
 local team = require "npp.train.team"
 
 ---@class npp.TrainingSummary
@@ -43,8 +44,9 @@ local team = require "npp.train.team"
 local function endless_batches(settings, done)
   local batches
   return function()
-    local epoch, taken = done // settings.steps_per_epoch + 1, done % settings.steps_per_epoch
-    if taken == 0 or not batches then
+    local epoch, reuse = done // settings.steps_per_epoch + 1, settings.steps_per_batch
+    local taken = done % settings.steps_per_epoch // reuse
+    if taken == 0 or not batches or reuse > 1 then
       local seed = random.mix(settings.data_seed, epoch)
       local order = { shuffle = settings.shuffle, seed = seed, skip = taken }
       batches = settings.data:batches(settings.rows_per_step, order)
@@ -53,6 +55,13 @@ local function endless_batches(settings, done)
     local batch, left = batches(), settings.rows_per_epoch - taken * settings.rows_per_step
     return #batch > left and table.move(batch, 1, left, 1, {}) or batch
   end
+end
+
+---@param run npp.Run
+---@return integer steps that have changed the weights, which is what the schedule counts
+local function updating_steps(run)
+  local objective = run.settings.objective
+  return math.ceil(run.optimizer.updates / (objective and objective.updates_per_step or 1))
 end
 
 ---Marks the evaluation and the checkpoint that the strategies ask for after this step.
@@ -87,9 +96,11 @@ local function find_gradients(loop, next_batch)
     run.notify "on_epoch_begin"
   end
   run.notify "on_step_begin"
-  run.optimizer.learning_rate = run.state.control.learning_rate
-    * settings.rate(run.optimizer.updates)
+  run.optimizer.learning_rate = run.state.control.learning_rate * settings.rate(updating_steps(run))
   return loop.signals:allow(function()
+    if settings.objective then
+      return settings.objective:gradients(run, next_batch())
+    end
     return run.pipeline:step(next_batch(), settings.loss)
   end)
 end
@@ -102,7 +113,14 @@ local function take_step(loop, next_batch)
   loop.recorder:before_step()
   local loss = find_gradients(loop, next_batch)
   loop.savable = false
-  local grad_norm, updated = run.optimizer:step()
+  local objective = settings.objective
+  local grad_norm, updated
+  if objective then
+    grad_norm, updated = objective:update(run)
+    loss = objective.figures.loss or loss
+  else
+    grad_norm, updated = run.optimizer:step()
+  end
   state.step, loop.diverged, loop.savable = state.step + 1, not losses.is_finite(loss), true
 
   local figures = {
@@ -114,6 +132,7 @@ local function take_step(loop, next_batch)
     tokens = run.pipeline.last.tokens,
     seconds = core.clock() - started,
   }
+  figures = objective and tables.merge(figures, objective.figures) or figures
   totals.loss = totals.loss + (updated and loss or 0)
   totals.tokens, totals.seconds = totals.tokens + figures.tokens, totals.seconds + figures.seconds
   mark_due(run)
@@ -232,7 +251,7 @@ local function run_to_end(run, signals, recorder)
   local summary = {
     steps = state.step,
     skipped = optimizer.skipped,
-    loss = state.totals.loss / optimizer.updates,
+    loss = state.totals.loss / updating_steps(run),
     tokens = state.totals.tokens,
     seconds = state.totals.seconds,
     eval = run:finish(),
@@ -249,6 +268,9 @@ end
 ---@param settings table
 ---@return npp.WholeJob
 local function whole_job(settings)
+  if settings.objective then
+    return settings.objective:whole_job()
+  end
   local task = settings.model.net.task
   local whole =
     { batch = settings.data:longest(settings.rows_per_step, task), loss = settings.loss }
@@ -271,6 +293,9 @@ end
 local function train(settings)
   local model = settings.model
   model:set_dtype(settings.dtype)
+  if settings.objective then
+    settings.objective:prepare()
+  end
   local pipeline <close> = Pipeline.new(model, options.select(settings, Pipeline.OPTIONS))
   local optimizer <close> = optim.adamw(model:trainable(), options.select(settings, optim.OPTIONS))
   local whole, sharing = whole_job(settings), settings.sharing
@@ -281,6 +306,9 @@ local function train(settings)
   local folder <close> = open(settings.output_dir)
   local parts = { settings = settings, folder = folder, pipeline = pipeline, optimizer = optimizer }
   local run <close> = Run.open(parts)
+  if settings.objective then
+    settings.objective:open(run)
+  end
   if run.saved_path then -- the checkpoint has brought its own split
     plan = job.plan(pipeline, whole)
     plan:check()
@@ -296,11 +324,11 @@ end
 
 ---Trains the model, and writes the result, checkpoints and logs into `output_dir`.
 ---@param given { model: npp.Model, data: npp.Dataset, [string]: any }
----@param _? nil
+---@param objective? npp.Objective that of npp.dpo or its like, in place of a loss on the rows
 ---@param sharing? npp.RunningTrial in a sweep, what shares the devices with the other trials
 ---@return npp.TrainingSummary
-return function(given, _, sharing)
-  local settings = read_settings(given)
+return function(given, objective, sharing)
+  local settings = read_settings(given, objective)
   settings.sharing = sharing
   return settings.replicas:call("npp.train", train, settings)
 end

@@ -3,10 +3,7 @@
 local errors = require "npp.errors"
 local plain = require "npp.train.plain"
 
-local pasted = {
-  ---@type table<string, npp.Option>
-  OPTIONS = {},
-}
+local pasted = {}
 
 local INERT = [[
   accelerator_config auto_find_batch_size dataloader_in_order dataloader_multiprocessing_context
@@ -74,27 +71,46 @@ local REFUSED = {
 -- For these two, false is a choice like any other.
 local FALSE_MATTERS = { assistant_only_loss = true, completion_only_loss = true }
 
-local ANY = { "boolean|number|string|table" }
-for name in INERT:gmatch "%S+" do
-  pasted.OPTIONS[name] = ANY
-end
-for name in pairs(REFUSED) do
-  pasted.OPTIONS[name] = ANY
+local ANY = { "boolean|number|string|table|function" }
+
+---@param inert string names
+---@param refused table<string, any[]>
+---@return table<string, npp.Option> declared all of those, to take any value
+function pasted.declare(inert, refused)
+  local declared = {}
+  for name in inert:gmatch "%S+" do
+    declared[name] = ANY
+  end
+  for name in pairs(refused) do
+    declared[name] = ANY
+  end
+  return declared
 end
 
+pasted.OPTIONS = pasted.declare(INERT, REFUSED)
+
+---@param caller string
 ---@param settings table
-function pasted.check(settings)
-  for _, name in ipairs(errors.names(REFUSED)) do
-    local value, rule = settings[name], REFUSED[name]
+---@param refused table<string, any[]> like REFUSED
+function pasted.refuse(caller, settings, refused)
+  for _, name in ipairs(errors.names(refused)) do
+    local value, rule = settings[name], refused[name]
     local passes = value == nil or value == false and not FALSE_MATTERS[name]
     for i = 2, #rule do
       passes = passes or plain.equal(value, rule[i])
     end
     if not passes then
-      local shown = type(value) == "table" and "given" or errors.show(value)
-      errors.raise("npp.train: option '%s' cannot be %s: %s", name, shown, rule[1])
+      local is_long = type(value) == "table" or type(value) == "function"
+      local shown = is_long and "given" or errors.show(value)
+      errors.raise("%s: option '%s' cannot be %s: %s", caller, name, shown, rule[1])
     end
   end
+end
+
+---@param caller string
+---@param settings table
+function pasted.check(caller, settings)
+  pasted.refuse(caller, settings, REFUSED)
 end
 
 return pasted

@@ -56,6 +56,9 @@ local function changeable_options(settings)
   chosen.eval_data = held_out.fingerprint(settings.eval_data)
   chosen.metric_for_best_model = settings.metric or false
   chosen.greater_is_better = settings.metric and settings.greater_is_better or false
+  for name in pairs(settings.objective and settings.objective.MATHS or {}) do
+    chosen[name] = settings[name] or false
+  end
   return chosen
 end
 
@@ -142,6 +145,8 @@ function Run.open(parts)
     shuffle = settings.shuffle,
     data_seed = settings.data_seed,
   }
+  self.fixed = settings.objective and options.join(self.fixed, settings.objective:fixed())
+    or self.fixed
   local from = team.ask(settings, "looking for a checkpoint", function()
     return self:find_checkpoint()
   end)
@@ -215,6 +220,9 @@ function Run:save()
   contents.state = { trainer = self.state }
   function contents.write(partial)
     self.log:write_into(partial)
+    if self.settings.objective then
+      self.settings.objective:write(partial)
+    end
   end
   checkpoint.save(path, contents)
   self.saved_step, self.saved_path, self.pruned = self.state.step, path, false

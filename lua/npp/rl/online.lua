@@ -1,0 +1,199 @@
+-- What PPO and GRPO share: objectives that sample their own rows from prompts.
+local Objective = require "npp.rl.objective"
+local chat = require "npp.chat"
+local errors = require "npp.errors"
+local random = require "npp.random"
+local rows = require "npp.data.rows"
+local scope = require "npp.scope"
+local statistics = require "npp.rl.statistics"
+local tables = require "npp.tables"
+local turns = require "npp.data.turns"
+
+---One completion of a prompt.
+---@class npp.Episode
+---@field row npp.Row the prompt's
+---@field ids integer[] the new tokens, with the one that ended them
+---@field is_finished boolean false if it ran out of tokens
+---@field prompt any text or messages; without a tokenizer, ids
+---@field completion any likewise
+
+---@class npp.Online: npp.Objective
+---@field sampling table the options of model:generate
+---@field length_option string the one that says how many new tokens there may be
+---@field samples integer completions of each prompt
+---@field score fun(self, episodes: npp.Episode[], step: integer): (number|false)[]
+---@field private state npp.RunState
+local Online = tables.merge(Objective, { task = "causal_lm", form = "prompt", samples = 1 })
+
+-- Rollouts draw from other streams than dropout and shuffling do.
+local TRAINING, EVALUATION = random.of_name(0, "rollouts"), random.of_name(0, "evaluation")
+
+---@param data npp.Dataset
+---@param count integer
+---@return npp.Row[] rows each the longest prompt with the longest completion
+function Online:largest(data, count)
+  local prompt, new, net = data:longest(1)[1], self.sampling.max_new_tokens, self.model.net
+  if #prompt.input_ids + new > (net.max_length or math.huge) then
+    local text = "%s: %s has %d tokens, '%s' is %d, and the model's %s is only %d; "
+      .. "npp.data's max_length cuts prompts"
+    local place, field, most = prompt.place, net.max_length_field, net.max_length
+    errors.raise(text, self.caller, place, #prompt.input_ids, self.length_option, new, field, most)
+  end
+  local row, batch = turns.row(prompt.input_ids, rows.filled(new, 0)), {}
+  for i = 1, count do
+    batch[i] = row
+  end
+  return batch
+end
+
+---A rollout takes as many rows at once as fit beside the weights, so the job needs room for one.
+---@return npp.WholeJob
+function Online:whole_job()
+  local whole, new = Objective.whole_job(self), self.sampling.max_new_tokens
+  local length = #whole.evaluation.batch[1].input_ids - new
+  whole.generation = { rows = 1, prompt_length = length, max_new_tokens = new }
+  return whole
+end
+
+---Rollouts are whole: the prompts that are left over at an epoch's end wait for another shuffle.
+---@param prompts integer in one
+function Online:take_whole_batches(prompts)
+  local settings = self.settings
+  local count = #settings.data
+  if count < prompts then
+    local text = "%s: a rollout takes %d prompts, and the data has %d; lower 'batch_size'"
+    errors.raise(text, self.caller, prompts, count)
+  end
+  settings.rows_per_step, settings.rows_per_epoch = prompts, count - count % prompts
+  settings.dataloader_drop_last = true
+end
+
+---@private
+---@param prompts npp.Row[]
+---@return integer[] ids that end a completion, unless the options name them
+function Online:usual_stops(prompts)
+  local model, tokenizer = self.model, self.model.tokenizer
+  local own = model.generation_config.eos_token_id or model.config.eos_token_id
+  local stops = turns.concatenate(type(own) == "table" and own or { own }, {})
+  stops[#stops + 1] = tokenizer and tokenizer.eos_token_id
+  if tokenizer and type(prompts[1].prompt) == "table" then
+    stops[#stops + 1] = chat.end_token(tokenizer, prompts[1].prompt, turns.rendering(prompts[1]))
+    return turns.concatenate(stops, tokenizer.turn_ends or {})
+  end
+  return stops
+end
+
+---Samples all the completions in one batched generation.
+---@private
+---@param prompts npp.Row[]
+---@param key integer what they are drawn from
+---@param samples? integer of each
+---@return npp.Episode[] episodes those of one prompt are neighbours
+function Online:sample(prompts, key, samples)
+  samples = samples or self.samples
+  local model, tokenizer, episodes, ids, seeds = self.model, self.model.tokenizer, {}, {}, {}
+  for i = 1, #prompts * samples do
+    episodes[i] = { row = prompts[(i - 1) // samples + 1] }
+    ids[i], seeds[i] = episodes[i].row.input_ids, random.mix(key, i)
+  end
+  local settings = tables.merge(self.sampling, { do_sample = true, details = true, seed = seeds })
+  settings.eos_token_id = settings.eos_token_id or self:usual_stops(prompts)
+  local config = model.generation_config
+  local _ <close> = scope.on_exit(function()
+    model.generation_config = config
+  end)
+  model.generation_config = {} -- its penalties and filters would sample another policy
+  for i, result in ipairs(model:generate(ids, settings)) do
+    local episode = episodes[i]
+    local text = tokenizer and tokenizer:decode(result.ids, { skip_special_tokens = true })
+    episode.ids, episode.is_finished = result.ids, result.finish_reason ~= "length"
+    episode.prompt = episode.row.prompt or tokenizer and tokenizer:decode(ids[i]) or ids[i]
+    local is_chat = type(episode.row.prompt) == "table"
+    episode.completion = is_chat and { { role = "assistant", content = text } }
+      or text
+      or result.ids
+  end
+  return episodes
+end
+
+---@param run npp.Run
+---@param prompts npp.Row[]
+---@return npp.Episode[] episodes which depend on the seed, the step and the weights alone
+function Online:roll_out(run, prompts)
+  return self:sample(prompts, random.mix(random.mix(self.settings.seed, TRAINING), run.state.step))
+end
+
+---@param episodes npp.Episode[]
+---@return npp.Row[] rows whose targets are the completions
+function Online.rows_of(episodes)
+  return statistics.map(episodes, function(episode)
+    local row = turns.row(episode.row.input_ids, episode.ids)
+    row.place = episode.row.place
+    return row
+  end)
+end
+
+---@param output npp.Output
+---@return npp.Tensor [targets], of the policy that is sampled
+function Online:logprobs(output)
+  return output:token_logprobs(self.settings.temperature)
+end
+
+---@param batch npp.Row[]
+---@return number[][] logprobs of each row's targets
+function Online:policy_logprobs(batch)
+  return self:compute(batch, function(output)
+    return { logprobs = self:logprobs(output) }
+  end).logprobs
+end
+
+---@param batch npp.Row[]
+---@return number[][] logprobs
+function Online:reference_logprobs(batch)
+  return self:compute_reference(batch, function(output)
+    return self:logprobs(output)
+  end)
+end
+
+---@param episodes npp.Episode[]
+---@return npp.Figures
+function Online.describe_lengths(episodes)
+  return {
+    ["completions/mean_length"] = statistics.mean_of(episodes, function(episode)
+      return #episode.ids
+    end),
+    ["completions/clipped_ratio"] = statistics.mean_of(episodes, function(episode)
+      return not episode.is_finished
+    end),
+  }
+end
+
+---@param run npp.Run
+function Online:open(run)
+  Objective.open(self, run)
+  self.state = run.state
+end
+
+Online.FIGURES = { "reward", "sequence_kl", "completions/clipped_ratio", "completions/mean_length" }
+
+---Every evaluation draws the same random numbers, so that only the policy differs.
+---@param prompts npp.Row[]
+---@param number integer of the batch
+---@param samples? integer of each prompt
+---@return npp.Figures
+function Online:measure(prompts, number, samples)
+  local key = random.mix(random.mix(self.settings.seed, EVALUATION), number)
+  local episodes = self:sample(prompts, key, samples)
+  local figures = Online.describe_lengths(episodes)
+  figures.reward = statistics.mean(self:score(episodes, self.state.step))
+  if self.reference then
+    local batch = Online.rows_of(episodes)
+    local own, reference = self:policy_logprobs(batch), self:reference_logprobs(batch)
+    figures.sequence_kl = statistics.mean_of(own, function(logprobs, i)
+      return statistics.sum(logprobs) - statistics.sum(reference[i])
+    end)
+  end
+  return figures
+end
+
+return Online

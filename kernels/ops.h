@@ -72,6 +72,28 @@ typedef enum {
     NPP_OP_NORM,
     /* (dy, x, weight?, addend?*) -> dx. */
     NPP_OP_NORM_BACK,
+    /* The next six ops work on grids: images, or signals of height 1. Their points lie end to end,
+     * each grid's row after row, as the rows of x [S, C]; their windows likewise, as T rows.
+     * `grids`, i32 [R, 8], has an NppGrid (windows.h) for each, none empty. Window (i, j) has the
+     * K = attrs.kernel[0] * attrs.kernel[1] points (i * stride[0] + a * dilation[0] - top,
+     * j * stride[1] + b * dilation[1] - left), and its tap a * kernel[1] + b is that point.
+     *
+     * (x, grids) -> y [T, C * K], of x's type: column c * K + k is channel c of tap k, or 0 outside
+     * the grid. A convolution is y's product with torch's weight. If attrs.planar, each grid's own
+     * elements of x lie channel after channel instead, as torch has an image. */
+    NPP_OP_UNFOLD,
+    /* (y, grids) -> x: each element is the sum of those that NPP_OP_UNFOLD would copy it to. */
+    NPP_OP_FOLD,
+    /* (x, grids) -> y [T, C] = attrs.scale * the sum or the maximum of a window, attrs.function
+     * being NPP_ADD or NPP_MAXIMUM. A point outside the grid is attrs.shift. */
+    NPP_OP_POOL,
+    /* (dy, x, grids) -> dx. A maximum's gradient goes to the first tap that has it. */
+    NPP_OP_POOL_BACK,
+    /* (x, grids, weight?, bias?) -> y: a layer norm over all of a grid's points, in each of
+     * attrs.groups runs of channels, with attrs.epsilon. Weight and bias are by channel. */
+    NPP_OP_GROUP_NORM,
+    /* (dy, x, grids, weight?, addend?*) -> dx. */
+    NPP_OP_GROUP_NORM_BACK,
     /* (positions i32 [T], frequencies f32 [F]) -> y f32 [T, 2F]: the cosines of the f32 products
      * position * frequency, then their sines, all times attrs.scale. */
     NPP_OP_ROPE_TABLE,
@@ -175,7 +197,8 @@ typedef struct {
     float scale, shift, epsilon, dropout, softcap;
     uint32_t salt;
     int32_t heads, kv_heads, window, offset, groups;
-    bool causal, center, inverse, interleaved;
+    int32_t kernel[2], stride[2], dilation[2]; /* down, and across */
+    bool planar, causal, center, inverse, interleaved;
 } NppAttrs;
 
 typedef struct {

@@ -47,6 +47,18 @@ static void run_op(Call &call) {
         return op_norm(call);
     case NPP_OP_NORM_BACK:
         return op_norm_back(call);
+    case NPP_OP_UNFOLD:
+        return op_unfold(call);
+    case NPP_OP_FOLD:
+        return op_fold(call);
+    case NPP_OP_POOL:
+        return op_pool(call);
+    case NPP_OP_POOL_BACK:
+        return op_pool_back(call);
+    case NPP_OP_GROUP_NORM:
+        return op_group_norm(call);
+    case NPP_OP_GROUP_NORM_BACK:
+        return op_group_norm_back(call);
     case NPP_OP_ROPE_TABLE:
         return op_rope_table(call);
     case NPP_OP_ROPE:

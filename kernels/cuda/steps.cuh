@@ -40,6 +40,14 @@ void op_norm_back(Call &call);
 /* y[i] = addend[i] + the sum of rows i, i + y.rows, ... of x. */
 void sum_rows(Call &call, Matrix y, Matrix x, Matrix addend);
 
+/* grids.cu */
+void op_unfold(Call &call);
+void op_fold(Call &call);
+void op_pool(Call &call);
+void op_pool_back(Call &call);
+void op_group_norm(Call &call);
+void op_group_norm_back(Call &call);
+
 /* quant.cu */
 void op_quantize(Call &call);
 void op_row_squares(Call &call);

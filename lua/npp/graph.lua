@@ -5,7 +5,8 @@ local core = require "npp.core"
 local errors = require "npp.errors"
 local scope = require "npp.scope"
 
----@alias npp.Feeder fun(micro_batch: table): number[], integer? and how many to take of them
+---Gives an input's bytes; or its numbers, and how many to take of them.
+---@alias npp.Feeder fun(micro_batch: table): string|number[], integer?
 
 ---What the cost of an attention op depends on.
 ---@alias npp.AttentionCall { stage: integer, width: integer, spans: npp.Tensor, attrs: table }

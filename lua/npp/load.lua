@@ -27,6 +27,7 @@ local OPTIONS = options.join(bitsandbytes.OPTIONS, labels.OPTIONS, {
   offload_folder = { "string", path = true },
   task = { "string", choices = tasks.NAMES },
   ignore_mismatched_sizes = { "boolean", default = false },
+  interpolate_pos_encoding = { "boolean", default = false },
   seed = { "integer", default = 42 },
   revision = { "string" },
   processor = { "table" },
@@ -61,11 +62,14 @@ end
 ---@param checkpoint npp.Checkpoint
 ---@param is_quantized boolean then what it has as floats stays so
 local function find_weights(net, checkpoint, is_quantized)
-  find_tied(net.embedding.weight, net:tied_modules(), checkpoint)
+  local tokens = net.embedding and net.embedding.weight
+  if tokens then
+    find_tied(tokens, net:tied_modules(), checkpoint)
+  end
   for _, unit in ipairs(net.units) do
     for _, module in ipairs(unit.modules) do
       local owner = module.weight and module.weight.tied
-      if owner and owner ~= net.embedding.weight then -- another table, such as LUKE's entities
+      if owner and owner ~= tokens then -- another table, such as LUKE's entities
         find_tied(owner, { module }, checkpoint)
       end
     end
@@ -148,8 +152,8 @@ return function(name, settings, awaits_adapter)
     errors.warn(text, name, table.concat(new, ", "))
   end
   find_weights(net, checkpoint, quantization ~= nil)
-  net.carried = family.carried
-  local carried = checkpoint:take_under(family.carried or {})
+  net.carried = net.carried or family.carried
+  local carried = checkpoint:take_under(net.carried or {})
   local unused = checkpoint:unclaimed(family.unused)
   if #unused > 0 then
     errors.warn("%s: config.json has no use for %d weights, such as '%s'", name, #unused, unused[1])

@@ -115,7 +115,8 @@ local function for_engine(job)
       feeds[m][name] = micro_batch[name]
     end
     for name, input in pairs(program.inputs) do
-      feeds[m][name] = core.pack(input.value.dtype, input.feeder(micro_batch))
+      local list, count = input.feeder(micro_batch)
+      feeds[m][name] = type(list) == "string" and list or core.pack(input.value.dtype, list, count)
     end
   end
   for tensor in pairs(program.written) do

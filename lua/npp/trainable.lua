@@ -12,7 +12,7 @@ local trainable = {}
 ---@param model npp.Model
 ---@return boolean whether it has no files, and serves only to plan
 function trainable.is_weightless(model)
-  return model.net.embedding.weight.stored.path == nil
+  return model.net:first_weight().stored.path == nil
 end
 
 ---Gives a parameter of the base another tensor, and with it another type or shape. What is tied to

@@ -23,7 +23,7 @@ end
 ---@param model npp.Model
 ---@return boolean whether its tokens are not the checkpoint's
 function vocabulary.is_resized(model)
-  return model.net.embedding.weight.resized == true
+  return model.net:first_weight().resized == true
 end
 
 ---@param device string
@@ -181,6 +181,7 @@ end
 function vocabulary.resize(model, size, settings)
   local label = "model:resize_token_embeddings"
   model:check_open()
+  errors.check(model.net.embedding, label .. ": this model reads no tokens")
   size = options.value(
     label .. ": the size",
     size,

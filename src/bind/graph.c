@@ -98,6 +98,23 @@ static bool flag_field(lua_State *L, const char *name) {
     return has_field(L, name) && lua_toboolean(L, -1);
 }
 
+/* A list of two sizes, down and across; by default both are 1. */
+static void pair_field(lua_State *L, const char *name, int32_t pair[2]) {
+    bool is_given = has_field(L, name);
+    for (int i = 0; i < 2; i++) {
+        lua_Integer size = 1;
+        if (is_given) {
+            bool is_number = lua_istable(L, -1) && lua_rawgeti(L, -1, i + 1) == LUA_TNUMBER;
+            size = is_number ? lua_tointeger(L, -1) : 0;
+            lua_pop(L, 1);
+        }
+        if (size < 1 || size > 1 << 14) {
+            luaL_error(L, "'%s' must be a list of two whole numbers from 1 to 16384", name);
+        }
+        pair[i] = (int32_t)size;
+    }
+}
+
 static NppAttrs check_attrs(lua_State *L) {
     NppAttrs attrs = {0};
     attrs.compute = has_field(L, "compute") ? npp_check_dtype(L, -1) : NPP_F32;
@@ -114,6 +131,10 @@ static NppAttrs check_attrs(lua_State *L) {
     attrs.kv_heads = (int32_t)count_field(L, "kv_heads", INT32_MAX);
     attrs.offset = (int32_t)count_field(L, "offset", INT32_MAX);
     attrs.groups = (int32_t)count_field(L, "groups", INT32_MAX);
+    pair_field(L, "kernel", attrs.kernel);
+    pair_field(L, "stride", attrs.stride);
+    pair_field(L, "dilation", attrs.dilation);
+    attrs.planar = flag_field(L, "planar");
     attrs.causal = flag_field(L, "causal");
     attrs.center = flag_field(L, "center");
     attrs.inverse = flag_field(L, "inverse");

@@ -191,6 +191,23 @@ static void norm(Pass *pass, NppId dy) {
     contribute(pass, pass->node.in[2], dy);
 }
 
+static void group_norm(Pass *pass, NppId dy) {
+    NppAttrs attrs = pass->node.attrs;
+    NppId x = operand(pass, 0), grids = operand(pass, 1);
+    if (wants(pass, 0)) {
+        NppNode back = make(NPP_OP_GROUP_NORM_BACK, attrs, dy, x, grids);
+        back.in[3] = operand(pass, 2);
+        accumulate(pass, pass->node.in[0], back);
+    }
+    if (wants(pass, 2)) {
+        NppType wide = type_of(pass, dy);
+        wide.dtype = NPP_F32;
+        NppId bare = emit(pass, make(NPP_OP_GROUP_NORM, attrs, x, grids, 0), wide);
+        contribute(pass, pass->node.in[2], combine(pass, NPP_MULTIPLY, bare, dy));
+    }
+    contribute(pass, pass->node.in[3], dy);
+}
+
 /* Each group's bias gets the sum of its own rows: their product with a column of ones. */
 static void grouped_bias(Pass *pass, NppId dy) {
     NppType column = type_of(pass, dy);
@@ -316,6 +333,18 @@ static void differentiate_node(Pass *pass, NppId dy) {
         break;
     case NPP_OP_NORM:
         norm(pass, dy);
+        break;
+    case NPP_OP_UNFOLD:
+        derive(pass, 0, NPP_OP_FOLD, dy, operand(pass, 1), 0);
+        break;
+    case NPP_OP_FOLD:
+        derive(pass, 0, NPP_OP_UNFOLD, dy, operand(pass, 1), 0);
+        break;
+    case NPP_OP_POOL:
+        derive(pass, 0, NPP_OP_POOL_BACK, dy, operand(pass, 0), operand(pass, 1));
+        break;
+    case NPP_OP_GROUP_NORM:
+        group_norm(pass, dy);
         break;
     case NPP_OP_ROPE:
         refuse(pass, 1);

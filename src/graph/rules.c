@@ -1,6 +1,8 @@
 /* The shape and type rule of every op. kernels/ops.h says what the ops compute. */
 #include "graph/rules.h"
 
+#include "windows.h"
+
 #include <string.h>
 
 #define MAX_HEAD_SIZE 256
@@ -242,6 +244,59 @@ static bool norm(NppCall *call, NppError *error) {
     return give(call, *call->in[0], error);
 }
 
+static bool is_points(const NppType *x) {
+    return x && x->rank == 2 && x->dims[0].size <= INT32_MAX && x->dims[1].size > 0 &&
+           !x->dims[1].extent;
+}
+
+static bool check_grids(const NppType *x, const NppType *grids, NppError *error) {
+    REQUIRE(is_points(x), "it takes a matrix with a fixed number of channels");
+    REQUIRE(grids->rank == 2 && npp_dim_equal(grids->dims[1], fixed(NPP_GRID_FIELDS)) &&
+                (grids->dims[0].size > 0 || x->dims[0].size == 0),
+            "grids must be [rows, %d]", NPP_GRID_FIELDS);
+    return true;
+}
+
+static bool unfold(NppCall *call, NppError *error) {
+    const NppType *x = call->op == NPP_OP_FOLD ? call->shape : call->in[0];
+    const NppType *y = call->op == NPP_OP_FOLD ? call->in[0] : call->shape;
+    int64_t taps = (int64_t)call->attrs.kernel[0] * call->attrs.kernel[1];
+    REQUIRE(is_points(x) && is_points(y) && y->dims[1].size <= INT32_MAX &&
+                y->dims[1].size % taps == 0 && y->dims[1].size / taps == x->dims[1].size,
+            "it needs a shape, and a window needs a column for each channel of each tap");
+    NppType result = *call->shape;
+    result.dtype = call->in[0]->dtype;
+    return check_grids(call->shape, call->in[1], error) && give_exactly(call, result);
+}
+
+static bool pool(NppCall *call, NppError *error) {
+    bool back = call->op == NPP_OP_POOL_BACK;
+    const NppType *x = call->in[back];
+    const NppType *y = back ? call->in[0] : call->shape;
+    const NppType *result = back ? x : y;
+    REQUIRE(call->attrs.function == NPP_ADD || call->attrs.function == NPP_MAXIMUM,
+            "the function must be add or maximum");
+    REQUIRE(is_points(x) && is_points(y) && npp_dim_equal(x->dims[1], y->dims[1]) &&
+                !call->attrs.planar,
+            "it needs a shape, and a window needs a column for each channel");
+    return check_grids(result, call->in[back + 1], error) && give(call, *result, error);
+}
+
+static bool group_norm(NppCall *call, NppError *error) {
+    bool back = call->op == NPP_OP_GROUP_NORM_BACK;
+    const NppType *const *in = call->in + back;
+    if (!check_grids(in[0], in[1], error)) {
+        return false;
+    }
+    NppType row = vector(NPP_F32, in[0]->dims[1]);
+    REQUIRE(call->attrs.groups > 0 && row.dims[0].size % call->attrs.groups == 0,
+            "%d groups do not divide the channels", call->attrs.groups);
+    REQUIRE(is_like(call->in[0], *in[0]), "the shapes must be equal");
+    REQUIRE(is_like(in[2], row) && (back || is_like(in[3], row)),
+            "weight and bias need one value for each channel");
+    return give(call, *in[0], error);
+}
+
 static bool rope_table(NppCall *call, NppError *error) {
     const NppType *positions = call->in[0];
     const NppType *frequencies = call->in[1];
@@ -460,6 +515,12 @@ const NppRule npp_rules[NPP_RULE_COUNT] = {
     [NPP_OP_NOISE] = {"noise", "i", noise},
     [NPP_OP_NORM] = {"norm", "f f? f?", norm},
     [NPP_OP_NORM_BACK] = {"norm_back", "f f f? f?+*", norm},
+    [NPP_OP_UNFOLD] = {"unfold", "f i", unfold},
+    [NPP_OP_FOLD] = {"fold", "f i", unfold},
+    [NPP_OP_POOL] = {"pool", "f i", pool},
+    [NPP_OP_POOL_BACK] = {"pool_back", "f f i", pool},
+    [NPP_OP_GROUP_NORM] = {"group_norm", "f i f? f?", group_norm},
+    [NPP_OP_GROUP_NORM_BACK] = {"group_norm_back", "f f i f? f?+*", group_norm},
     [NPP_OP_ROPE_TABLE] = {"rope_table", "i F", rope_table},
     [NPP_OP_ROPE] = {"rope", "f* F", rope},
     [NPP_OP_LINEAR] = {"linear", "f w i? f? f? f? f?+* i?", linear},

@@ -5,7 +5,7 @@
 #include "error.h"
 #include "ops.h"
 
-enum { NPP_MAX_RANK = 6, NPP_MAX_EXTENTS = 8 };
+enum { NPP_MAX_RANK = 6, NPP_MAX_EXTENTS = 32 };
 
 /* In a graph, a size may differ between micro-batches: the count of tokens, say. Such a dimension
  * names an extent of the graph, and `size` is the most that it can be. */

@@ -22,10 +22,12 @@ def randomize(model):
         for name, parameter in module.named_parameters(recurse=False):
             if name == "bias":
                 parameter.data.normal_(0, 0.1)
-            elif parameter.dim() == 1:
+            elif parameter.dim() <= 1:
                 parameter.data.normal_(1, 0.2)
-            elif isinstance(module, torch.nn.Embedding):
+            elif isinstance(module, torch.nn.Embedding) or name.endswith(("_token", "_embeddings")):
                 parameter.data.normal_(0, 0.3)
+            elif isinstance(module, (torch.nn.Conv1d, torch.nn.Conv2d)):
+                parameter.data.normal_(0, 1.1 * parameter[0].numel() ** -0.5)
             else:
                 inputs = parameter.shape[0 if isinstance(module, Conv1D) else 1]
                 parameter.data.normal_(0, 1.1 * inputs**-0.5)

@@ -49,7 +49,7 @@ for _, case in ipairs(families.cases) do
       families.assert_generations(case, model)
       local folder = shell.scratch()
       model:save_merged(folder, { dtype = "f32", verbose = false })
-      local merged <close> = fixtures.model(folder)
+      local merged <close> = fixtures.model(folder, case.options)
       local expected = families.reference(case, case.variants[1]).logits
       numbers.assert_near(
         expected,

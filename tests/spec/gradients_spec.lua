@@ -171,6 +171,22 @@ describe("the gradient of", function()
     return (select(2, ops.apply("attention", { ... }, shaped)))
   end, q, k, k, spans, false, floats { 2, 3 })
 
+  local grids = given({ 0, 2, 3, 0, 2, 2, 1, 1, 6, 1, 2, 4, 1, 1, 0, 0 }, "i32", { 2, 8 })
+  local function windows(shape, fn)
+    return { kernel = { 2, 2 }, stride = { 1, 2 }, shape = shape, fn = fn, shift = -9 }
+  end
+  local apart = {} -- no two are within a step, where a maximum has a corner
+  for i = 1, 16 do
+    apart[i] = i * 7 % 17 / 8
+  end
+  check_op("unfold", "unfold", windows { 5, 8 }, floats { 8, 2 }, grids)
+  check_op("fold", "fold", windows { 8, 2 }, floats { 5, 8 }, grids)
+  for _, fn in ipairs { "add", "maximum" } do
+    check_op(fn .. " pool", "pool", windows({ 5, 2 }, fn), given(apart, "f32", { 8, 2 }), grids)
+  end
+  local grouped = { groups = 2, epsilon = 0.1 }
+  check_op("group_norm", "group_norm", grouped, floats { 8, 4 }, grids, ROW, floats { 4 })
+
   local targets = given({ 4, -100, 0 }, "i32")
   check_op(
     "token_logprobs",

@@ -560,4 +560,6 @@ function ops.adamw(attrs, hyper)
   return weight, gradient, mean, variance
 end
 
+require "support.grid_definitions"(ops, build, get)
+
 return ops

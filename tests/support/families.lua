@@ -21,12 +21,30 @@ local families = { TOLERANCE = 1e-4, cases = {} }
 -- One case is of a family from outside the project: the one in the docs.
 npp.register_family("olmo2", assert(load(pages.listings("own-family.md")[1], "=olmo2.lua"))())
 
+-- Gives the rows their float fields, as nested lists: tensors would count in a device's peak.
+local function read_floats(case)
+  local path = case.folder .. "/floats.safetensors"
+  for name, tensor in pairs(core.file_kind(path) and npp.safetensors.load(path) or {}) do
+    local items, number, field = tensor:tolist(), name:match "^(%d+)%.(.*)$"
+    for axis = #tensor.shape, 2, -1 do
+      local size, lists = tensor.shape[axis], {}
+      for first = 1, #items, size do
+        lists[#lists + 1] = table.move(items, first, first + size - 1, 1, {})
+      end
+      items = lists
+    end
+    case.rows[tonumber(number) + 1][field] = items
+    tensor:close()
+  end
+end
+
 local names = files.list(ROOT)
 table.sort(names)
 for i, name in ipairs(names) do
   local case = json.read(ROOT .. name .. "/case.json")
   case.name, case.folder = name, ROOT .. name
   case.title = ("%s/%s:"):format(case.group, name)
+  read_floats(case)
   families.cases[i], families.cases[name] = case, case
 end
 
@@ -35,7 +53,7 @@ function families.base(case, options)
   local task = { task = case.names_task and case.task or nil }
   local model
   local warnings, failure = fixtures.warnings(function()
-    model = fixtures.model(case.folder, fixtures.merge(task, options))
+    model = fixtures.model(case.folder, fixtures.merge(task, case.options, options))
   end)
   assert(not failure, failure)
   assert(case.names_task or warnings == "", warnings) -- a shared checkpoint may lack the head

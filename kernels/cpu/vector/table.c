@@ -22,6 +22,12 @@
     PLAIN(NOISE, noise)                                                                            \
     PLAIN(NORM, norm)                                                                              \
     PLAIN(NORM_BACK, norm_back)                                                                    \
+    PLAIN(UNFOLD, unfold)                                                                          \
+    PLAIN(FOLD, fold)                                                                              \
+    PLAIN(POOL, pool)                                                                              \
+    PLAIN(POOL_BACK, pool_back)                                                                    \
+    PLAIN(GROUP_NORM, group_norm)                                                                  \
+    PLAIN(GROUP_NORM_BACK, group_norm_back)                                                        \
     PLAIN(ROPE_TABLE, rope_table)                                                                  \
     PLAIN(ROPE, rope)                                                                              \
     PLAIN(LINEAR, linear)                                                                          \

@@ -543,6 +543,8 @@ for n, dtype in ipairs(QUANTIZED) do
   add_layer({ 13, 16, 12 }, layer)
 end
 
+require "npp.check.grid_cases"(add)
+
 -- The optimizer -----------------------------------------------------------------------------------
 
 for n, count in ipairs { 1, 7, 256, 4099, 70001 } do

@@ -190,7 +190,9 @@ function Checkpoint:find(parameter)
   elseif found ~= wanted then
     errors.raise("%s: '%s' is [%s], but config.json implies [%s]", stored.path, name, found, wanted)
   end
-  if parameter.is_buffer then
+  if parameter.dims then
+    return tables.merge(stored, { read_as = parameter.shape })
+  elseif parameter.is_buffer then
     local strides = stored.strides and { stored.strides[2] }
     return tables.merge(stored, { shape = parameter.shape, strides = strides })
   end

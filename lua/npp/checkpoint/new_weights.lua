@@ -58,7 +58,7 @@ function new_weights.make(net, checkpoint, settings)
   local is_promised, paths = tasks.is_saved(net.config, net.task), {}
   for _, unit in ipairs(net.units) do
     for _, module in ipairs(unit.modules) do
-      local moved = module == net.head and net.moved_label or nil
+      local moved = module.is_head and net.moved_label or nil
       for _, parameter in pairs { module.weight, module.bias } do
         local fault = parameter.initial
           and not parameter.tied

@@ -13,6 +13,7 @@ local stored_tensors = {}
 ---@field modified? number when the file was written
 ---@field dtype string
 ---@field shape integer[]
+---@field read_as? integer[] the shape of the tensor that it becomes, if that is another
 ---@field bytes integer once it is read
 ---@field member? string of the zip archive, that holds it
 ---@field offset? integer in the file or the member
@@ -166,7 +167,7 @@ function stored_tensors.read(stored, device)
   if not Tensor.KINDS[stored.dtype] then
     errors.raise("%s: '%s' is %s, which cannot be read", stored.path, stored.name, stored.dtype)
   end
-  local tensor = Tensor.declare(device, stored.dtype, stored.shape)
+  local tensor = Tensor.declare(device, stored.dtype, stored.read_as or stored.shape)
   local _ <close> = scope.on_exit(function(problem)
     if problem then
       tensor:close()

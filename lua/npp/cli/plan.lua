@@ -44,7 +44,13 @@ local function parse(words)
   parser:option("--targets", "a list of modules, or all-linear (default: the family's)")
   parser:option("--dropout", "of the adapter", "0.05", tonumber)
   parser:option("--batch --batch-size", "rows for each replica", "8", count(1))
-  parser:option("--length --max-length", "tokens in a row", "512", count(2))
+  parser:option(
+    "--length --max-length",
+    "tokens in a row (default: 512, or an image's)",
+    nil,
+    count(2)
+  )
+  parser:flag("--interpolate-pos-encoding", "for images of other sizes, by their --length")
   parser:option("--max-target-length", "for an encoder-decoder (default: --length)", nil, count(1))
   parser:option("--num-choices", "the most in a row of multiple choice", nil, count(2))
   parser:option("--accumulate", "batches in a step", "1", count(1))
@@ -82,6 +88,7 @@ local function make_plan(args)
     revision = args.revision,
     task = args.task,
     num_labels = args.num_labels,
+    interpolate_pos_encoding = args.interpolate_pos_encoding,
     devices = args.devices,
     max_memory = args.max_memory,
     device_map = device_map,
@@ -89,6 +96,7 @@ local function make_plan(args)
     double_quant = args.double_quant,
     dtype = args.dtype,
   })
+  args.length = args.length or model.net.usual_length or 512
   local targets = args.targets == "all-linear" and args.targets
     or args.targets and arguments.list(args.targets)
   model:add_lora { r = args.rank, lora_dropout = args.dropout, target_modules = targets }

@@ -84,7 +84,7 @@ function configs.write(model, folder, facts)
   config.dtype = stored_tensors.torch_name(facts.dtype)
   config.torch_dtype = config.dtype -- its name before transformers 4.56
   local net = model.net
-  config.vocab_size = net:vocabulary()
+  config.vocab_size = net.embedding and net:vocabulary() or config.vocab_size
   config.padded_vocab_size = model.config.padded_vocab_size and config.vocab_size -- ChatGLM's name
   if net.output_embedding then
     config.tie_word_embeddings = facts.tied

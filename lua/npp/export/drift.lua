@@ -18,7 +18,11 @@ local MOST_TOKENS = 32 -- of the default prompt
 ---@param prompt? string|integer[]
 ---@return npp.Row row that both models are run on
 function drift.row(model, caller, prompt)
-  local ids, vocabulary = prompt, model.net:vocabulary()
+  local ids, vocabulary, row = prompt, model.net:vocabulary(), model.net:sample_floats()
+  if not model.net.embedding then
+    errors.check(not prompt, caller .. ": this model reads no tokens, so it takes no 'prompt'")
+    return row
+  end
   if type(prompt) == "string" then
     ids = errors.check(model.tokenizer, caller .. ": with no tokenizer, give ids"):encode(prompt)
   elseif not prompt then
@@ -31,7 +35,7 @@ function drift.row(model, caller, prompt)
     ids[#ids] = model.net.shift and math.type(eos) and eos or ids[#ids] -- BART classifies there
   end
   errors.check(#ids > 0, caller .. ": the prompt has no tokens; it is text, or a list of ids")
-  local row = { input_ids = ids, is_sample = true }
+  row.input_ids = ids
   rows.check(row, model, caller .. ": the prompt")
   return row
 end

@@ -60,7 +60,7 @@ end
 ---@param is_quantized boolean whether the export is, beside which that rounding is small
 ---@return string
 local function float_type(model, is_quantized)
-  local own = assert(model.net.embedding.weight.stored).dtype
+  local own = assert(model.net:first_weight().stored).dtype
   local is_unchanged = not model.adapter and not model.quantize
   for _, parameter in ipairs(model:parameters()) do
     local stored = parameter.stored

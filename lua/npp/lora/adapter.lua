@@ -82,7 +82,7 @@ function Adapter:copy(module, field, fields)
   if base and not self.copies[base] and not base.is_buffer then
     local copy =
       self:declare(module, self:base_name(module, field), self:base_shape(module, field), fields)
-    self.copies[base], copy.transposed = copy, base.transposed
+    self.copies[base], copy.transposed, copy.dims = copy, base.transposed, base.dims
     local is_whole = self.config.bias == "all" or targets.is_saved(self.config, base.twin or "")
     copy.twin = is_whole and base.twin or nil
     if module.kind == "linear" and base.name ~= module.path .. "." .. field then
@@ -123,6 +123,14 @@ function Adapter:add_lora(module, original)
   if config.use_dora then
     added.magnitude = self:declare(module, "lora_magnitude_vector", { outputs })
     added.norm = self:declare(module, "lora_norm", { outputs }, { fixed = true, unsaved = true })
+  end
+  if module.kernel then -- as in PEFT, A is a convolution like the layer, and B one of size 1
+    local point = #module.kernel == 2 and 1 or nil
+    added.A.dims = { r, table.unpack(module.weight.dims, 2) }
+    added.B.dims = { outputs, r, 1, point }
+    if added.magnitude then
+      added.magnitude.dims = { 1, outputs, 1, point }
+    end
   end
   self.layers[module] = added
   table.insert(self.modules, module)

@@ -138,6 +138,7 @@ local function take_own(adapter, index, path)
     elseif Tensor.KINDS[stored.dtype] ~= "float" then
       errors.raise("%s: '%s' is %s, not f32, bf16 or f16", path, stored.name, stored.dtype)
     end
+    stored.read_as = wanted[name].dims and wanted[name].shape
     found[wanted[name]], index[name] = stored, nil
   end
   return found

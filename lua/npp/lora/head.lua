@@ -57,8 +57,12 @@ function head.prepare(model, label, config)
   local net = model.net
   config.task_type = config.task_type or net.task.peft_type
   head.follow_task_type(model, label, config)
-  if not net.task.peft_type and not net.output_embedding then
-    add(config, net.head.unit.name)
+  for _, unit in ipairs(not net.task.peft_type and not net.output_embedding and net.units or {}) do
+    for _, module in ipairs(unit.modules) do
+      if module.is_head then
+        add(config, unit.name)
+      end
+    end
   end
   for _, path in ipairs(head.unsaved(model, config)) do
     add(config, path)

@@ -83,7 +83,7 @@ function tables.take(model, adapter, index)
       found[module[field]], index[name] = found[module[field]] or stored, nil
     end
   end
-  local owner, followers = model.net.embedding.weight, model.net:tied_modules()
+  local owner, followers = model.net:first_weight(), model.net:tied_modules()
   for _, module in ipairs(followers) do
     found[owner] = found[owner] or found[module.weight]
   end

@@ -212,6 +212,7 @@ local function is_target(config, path, module)
     return experts.is_target(config, module) -- PEFT applies no other field to those
   elseif type(selector) == "string" and selector:lower() == "all-linear" then
     is_named = module and module.kind == "linear" and module ~= module.net.output_embedding
+    is_named = is_named and not module.kernel
   else
     is_named = matches(config, "target_modules", path)
   end
@@ -293,6 +294,7 @@ end
 ---@return table<npp.Module, true> tied those that have the embedding's rows
 local function select_tokens(net, config, tokens)
   local given, ids = config.trainable_token_indices or {}, {}
+  errors.check(net.embedding or not next(given), "trainable_token_indices: the model has no tokens")
   for name, list in pairs(given[1] ~= nil and { [net.embedding.path] = given } or given) do
     local module = module_paths.ends_with(net.embedding.path, tostring(name)) and net.embedding
       or module_paths.ends_with(net.head.path, tostring(name)) and net.output_embedding
@@ -350,6 +352,9 @@ function targets.select(model, config, tokens)
       and (not module or module.kind ~= "linear" and module.kind ~= "embedding")
     then
       local text = "target_modules: '%s' is not a linear layer or an embedding; the former are %s"
+      if module and module.kind == "conv" then
+        text = "target_modules: as in PEFT, '%s' can have no LoRA; modules_to_save trains it"
+      end
       errors.raise(text, path, names)
     elseif
       has_lora

@@ -103,9 +103,12 @@ function models.build(config, wanted, written)
     end
   end
   net.renamed = prefix and { from = family.prefix, to = prefix }
+  net.interpolates = wanted.interpolate_pos_encoding
   family.build(config, net)
   if not net.head then
     errors.raise("the family of '%s' built no head", config.model_type)
+  elseif net.interpolates and not net.can_interpolate then
+    errors.raise("'%s' models have no use for 'interpolate_pos_encoding'", config.model_type)
   end
   return net, family
 end

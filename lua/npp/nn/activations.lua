@@ -8,6 +8,7 @@ local FUNCTIONS = {
   gelu_new = "gelu_tanh",
   gelu_fast = "gelu_tanh",
   gelu_pytorch_tanh = "gelu_tanh",
+  quick_gelu = "sigmoid", -- times x
   relu = "relu",
   silu = "silu",
   swish = "silu",
@@ -30,6 +31,9 @@ end
 ---@param gate? npp.Tensor multiplies the result
 ---@return npp.Tensor
 function activations.apply(name, x, gate)
+  if name == "quick_gelu" then
+    return (ops.apply("unary", { x, gate and x * gate or x }, { fn = "sigmoid", scale = 1.702 }))
+  end
   return (ops.apply("unary", { x, gate }, { fn = FUNCTIONS[name] }))
 end
 

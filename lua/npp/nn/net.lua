@@ -1,6 +1,7 @@
 -- What a family builds: an ordered list of units that ends in a head.
 local Unit = require "npp.nn.unit"
 local errors = require "npp.errors"
+local floats = require "npp.nn.floats"
 local scope = require "npp.scope"
 
 ---A sequence that every row has beside its tokens: an encoder's input, say. Like them it is packed
@@ -24,7 +25,12 @@ local scope = require "npp.scope"
 ---@field carried? string[] the family's modules that it does not compute
 ---@field pooled_token fun(row: npp.Row): integer the token, from 1, at which a row is classified
 ---@field read_row? fun(row: npp.Row, label: string): npp.Row a head task's, as the model reads it
----@field embedding npp.Embedding of the input tokens
+---@field embedding npp.Embedding of the input tokens; nil if it reads none
+---@field float_shapes table<string, integer[]> the usual shape of each float field that rows have
+---@field count_tokens? fun(part: npp.Part): integer those that a row's floats make, with no ids
+---@field usual_length? integer that count, for the usual shapes
+---@field interpolates? boolean npp.load's `interpolate_pos_encoding`
+---@field can_interpolate? boolean whether the family honours that
 ---@field adapter? npp.Adapter what the layers are recorded with
 ---@field max_length? integer the longest row that the model can compute
 ---@field max_length_field? string the field of config.json that says so
@@ -39,7 +45,31 @@ Net.__index = Net
 ---@param config table
 ---@return npp.Net
 function Net.new(task, config)
-  return setmetatable({ task = task, config = config, settled = {}, streams = {}, units = {} }, Net)
+  local self = { task = task, config = config, settled = {}, streams = {}, units = {} }
+  self.float_shapes = {}
+  return setmetatable(self, Net)
+end
+
+---@return npp.Row row with noise in each of its float fields, and nothing else
+function Net:sample_floats()
+  local row = { is_sample = true }
+  for field, shape in pairs(self.float_shapes) do
+    row[field] = floats.made_up(shape)
+  end
+  return row
+end
+
+---@return npp.Parameter weight that any checkpoint has: the embedding's, or else the first
+function Net:first_weight()
+  if self.embedding then
+    return self.embedding.weight
+  end
+  for _, unit in ipairs(self.units) do
+    if unit.parameters[1] then
+      return unit.parameters[1]
+    end
+  end
+  error "the net has no weights"
 end
 
 ---@return integer
@@ -49,7 +79,7 @@ end
 
 ---@return integer count of the tokens
 function Net:vocabulary()
-  return self.embedding.weight.shape[1]
+  return self.embedding and self.embedding.weight.shape[1] or 0
 end
 
 ---@return npp.Module[] modules whose weight has a row for each token, `embedding` first
@@ -81,6 +111,13 @@ end
 ---@return npp.Tensor f32 [targets, the head's outputs]
 function Net:logits(state, pass)
   return self.head(self:head_input(state, pass), { dtype = "f32" })
+end
+
+---@param state npp.State
+---@param pass npp.Pass
+---@return npp.Tensor f32 [targets]: the log-probability of each one's label
+function Net:logprobs(state, pass)
+  return self.head:logprobs(self:head_input(state, pass), pass:target_ids())
 end
 
 ---Appends a unit. Its name is its module path, which device maps use.

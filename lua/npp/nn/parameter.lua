@@ -14,6 +14,7 @@ local stored_tensors = require "npp.checkpoint.stored"
 ---@class npp.Parameter
 ---@field name string as in the checkpoint, or in PEFT's file less "base_model.model."
 ---@field shape integer[] a matrix is [out, in], however the checkpoint has it
+---@field dims? integer[] its shape in files, if that has other sizes: a convolution's, say
 ---@field dtype string on the device
 ---@field tensor npp.Tensor it has no memory until `load`
 ---@field grad? npp.Tensor its tensor's, while that is trainable
@@ -106,7 +107,9 @@ end
 ---@param dtype string
 ---@return integer[] shape that it has in a checkpoint, if it has this type there
 function Parameter:stored_shape(dtype)
-  if self.is_buffer then
+  if self.dims then
+    return self.dims
+  elseif self.is_buffer then
     return { 1, self.shape[1] }
   end
   return self:is_transposed(dtype) and { self.shape[2], self.shape[1] } or self.shape

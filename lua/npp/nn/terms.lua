@@ -30,18 +30,23 @@ end
 ---@private
 ---@param added npp.Adaptation
 ---@param pass npp.Pass
-function Terms:add_lora(added, pass)
-  local x, A, B = self.x, added.A.tensor, added.B.tensor
+---@param x npp.Tensor the layer's input
+---@param unfold? fun(x: npp.Tensor): npp.Tensor
+function Terms:add_lora(added, pass, x, unfold)
+  local kept, A, B = self.x, added.A.tensor, added.B.tensor
   if added.flipped then
     A, B = B:transpose(), A:transpose()
   end
   local attrs = { compute = self.compute, scale = added.scale }
   local keys = pass:add_dropout(attrs, added.dropout, added.A.name, x.shape[1] --[[@as "tokens"]])
-  if added.magnitude and keys then
-    self.x = ops.apply("dropout", { x, keys }, { dropout = attrs.dropout, salt = attrs.salt })
-    self.rest, keys, attrs.dropout = x - self.x, nil, nil
+  if keys and (added.magnitude or unfold) then
+    kept = ops.apply("dropout", { x, keys }, { dropout = attrs.dropout, salt = attrs.salt })
+    kept, keys, attrs.dropout = unfold and unfold(kept) or kept, nil, nil
+    if added.magnitude then
+      self.x, self.rest = kept, self.x - kept
+    end
   end
-  self.u, self.B = ops.apply("linear", { self.x, A, keys }, attrs), B
+  self.u, self.B = ops.apply("linear", { kept, A, keys }, attrs), B
   self.gain = added.magnitude and added.magnitude.tensor / added.norm.tensor
   if added.bias then
     local scaled = ops.apply("unary", { added.bias.tensor }, { scale = added.scale })
@@ -51,13 +56,14 @@ end
 
 ---@param layer npp.Linear
 ---@param x npp.Tensor
+---@param unfold? fun(x: npp.Tensor): npp.Tensor gives the windows that a convolution multiplies
 ---@return npp.Terms
-function Terms.of(layer, x)
+function Terms.of(layer, x, unfold)
   local net = layer.net
   local pass, added = net:current_pass(), net:adaptation(layer)
   local self = setmetatable({
     compute = pass.compute,
-    x = x,
+    x = unfold and unfold(x) or x,
     weight = net:tensor_of(layer.weight),
     bias = net:tensor_of(layer.bias),
   }, Terms)
@@ -69,7 +75,7 @@ function Terms.of(layer, x)
   elseif added and added.add_rows then
     self.add_rows = added.add_rows
   elseif added then
-    self:add_lora(added, pass)
+    self:add_lora(added, pass, x, unfold)
   end
   return self
 end

@@ -141,12 +141,18 @@ end
 
 ---A weight that belongs to no layer. As in PEFT, it is a bias if it is called just that.
 ---@param name string its own, with no ".weight" after it
----@param shape integer[]
+---@param shape integer[] in the checkpoint. A scalar becomes [1], and more than two sizes a matrix
+---  with the same last one
 ---@return npp.Module|fun(): npp.Tensor
 function Unit:parameter(name, shape)
+  local dims, rows = (#shape == 0 or #shape > 2) and shape or nil, 1
+  for i = 1, #shape - 1 do
+    rows = rows * shape[i]
+  end
+  shape = dims and { rows, shape[#shape] } or shape
   local field = ("." .. name):find "%.bias$" and "bias" or "weight"
   local module = self:add(name, setmetatable({}, Bare), { [field] = shape })
-  module[field].name = module.path
+  module[field].name, module[field].dims = module.path, dims
   return module
 end
 

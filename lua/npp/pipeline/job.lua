@@ -71,7 +71,7 @@ end
 ---@return integer length of the row, or of its longest choice
 ---@return integer? choices
 local function measure(row)
-  local ids, length = row.input_ids, 0
+  local ids, length = row.input_ids or {}, 0
   if micro_batches.is_group(row) then
     for _, member in ipairs(row) do
       length = math.max(length, #member.input_ids)
@@ -189,7 +189,7 @@ end
 local SHAPE = options.join(Pipeline.OPTIONS, {
   batch_size = { "integer", default = 8, min = 1, max = 1 << 16 },
   gradient_accumulation_steps = { "integer", default = 1, min = 1, max = 1 << 10 },
-  max_length = { "integer", required = true, min = 2, max = 1 << 24 },
+  max_length = { "integer", min = 2, max = 1 << 24 },
   max_target_length = { "integer", min = 1, max = 1 << 24 },
   num_choices = { "integer", min = 2, max = 1 << 10 },
   num_beams = { "integer", default = 1, min = 1, max = 1 << 10 },
@@ -227,6 +227,11 @@ function job.plan_shape(model, given)
   local settings = options.check("model:plan", given, SHAPE)
   local net = model.net
   check_shape(settings, net.task)
+  settings.max_length = settings.max_length
+    or errors.check(net.usual_length, "model:plan: option 'max_length' is required")
+  if net.usual_length and settings.max_length ~= net.usual_length and not net.interpolates then
+    errors.raise("model:plan: every row has %d tokens; leave out 'max_length'", net.usual_length)
+  end
   local pipeline <close> = Pipeline.new(model, options.select(settings, Pipeline.OPTIONS))
   local row =
     net.task.sample(net, settings.max_length, settings.max_target_length, settings.num_choices)

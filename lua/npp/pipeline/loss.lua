@@ -38,8 +38,7 @@ function Output:token_logprobs(temperature)
   if options.value("token_logprobs: the temperature", temperature, TEMPERATURE) ~= 1 then
     return self.net.head:logprobs(self:target_hidden(), self.pass:target_ids(), temperature)
   end
-  self.logprobs = self.logprobs
-    or self.net.head:logprobs(self:target_hidden(), self.pass:target_ids())
+  self.logprobs = self.logprobs or self.net:logprobs(self.state, self.pass)
   return self.logprobs
 end
 

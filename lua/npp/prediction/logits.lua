@@ -57,7 +57,7 @@ function logits.of(model, prompt)
   model:check_open()
   model:follow_map()
   local label, net = "model:logits: the prompt", model.net
-  local row = type(prompt) == "table" and prompt.input_ids and prompt
+  local row = type(prompt) == "table" and (prompt.input_ids or net.task.takes_floats) and prompt
     or { input_ids = prompts.encode(model, prompt, label, {}) }
   local micro_batch, sizes = logits.micro_batch(model, row --[[@as npp.Row]], label)
   local program <close> = model:record({ extents = sizes }, function(state, pass)

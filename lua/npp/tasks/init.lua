@@ -9,6 +9,7 @@ local errors = require "npp.errors"
 ---  row with no labels: there is a target wherever the model gives logits
 ---@field sample fun(net: npp.Net, length: integer, labels?: integer, choices?: integer): npp.Row
 ---  one that needs the most for its length, and for that of its labels
+---@field takes_floats? boolean whether a row may have float fields, and no `input_ids`
 ---@field has_choices? boolean whether a row has a list of ids for each
 ---@field has_target_length? boolean whether a row's labels are a sequence of their own
 ---@field loss npp.Loss
@@ -43,6 +44,8 @@ local CLASSES = {
   token_classification = { "ForTokenClassification$" },
   question_answering = { "ForQuestionAnswering$" },
   multiple_choice = { "ForMultipleChoice$", "DoubleHeadsModel$" },
+  image_classification = { "ForImageClassification$", "ForImageClassificationWithTeacher$" },
+  masked_image_modeling = { "ForMaskedImageModeling$" },
   entity_classification = { "ForEntityClassification$" },
   entity_pair_classification = { "ForEntityPairClassification$" },
   entity_span_classification = { "ForEntitySpanClassification$" },

@@ -60,16 +60,11 @@ local function unlabelled(given, model, label)
   return { part }
 end
 
----@type npp.Task
-return {
-  name = "sequence_classification",
-  peft_type = "SEQ_CLS",
-  has_labels = true,
-  data = "npp.data.heads.sequences",
-  predict = "classes",
-  scorer = "classes",
-  parts = function(given, model, label)
-    local part = unlabelled(given, model, label)[1]
+---@param read function a task's `unlabelled`
+---@return function its `parts`
+local function labelling(read)
+  return function(given, model, label)
+    local part = read(given, model, label)[1]
     if given.is_sample then
       part.labels[1] = 0
     elseif part.given_labels == nil then
@@ -80,7 +75,19 @@ return {
       part.labels[1] = read_label(model, part.given_labels, given.place or label)
     end
     return { part }
-  end,
+  end
+end
+
+---@type npp.Task
+return {
+  name = "sequence_classification",
+  peft_type = "SEQ_CLS",
+  has_labels = true,
+  data = "npp.data.heads.sequences",
+  predict = "classes",
+  scorer = "classes",
+  parts = labelling(unlabelled),
+  labelling = labelling,
   unlabelled = unlabelled,
   read_label = read_label,
   sample = function(_, length)

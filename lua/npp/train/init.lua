@@ -281,7 +281,7 @@ local function whole_job(settings)
     loss = wanted.predicts and losses.predicting(loss or losses.default) or loss
     whole.evaluation = { batch = batch, loss = loss, micro_batch_size = wanted.micro_batch_size }
     for _, row in ipairs(batch) do
-      longest = math.max(longest, #row.input_ids)
+      longest = math.max(longest, #(row.input_ids or {}))
     end
     whole.generation = wanted.generation and answers.job(settings.model, wanted.generation, longest)
   end

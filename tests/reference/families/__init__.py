@@ -40,11 +40,18 @@ def causal_rows(lengths=(7, 2, 19, 5)):
     return rows
 
 
+def noise(*shape, seed=0):
+    """A float field of a row, such as pixel_values. bf16 holds it exactly."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16().float()
+
+
 def padded(lists, value):
-    """A tensor of nested lists, each level padded on the right."""
-    if not any(isinstance(item, list) for item in lists):
+    """A tensor of nested lists or of tensors, each level padded on the right."""
+    if torch.is_tensor(lists):
+        return lists
+    if not any(isinstance(item, (list, torch.Tensor)) for item in lists):
         return torch.tensor(lists)
-    parts = [padded(item, value) if item else None for item in lists]
+    parts = [padded(item, value) if len(item) else None for item in lists]
     present = [part for part in parts if part is not None]
     shape = [max(sizes) for sizes in zip(*(part.shape for part in present))]
     result = torch.full([len(parts), *shape], value, dtype=present[0].dtype)
@@ -86,6 +93,7 @@ class Case:
     generate: list = None  # options of `generate`, a run for each; default: greedy, for an LM
     train_mode: bool = False  # whether the loss and gradients are those of model.train()
     python: str = "NPP_PYTHON"  # the variable that names a Python which can run its reference
+    options: dict = dataclasses.field(default_factory=dict)  # of npp.load, and of `forward`
 
     double_quant = False
 
@@ -124,7 +132,7 @@ class Case:
         return batch
 
     def forward(self, model, batch):
-        return model(**batch)
+        return model(**batch, **self.options)
 
     def loss(self, output, batch):
         if "start_logits" not in output:

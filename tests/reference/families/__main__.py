@@ -5,6 +5,7 @@ usage: python -m families GROUP|CASE...    (a group is a file of cases/; a CASE 
 config.json, model.safetensors   the checkpoint; the weights may be a link to another case's
 adapter/                         as peft saves it
 case.json                        the rows, the losses, dropout rates, generated ids and so on
+floats.safetensors               the rows' tensors, if they have any
 expected.safetensors             for "float" and each quantization: NAME.logits, and NAME.gradients
                                  with all of them joined in the order of `trainable` in case.json"""
 
@@ -81,7 +82,8 @@ def step(case, model, batch):
     with without_dropout():
         loss = case.loss(case.forward(model.train(case.train_mode), batch), batch)
     loss.backward()
-    return loss.item(), dict(sorted(gradients(model).items()))
+    slopes = {key.replace("_vector.weight", "_vector"): g for key, g in gradients(model).items()}
+    return loss.item(), dict(sorted(slopes.items()))
 
 
 def generations(case, model):
@@ -119,6 +121,20 @@ def write_results(case, folder):
     return facts | dict(variants=variants)
 
 
+def write_floats(rows, folder):
+    """The rows, with a name from floats.safetensors in place of each tensor."""
+    floats, plain = {}, [dict(row) for row in rows]
+    for number, row in enumerate(plain):
+        for field, value in row.items():
+            if torch.is_tensor(value):
+                is_short = value.bfloat16().float().equal(value.float())
+                floats[f"{number}.{field}"] = value.bfloat16() if is_short else value.float().clone()
+                row[field] = dict(tensor=f"{number}.{field}")
+    if floats:
+        safetensors.torch.save_file(floats, folder / "floats.safetensors")
+    return plain
+
+
 def write(group, case):
     folder, seed = TABLE / case.name, zlib.crc32(case.name.encode())
     shutil.rmtree(folder, ignore_errors=True)
@@ -134,7 +150,8 @@ def write(group, case):
         except TooClose:
             if draw == DRAWS:
                 raise
-    facts |= dict(group=group, task=case.task, rows=case.rows, python=case.python)
+    facts |= dict(group=group, task=case.task, rows=write_floats(case.rows, folder))
+    facts |= dict(python=case.python) | (dict(options=case.options) if case.options else {})
     facts |= dict(reference=reference_versions(), names_task=case.base is not None)
     facts["has_default_targets"] = "target_modules" not in case.lora
     lines = [f"{json.dumps(key)}: {json.dumps(facts[key])}" for key in sorted(facts)]

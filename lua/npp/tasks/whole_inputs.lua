@@ -1,0 +1,47 @@
+-- What the tasks share whose rows have no ids: an image or a sound makes all their tokens.
+local errors = require "npp.errors"
+local floats = require "npp.nn.floats"
+local tables = require "npp.tables"
+
+local whole_inputs = {}
+
+---@param given any
+---@param model npp.Model
+---@param label string
+---@return npp.Part part with a copy of the row, and no targets yet
+function whole_inputs.part(given, model, label)
+  if type(given) ~= "table" then
+    errors.raise("%s must be a table, not %s", label, errors.show(given))
+  end
+  local row = tables.merge(given)
+  row.place = row.place or label
+  local part = { row = row, first = 1, targets = {}, labels = {} }
+  part.last = model.net.count_tokens(part)
+  return part --[[@as npp.Part]]
+end
+
+---Where images may have any size, it is a square one with at least `length` tokens.
+---@param net npp.Net
+---@param length integer
+---@return npp.Row
+function whole_inputs.sample(net, length)
+  local row = net:sample_floats()
+  if not net.interpolates or length == net.usual_length then
+    return row
+  end
+  local low, high, channels = 1, 1 << 14, row.pixel_values.shape[1]
+  while low < high do
+    local side = (low + high) // 2
+    row.pixel_values = floats.made_up { channels, side, side }
+    local ok, tokens = pcall(net.count_tokens, { row = row }) -- it may be too small
+    if ok and tokens >= length then
+      high = side
+    else
+      low = side + 1
+    end
+  end
+  row.pixel_values = floats.made_up { channels, low, low }
+  return row
+end
+
+return whole_inputs

@@ -5,6 +5,7 @@
 #include "base/interrupt.h"
 #include "media/track.h"
 
+#include <pthread.h>
 #include <soxr.h>
 #include <string.h>
 
@@ -72,7 +73,10 @@ bool npp_sound_read(const char *path, int rate, int64_t first, int64_t count, fl
     if (ok && rate != track.rate) {
         soxr_error_t problem = NULL;
         soxr_quality_spec_t quality = soxr_quality_spec(SOXR_HQ, 0);
+        static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* it sets up shared tables */
+        pthread_mutex_lock(&lock);
         resampler = soxr_create(track.rate, rate, 1, &problem, NULL, &quality, NULL);
+        pthread_mutex_unlock(&lock);
         ok = !problem || npp_fail(error, "its rate cannot be changed: %s", problem);
     }
     for (int64_t read = 1; ok && read > 0 && window.room > 0;) {

@@ -1,6 +1,7 @@
 -- Files of pictures and sound become what transformers' processors make of them.
 local expect = require "support.expect"
 local files = require "npp.files"
+local fixtures = require "support.fixtures"
 local json = require "npp.json"
 local media = require "support.media"
 local npp = require "npp"
@@ -244,6 +245,15 @@ describe("a processor's file", function()
         media.processor(media.WHISPER, { [name] = value })
       end, ("'%s'"):format(name))
     end
+  end)
+
+  it("has other fields named in a warning, and refused from a script", function()
+    local warnings, problem = fixtures.warnings(function()
+      media.processor(tables.merge(VIT, { hidden_size = 3 }))
+      media.processor(VIT, { sizes = 3 })
+    end)
+    assert.matches("has no use for 'hidden_size'", warnings, 1, true)
+    assert.matches("'sizes' is not supported; did you mean 'size'?", problem, 1, true)
   end)
 
   it("takes the header's font along when it is saved", function()

@@ -1,5 +1,6 @@
 -- Records from a folder of pictures or sounds: a folder for each class, or a metadata file that
 -- names them, as in the imagefolder and audiofolder of the `datasets` library.
+local Progress = require "npp.progress"
 local core = require "npp.core"
 local errors = require "npp.errors"
 local formats = require "npp.data.formats"
@@ -50,10 +51,11 @@ function folders.survey(paths, settings)
   then
     return { kind = kind, files = found[kind], metadata = found.metadata, others = found.others }
   end
+  settings.folder_format = kind and found[kind][1] and kind .. "folder"
 end
 
----A folder's name tells a split if it has folders in it, or if all beside it do too. Otherwise it
----is a class, as "train" is among vehicles.
+---A folder's name tells a split if it has folders in it, or if those beside it tell others.
+---Otherwise it is a class, as "train" is among vehicles.
 ---@param paths string[]
 ---@param split_of_word table<string, string>
 ---@param are_lists boolean whether they are metadata files, which are never in a class's folder
@@ -64,11 +66,13 @@ local function find_splits(paths, split_of_word, are_lists)
     local word = name:lower():gsub("[-_ ]?set$", ""):match "(%a+)[-_ %d]*$"
     return split_of_word[word] or split_of_word[name:lower():match "^%a+"]
   end
-  local is_mixed = {}
+  local is_mixed, taken = {}, {}
   for _, path in ipairs(paths) do
     local above, name = path:match "^(.-)([^/]+)/[^/]+$"
-    if name and not split_of(name) then
-      is_mixed[above] = not are_lists
+    if name and not are_lists then
+      local key = above .. "/" .. tostring(split_of(name))
+      taken[key] = taken[key] or name
+      is_mixed[above] = is_mixed[above] or not split_of(name) or taken[key] ~= name
     end
   end
   local splits, roots, rest = {}, {}, {}
@@ -127,7 +131,8 @@ end
 ---@param paths string[] within the folder
 ---@param roots table<string, boolean>
 ---@param emit fun(record: table, path: string)
-function folders.read(name, kind, paths, roots, emit)
+---@param is_quiet? boolean
+function folders.read(name, kind, paths, roots, emit, is_quiet)
   local function parts(path)
     local above, class = path:match "^(.-)([^/]+)/[^/]+$"
     if not class or roots[above .. class .. "/"] then
@@ -143,9 +148,16 @@ function folders.read(name, kind, paths, roots, emit)
       errors.raise(text .. "move one, or name the labels in a metadata.csv", name, paths[1], path)
     end
   end
-  for _, path in ipairs(paths) do
+  local bar <close> = not is_quiet and Progress.new("checking " .. name, #paths) or nil
+  for i, path in ipairs(paths) do
     core.check_interrupt()
+    if bar then
+      bar:update(i - 1)
+    end
     emit({ [kind] = path, label = select(2, parts(path)) }, path)
+  end
+  if bar then
+    bar:update(#paths)
   end
 end
 

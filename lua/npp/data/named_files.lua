@@ -50,6 +50,16 @@ end
 ---@return string column as the record spells it
 local function locate(preparer, record, role)
   local is_bare = record.text and not next(record, (next(record))) -- a string in a list of rows
+  local format = preparer.settings.folder_format
+  if format and not preparer:column(record, role) then
+    local text = "no column names a file; the row has: %s; the option '%s' names one, "
+    errors.raise(
+      text .. 'or format = "%s" reads the folders alone',
+      columns.list(record),
+      role,
+      format
+    )
+  end
   local name = is_bare and "text" or preparer:needed(record, role)
   local value = forms.value(record, name)
   if type(value) == "table" and value.bytes == nil then -- as `datasets` writes such a column

@@ -42,6 +42,7 @@ records.FILE_OPTIONS = options.join(records.OPTIONS, {
 ---@field text_unit? string what the task takes for `sample_by`, should a file be plain text
 ---@field text? string the column that a bare string stands for
 ---@field media? string the kind of file that the task's rows name, or "any"
+---@field folder_format? string the one that would read a folder whose data files are read instead
 ---@field locate? fun(path: string): string set while a file is read: where a path in it leads
 ---@field [string] any
 

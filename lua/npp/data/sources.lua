@@ -274,7 +274,9 @@ function sources.each_file(name, settings, visit, emit)
     return repository and errors.check(repository:find(path)) or name:gsub("/$", "") .. "/" .. path
   end
   local folder = folders.survey(chosen or paths, settings)
-  if folder then
+  if folder and (settings.name or not chosen and as_list(card.configs)[2]) then
+    errors.raise("%s: choose a subset's files with the option 'data_files'", name)
+  elseif folder then
     local split, words =
       chosen and "train" or settings.split or "train", chosen and {} or SPLIT_OF_WORD
     local roots
@@ -283,7 +285,7 @@ function sources.each_file(name, settings, visit, emit)
       settings.locate = beside("", find)
       return folders.read(name, folder.kind, chosen, roots, function(record, path)
         emit(record, name:gsub("/$", "") .. "/" .. path)
-      end)
+      end, settings.disable_tqdm)
     end
   elseif not chosen then
     check_single_subset(name)

@@ -23,11 +23,13 @@ local WITHOUT_EFFECT = {
   "transformers_version",
 }
 
+---Each class's declaration has all that transformers reads. Published files have other fields too,
+---such as leftovers of a model's config, which are refused only if they ask for a step.
 ---@param config table with its nulls
 ---@param declared table<string, npp.Option>
----@return table settings in which a field that is null or absent has its default
+---@return table settings with defaults for null too; `unread` has a message for each other field
 function fields.read(config, declared)
-  local settings, known = {}, {}
+  local settings, known = { unread = {} }, {}
   for _, name in ipairs(WITHOUT_EFFECT) do
     known[name] = true
   end
@@ -35,7 +37,8 @@ function fields.read(config, declared)
     local value = config[name]
     if not declared[name] and not known[name] and value ~= json.null and value ~= false then
       local hint = errors.suggest(name, errors.names(declared))
-      errors.raise("the field %s is not supported; %s", errors.show(name), hint)
+      settings.unread[name] = ("the field %s is not supported; %s"):format(errors.show(name), hint)
+      errors.check(not tostring(name):find "^do_", settings.unread[name])
     end
   end
   for name, option in pairs(declared) do

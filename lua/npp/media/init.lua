@@ -87,7 +87,20 @@ function media.find(source, model_config, changes, usual)
   )
   return records.at(changes and path .. " with the given fields" or path, function()
     local class = class_of(config, usual)
-    local processor = Processor.new(MAKERS[class].new(config, class, model_config), class, config)
+    local maker = MAKERS[class].new(config, class, model_config)
+    local unread = errors.names(maker.unread)
+    for _, name in ipairs(unread) do
+      errors.check(not changes or changes[name] == nil, maker.unread[name])
+    end
+    if unread[1] then
+      errors.warn(
+        "%s: %s's processor has no use for '%s'",
+        path,
+        class,
+        table.concat(unread, "', '")
+      )
+    end
+    local processor = Processor.new(maker, class, config)
     if not config.image_processor_type and not config.feature_extractor_type then
       local is_image = processor.kind == "image"
       config.image_processor_type = is_image and class .. "ImageProcessor" or nil

@@ -31,7 +31,9 @@ Patches.__index = Patches
 function Patches.new(given)
   local settings = fields.read(given, FIELDS)
   local patch = sizes.area("patch_size", settings.patch_size)
-  return setmetatable({ settings = settings, patch = patch, is_vqa = settings.is_vqa }, Patches)
+  local self =
+    { settings = settings, patch = patch, is_vqa = settings.is_vqa, unread = settings.unread }
+  return setmetatable(self, Patches)
 end
 
 ---@private

@@ -51,8 +51,6 @@ local FIELDS = {
   do_pad = { "boolean" },
   pad_and_return_pixel_mask = { "boolean" }, -- ViLT's first name for it
   pad_size = { "integer|table" },
-  max_text_len = { "integer" }, -- in BridgeTower's files, and of no effect
-  downstream_fusion = { "boolean" },
 }
 
 ---@class npp.PixelMaker: npp.Maker
@@ -108,6 +106,7 @@ function Pixels.new(given, class, model_config)
     declared[name] = tables.merge(FIELDS[name], { default = default })
   end
   local settings, self = fields.read(given, declared), setmetatable({}, Pixels)
+  self.unread = settings.unread
   local size = sizes.read("size", settings.size, settings.default_to_square, settings.max_size)
   if settings.use_square_size then
     errors.check(class == "CLIP", "'use_square_size' is only for CLIP's processor")

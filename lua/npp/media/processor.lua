@@ -13,6 +13,7 @@ local tables = require "npp.tables"
 ---@class npp.Maker
 ---@field kind "image"|"audio"
 ---@field make fun(self, facts: table, request: table): table, integer
+---@field unread table<string, string> the fields that its class does not have
 ---@field length? fun(self, facts: table): integer
 ---@field sampling_rate? integer
 ---@field window? integer the samples that the model hears at once

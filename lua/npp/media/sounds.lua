@@ -37,7 +37,7 @@ Sounds.__index = Sounds
 function Sounds.new(given, class, model_config)
   local settings = fields.read(given, CLASSES[class])
   local rate = settings.sampling_rate or model_config.sampling_rate or 44100
-  local self = setmetatable({ sampling_rate = rate }, Sounds)
+  local self = setmetatable({ sampling_rate = rate, unread = settings.unread }, Sounds)
   self.common = { kind = "samples", rate = rate }
   if class == "Whisper" then
     self.window = settings.chunk_length * rate

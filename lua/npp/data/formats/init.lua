@@ -100,7 +100,8 @@ end
 ---@param is_listed boolean whether the options may be meant for other files
 function formats.read(path, settings, emit, is_listed)
   local size = select(2, core.file_kind(path)) or 0
-  local is_shown = size > QUIET_BYTES and not settings.disable_tqdm
+  local is_slow = size > QUIET_BYTES or settings.processor and size > 0 -- its rows name files
+  local is_shown = is_slow and not settings.disable_tqdm
   local bar <close> = is_shown and Progress.new("reading " .. path:match "[^/]*$", size) or nil
   local stream <close> = Stream.open(path, settings.encoding, function(position)
     if bar then

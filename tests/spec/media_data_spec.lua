@@ -1,0 +1,290 @@
+-- Data sets whose rows name pictures and sounds.
+local Dataset = require "npp.data.dataset"
+local Sounds = require "npp.data.heads.sounds"
+local core = require "npp.core"
+local data = require "support.data"
+local expect = require "support.expect"
+local files = require "npp.files"
+local fixtures = require "support.fixtures"
+local labels = require "npp.tasks.labels"
+local media = require "support.media"
+local npp = require "npp"
+local shell = require "support.shell"
+local tables = require "npp.tables"
+
+local WIDE, TALL, PLAIN = media.read "wide.png", media.read "tall.jpg", media.read "plain.jpg"
+local PETS =
+  { ["cat/a.png"] = WIDE, ["cat/b.JPG"] = TALL, ["dog/c.jpeg"] = PLAIN, ["dog/d.png"] = TALL }
+
+local function load_model(settings)
+  local model
+  local _, problem = fixtures.warnings(function()
+    model = fixtures.model(
+      media.vit(),
+      tables.merge({
+        id2label = { "cat", "dog" },
+        ignore_mismatched_sizes = true,
+      }, settings or {})
+    )
+  end)
+  return assert(model, problem)
+end
+
+describe("a data set of pictures", function()
+  local model
+  setup(function()
+    model = load_model()
+  end)
+  teardown(function()
+    model:close()
+  end)
+
+  local function load(source, settings)
+    return npp.data.load(source, tables.merge({ model = model }, settings or {}))
+  end
+
+  local function refuses(contents, ...)
+    expect.failure(function()
+      load(media.folder(contents))
+    end, ...)
+  end
+
+  it("is a folder for each class, whatever litter is among them", function()
+    local litter = { [".DS_Store"] = "x", ["cat/._a.png"] = "x", ["dog/Thumbs.db"] = "x" }
+    local folder = media.folder(
+      tables.merge(PETS, litter, { ["__MACOSX/cat/a.png"] = "x", ["notes.txt"] = "x" })
+    )
+    local set
+    assert.equal(
+      "",
+      fixtures.warnings(function()
+        set = load(folder)
+      end)
+    )
+    assert.same({ "cat", "dog" }, npp.data.labels(folder))
+    assert.same({ 0, 0, 1, 1 }, data.column(set, "labels"))
+    assert.equal(folder .. "/cat/b.JPG", set:row(2).place)
+    local wanted = model.processor:image(media.root .. "tall.jpg").pixel_values
+    assert.equal(wanted:bytes(), set:row(2).pixel_values:bytes())
+    assert.matches("b%.JPG.*«cat»$", set.preparer:show(set:row(2), false))
+  end)
+
+  it("says which files it leaves out", function()
+    assert.matches(
+      "cat/scan.xyz",
+      fixtures.warnings(function()
+        load(media.folder(tables.merge(PETS, { ["cat/scan.xyz"] = WIDE })))
+      end),
+      1,
+      true
+    )
+  end)
+
+  it("has splits, and a class may be called as one is", function()
+    local folder = media.folder {
+      ["data/train/cat/a.png"] = WIDE,
+      ["data/train/dog/a.png"] = WIDE,
+      ["data/val/dog/a.png"] = WIDE,
+    }
+    assert.same({ 0, 1 }, data.column(load(folder), "labels"))
+    assert.same({ 1 }, data.column(load(folder, { split = "validation" }), "labels"))
+    assert.same({ 1 }, data.column(load(folder, { data_files = "data/val/**" }), "labels"))
+    expect.failure(function()
+      load(folder, { split = "test" })
+    end, "has no split 'test'")
+    local vehicles = { ["car/a.png"] = WIDE, ["train/a.png"] = WIDE, ["test tube/a.png"] = WIDE }
+    assert.same({ "car", "test tube", "train" }, npp.data.labels(media.folder(vehicles)))
+    vehicles =
+      { ["train/train/a.png"] = WIDE, ["train/car/a.png"] = WIDE, ["test/bus/a.png"] = WIDE }
+    assert.same({ "car", "train" }, npp.data.labels(media.folder(vehicles)))
+    local bugs = { ["test_failed/a.png"] = WIDE, ["test_passed/a.png"] = WIDE }
+    assert.same({ "test_failed", "test_passed" }, npp.data.labels(media.folder(bugs)))
+  end)
+
+  it("never guesses a class from folders at several depths", function()
+    refuses(
+      tables.merge(PETS, { ["cat/old/e.png"] = WIDE }),
+      "classes are not clear",
+      "cat/old/e.png"
+    )
+    local contents = tables.merge(PETS, { ["names.json"] = { cat = "Felis" } })
+    refuses(contents, 'format = "imagefolder"')
+    assert.equal(4, #load(media.folder(contents), { format = "imagefolder" }))
+    refuses({ ["a.png"] = WIDE }, "a.png: 'label' is missing")
+  end)
+
+  it("is rows that name files, relative to their own", function()
+    local csv = "\239\187\191File Name;Label\r\n..\\cat\\a.png ;dog\r\n../dog/c.jpeg;cat\r\n"
+    local lines =
+      '{"image": {"path": "../cat/a.png"}, "label": 1}\n{"image": "../dog/c.jpeg", "label": "cat"}'
+    local folder =
+      media.folder(tables.merge(PETS, { ["lists/a.csv"] = csv, ["lists/b.jsonl"] = lines }))
+    local first, second = load(folder .. "/lists/a.csv"), load(folder .. "/lists/b.jsonl")
+    assert.same({ 1, 0 }, data.column(first, "labels"))
+    assert.same({ 1, 0 }, data.column(second, "labels"))
+    assert.equal(folder .. "/lists/a.csv, line 3", first:row(2).place)
+    assert.equal(first:row(2).pixel_values:bytes(), second:row(2).pixel_values:bytes())
+  end)
+
+  it("takes its labels from metadata files, if it has some", function()
+    local folder = media.folder {
+      ["train/x/a.png"] = WIDE,
+      ["train/metadata.csv"] = "file_name,label\nx/a.png,dog\n",
+      ["test/b.png"] = WIDE,
+      ["test/metadata.jsonl"] = '{"file_name": "b.png", "label": "cat"}\n',
+    }
+    assert.same({ 1 }, data.column(load(folder), "labels"))
+    assert.same({ 0 }, data.column(load(folder, { split = "test" }), "labels"))
+    assert.same({ "dog" }, npp.data.labels(folder))
+  end)
+
+  it("names a bad file, with its row, when it is loaded", function()
+    local rows = "image,label\ngood.png,cat\nbad.png,dog\n"
+    local bad = { [""] = "it is empty", [WIDE:sub(1, 900)] = "the PNG is cut short" }
+    for content, text in pairs(bad) do
+      local contents = { ["train.csv"] = rows, ["good.png"] = WIDE, ["bad.png"] = content }
+      refuses(contents, "train.csv, line 3: ", "/bad.png: " .. text)
+    end
+    refuses({ ["train.csv"] = rows, ["good.png"] = WIDE }, "line 3: ", "/bad.png: No such file")
+    refuses(
+      { ["train.csv"] = "image,label\nhttps://example.com/a.png,cat\n" },
+      "line 2: 'image' is a URL"
+    )
+    refuses(tables.merge(PETS, { ["dog/e.gif"] = "GIF89a" }), "dog/e.gif: it is a GIF image")
+  end)
+
+  it("names a file that changes later, and does not use it", function()
+    local folder = media.folder(PETS)
+    local set = load(folder)
+    files.write(folder .. "/cat/a.png", TALL)
+    expect.failure(function()
+      set:row(1).pixel_values:bytes()
+    end, "cat/a.png: it has changed since the data was loaded")
+  end)
+
+  it("has a fingerprint of what its files hold, wherever they are", function()
+    local fingerprint = load(media.folder(PETS)):fingerprint()
+    assert.equal(fingerprint, load(media.folder(PETS)):fingerprint())
+    local changed = media.folder(tables.merge(PETS, { ["dog/d.png"] = WIDE }))
+    assert.not_equal(fingerprint, load(changed):fingerprint())
+    local other <close> = load_model { processor = { do_normalize = false } }
+    assert.not_equal(fingerprint, load(media.folder(PETS), { model = other }):fingerprint())
+  end)
+
+  it("can be split, filtered and mapped", function()
+    local set = load(media.folder(PETS))
+    local rest, held_out = set:split(1)
+    assert.same({ 3, 1 }, { #rest, #held_out })
+    local mapped = set:map(function(_, index)
+      return ({ { label = "dog" }, { image = media.root .. "plain.jpg" }, { labels = 0 } })[index]
+    end)
+    assert.same({ 1, 0, 0, 1 }, data.column(mapped, "labels"))
+    assert.equal(set:row(1).pixel_values:bytes(), mapped:row(1).pixel_values:bytes())
+    assert.equal(set:row(3).pixel_values:bytes(), mapped:row(2).pixel_values:bytes())
+  end)
+
+  it("decodes the next batch unasked, and keeps none that is past", function()
+    local set = load(media.folder(PETS))
+    assert.is_false(set:row(1).pixel_values:is_ready())
+    local made, job = {}, core.media_job
+    finally(function()
+      core.media_job = job
+    end)
+    function core.media_job(...)
+      made[#made + 1] = job(...)
+      return made[#made]
+    end
+    local batches = set:batches(1)
+    local first = batches()[1].pixel_values
+    assert.equal(2, #made)
+    for _ = 1, 6000 do
+      core.sleep(made[2]:is_done() and 0 or 0.01)
+    end
+    assert.is_true(batches()[1].pixel_values:is_ready())
+    assert.is_false(first:is_ready())
+    assert.equal(set:row(1).pixel_values:bytes(), first:bytes())
+  end)
+end)
+
+describe("a run on pictures", function()
+  local function train(model, set, settings)
+    model:add_lora { r = 2 }
+    local run = { model = model, data = set, batch_size = 3, max_steps = 4, disable_tqdm = true }
+    run = tables.merge(run, { output_dir = shell.scratch(), learning_rate = 0.01 }, settings or {})
+    npp.train(run)
+    local losses = {}
+    for i, step in ipairs(fixtures.metrics(run.output_dir)) do
+      losses[i] = step.loss
+    end
+    return losses, run.output_dir
+  end
+
+  it("is that on their pixels, and resumes", function()
+    local folder = media.folder(PETS)
+    local model <close> = load_model()
+    local set, rows = npp.data.load(folder, { model = model }), {}
+    for i = 1, #set do
+      rows[i] = { pixel_values = set:row(i).pixel_values:tensor(), labels = set:row(i).labels }
+    end
+    local losses, output = train(model, set, { save_steps = 2 })
+    local other <close> = load_model()
+    local again <close> = load_model()
+    assert.same(losses, (train(other, npp.data.from(rows, { model = other }))))
+    files.remove(output .. "/checkpoint-4")
+    local resumed = { save_steps = 2, resume = true, output_dir = output }
+    assert.same(losses, (train(again, npp.data.load(folder, { model = again }), resumed)))
+  end)
+
+  it("has a plan whose reserve covers its largest file and its batches", function()
+    local model <close> = load_model()
+    model:add_lora { r = 2 }
+    local before = model:plan({ batch_size = 4 }).devices[1].reserve_bytes
+    local set = npp.data.load(media.folder(PETS), { model = model })
+    local pipeline <close> = npp.pipeline(model)
+    local more = pipeline:plan(set:longest(4)).devices[1].reserve_bytes - before
+    assert.is_true(more >= 130 * 57 * 3 + 2 * 4 * #set:row(1).pixel_values:bytes())
+  end)
+
+  it("saves the processor with an adapter and with an export", function()
+    local model <close> = load_model { processor = { resample = 0 } }
+    local adapter, merged, path = shell.scratch(), shell.scratch(), media.root .. "wide.png"
+    model:add_lora { r = 2 }
+    model:save_adapter(adapter)
+    model:save_merged(merged)
+    local wanted = model.processor:image(path).pixel_values:bytes()
+    assert.equal(wanted, npp.media.processor(merged):image(path).pixel_values:bytes())
+    local other <close> = load_model()
+    assert.not_equal(wanted, other.processor:image(path).pixel_values:bytes())
+    other:load_adapter(adapter)
+    assert.equal(wanted, other.processor:image(path).pixel_values:bytes())
+    assert.same(model:predict(path), other:predict { image = path })
+  end)
+end)
+
+describe("a data set of sounds", function()
+  local function load(long_audio)
+    local settings =
+      { processor = media.processor(media.WHISPER), long_audio = long_audio, config = {} }
+    labels.set(settings.config, { "no", "yes" })
+    local preparer = Sounds.new(settings, "npp.data.from")
+    return Dataset.collect("the list", preparer, function(add)
+      for i, name in ipairs { "plain.wav", "long.flac", "long.mp3" } do
+        add(preparer:rows({ audio = media.root .. name, label = i % 2 }, "row " .. i))
+      end
+    end)
+  end
+
+  it("never cuts one silently", function()
+    expect.failure(load, "row 2: ", "long.flac: it lasts 3.50 s, and the model hears 1 s at once")
+    assert.equal("dataset the list: 3 rows; 2 cut to fit", tostring(load "truncate"))
+  end)
+
+  it("has a row for each window, and holds out whole recordings", function()
+    local set = load "split"
+    assert.same({ 1, 0, 0, 0, 0, 1, 1, 1, 1 }, data.column(set, "labels"))
+    for seed = 1, 4 do
+      local rest, held_out = set:split(1, seed)
+      assert.is_nil(tables.set(data.column(rest, "place"))[held_out:row(1).place])
+    end
+  end)
+end)

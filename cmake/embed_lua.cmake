@@ -1,7 +1,8 @@
 # Compiles lua/ and argparse into the program. Sets `embedded_lua` to the generated C file.
 find_file(ARGPARSE_LUA argparse.lua PATH_SUFFIXES share/lua/5.4 share/lua/5.3 REQUIRED)
 file(GLOB_RECURSE lua_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/lua/npp/*.lua)
-list(APPEND lua_sources ${ARGPARSE_LUA})
+# The REPL's help reads the annotations of the options.
+list(APPEND lua_sources ${ARGPARSE_LUA} ${PROJECT_SOURCE_DIR}/lua/types/options.lua)
 
 set(definitions "")
 set(entries "")

@@ -19,8 +19,9 @@ local scope = require "npp.scope"
 ---@field extents table<string, integer>
 ---@field inputs table<string, { value: npp.Tensor, feeder: npp.Feeder }>
 ---@field attentions npp.AttentionCall[]
+---@field taps npp.Tap[] what hooks read; they follow a program's own outputs
 ---@field training? boolean
----@field private sketch? string the one device of a graph that is recorded only for its costs. Each
+---@field sketch? string the one device of a graph that is recorded only for its costs. Each
 ---  `use_device` starts a stage there, and tensors are stood in for, wherever they are.
 ---@field tensors npp.Tensor[] all that it reads from outside the step, in the order of first use
 ---@field written table<npp.Tensor, true> those that its ops write into
@@ -54,6 +55,7 @@ function Graph.new(device, settings)
     differentiated = false,
     inputs = {},
     attentions = {},
+    taps = {},
     leaves = {},
     tensors = {},
     written = {},
@@ -230,9 +232,14 @@ function Graph:differentiate(roots, seeds)
 end
 
 ---@param outputs? npp.Tensor[] values that the host reads after each micro-batch
+---@param is_unseen? boolean whether hooks are not to read it, as a later program repeats its work
 ---@return npp.Program
-function Graph:compile(outputs)
-  return Program.new(self.handle:compile(self:ids_of(outputs or {})), self)
+function Graph:compile(outputs, is_unseen)
+  local ids, taps = self:ids_of(outputs or {}), is_unseen and {} or { table.unpack(self.taps) }
+  for _, tap in ipairs(taps) do
+    ids[#ids + 1] = tap.value.id
+  end
+  return Program.new(self.handle:compile(ids), self, taps)
 end
 
 return Graph

@@ -8,6 +8,7 @@ local errors = require "npp.errors"
 local export = require "npp.export"
 local format = require "npp.format"
 local generation = require "npp.generation"
+local hooks = require "npp.hooks"
 local logits = require "npp.prediction.logits"
 local lora = require "npp.lora"
 local lora_files = require "npp.lora.files"
@@ -62,6 +63,8 @@ local Model = {
   sum_tied_gradients = trainable.sum_tied_gradients,
   generate = generation.generate,
   logits = logits.of,
+  hook = hooks.add,
+  activations = hooks.activations,
   predict = prediction.predict,
 }
 Model.__index = Model
@@ -184,6 +187,7 @@ function Model:record(settings, finish)
     sources = settings.sources,
     stops_before = settings.stops_before,
   })
+  local _ <close> = hooks.watch(self, pass)
   return self.net:record(pass, settings.recompute or false, function(state)
     return finish(state, pass)
   end)

@@ -8,18 +8,7 @@ local options = require "npp.options"
 local scope = require "npp.scope"
 
 ---@class npp.Tensor
----@field relu fun(self: npp.Tensor): npp.Tensor
----@field gelu fun(self: npp.Tensor): npp.Tensor
----@field gelu_tanh fun(self: npp.Tensor): npp.Tensor
----@field silu fun(self: npp.Tensor): npp.Tensor
----@field sigmoid fun(self: npp.Tensor): npp.Tensor
----@field log_sigmoid fun(self: npp.Tensor): npp.Tensor
----@field tanh fun(self: npp.Tensor): npp.Tensor
----@field exp fun(self: npp.Tensor): npp.Tensor
----@field log fun(self: npp.Tensor): npp.Tensor
----@field sqrt fun(self: npp.Tensor): npp.Tensor
----@field abs fun(self: npp.Tensor): npp.Tensor
-local Tensor = require "npp.tensor"
+local Tensor = require "npp.indexing"
 
 local ops = {
   ---The ops that have kernels; kernels/ops.h describes them. The last of the engine's has none.
@@ -93,7 +82,7 @@ function ops.apply(name, inputs, attrs)
   end
   local results = ops.run_now(name, inputs, attrs)
   for _, input in pairs(attrs.into and {} or inputs) do
-    if input and (input.grad or input.origin) then
+    if input and (input.grad or input.origin) and name ~= "argmax" then
       for i = 1, name == "attention" and 2 or 1 do
         results[i].origin = { name = name, inputs = inputs, attrs = attrs, result = i }
       end
@@ -146,22 +135,77 @@ function Tensor:assign(values)
   return self
 end
 
-for _, fn in ipairs {
-  "relu",
-  "gelu",
-  "gelu_tanh",
-  "silu",
-  "sigmoid",
-  "log_sigmoid",
-  "tanh",
-  "exp",
-  "log",
-  "sqrt",
-  "abs",
-} do
-  Tensor[fn] = function(self)
-    return (ops.apply("unary", { self }, { fn = fn }))
-  end
+---@param x npp.Tensor
+---@param fn string
+---@return npp.Tensor
+local function unary(x, fn)
+  return (ops.apply("unary", { x }, { fn = fn }))
+end
+
+---Each element, or 0 if it is negative.
+---@return npp.Tensor
+function Tensor:relu()
+  return unary(self, "relu")
+end
+
+---GELU of each element, by erf.
+---@return npp.Tensor
+function Tensor:gelu()
+  return unary(self, "gelu")
+end
+
+---GELU of each element, by tanh.
+---@return npp.Tensor
+function Tensor:gelu_tanh()
+  return unary(self, "gelu_tanh")
+end
+
+---Each element times its sigmoid.
+---@return npp.Tensor
+function Tensor:silu()
+  return unary(self, "silu")
+end
+
+---1 / (1 + exp(-x)) of each element.
+---@return npp.Tensor
+function Tensor:sigmoid()
+  return unary(self, "sigmoid")
+end
+
+---The logarithm of each element's sigmoid, with no overflow.
+---@return npp.Tensor
+function Tensor:log_sigmoid()
+  return unary(self, "log_sigmoid")
+end
+
+---The hyperbolic tangent of each element.
+---@return npp.Tensor
+function Tensor:tanh()
+  return unary(self, "tanh")
+end
+
+---The exponential of each element.
+---@return npp.Tensor
+function Tensor:exp()
+  return unary(self, "exp")
+end
+
+---The natural logarithm of each element.
+---@return npp.Tensor
+function Tensor:log()
+  return unary(self, "log")
+end
+
+---The square root of each element.
+---@return npp.Tensor
+function Tensor:sqrt()
+  return unary(self, "sqrt")
+end
+
+---The absolute value of each element.
+---@return npp.Tensor
+function Tensor:abs()
+  return unary(self, "abs")
 end
 
 ---Either side may be a number. The result is f32 unless both sides have one type.
@@ -188,9 +232,44 @@ Tensor.__add = binary "add"
 Tensor.__sub = binary "subtract"
 Tensor.__mul = binary "multiply"
 Tensor.__div = binary "divide"
-Tensor.maximum = binary "maximum"
-Tensor.minimum = binary "minimum"
-Tensor.less = binary "less"
+
+---The greater of each pair of elements.
+---@param other npp.Tensor|number
+---@return npp.Tensor
+function Tensor:maximum(other)
+  return binary "maximum"(self, other)
+end
+
+---The smaller of each pair of elements.
+---@param other npp.Tensor|number
+---@return npp.Tensor
+function Tensor:minimum(other)
+  return binary "minimum"(self, other)
+end
+
+---1 where its element is less than the other's, and 0 elsewhere.
+---@param other npp.Tensor|number
+---@return npp.Tensor
+function Tensor:less(other)
+  return binary "less"(self, other)
+end
+
+---A whole power is a product, so it holds for negative elements too.
+---@param base npp.Tensor|number
+---@param power npp.Tensor|number
+---@return npp.Tensor
+function Tensor.__pow(base, power)
+  local whole = type(power) == "number" and math.tointeger(power)
+  if type(base) == "number" then
+    return (power * math.log(base)):exp()
+  elseif not whole or whole == math.mininteger then
+    return power == 0.5 and base:sqrt() or (base:log() * power):exp()
+  elseif whole <= 1 then
+    return whole == 1 and base * 1 or whole == 0 and base * 0 + 1 or 1 / base ^ -whole
+  end
+  local half = whole < 4 and base or base ^ (whole // 2)
+  return whole % 2 == 0 and half * half or half * half * base
+end
 
 ---@return npp.Tensor
 function Tensor:__unm()
@@ -215,12 +294,47 @@ function Tensor:sum(dim)
   return sums:reshape { table.unpack(column, 1, rank - 1) }
 end
 
+---Averages in f32: everything, or each row (`dim` = -1), or each column of a matrix (`dim` = 1).
+---@param dim? integer
+---@return npp.Tensor
+function Tensor:mean(dim)
+  local sums = self:sum(dim)
+  local count = dim and self.shape[dim < 0 and #self.shape or dim] or self:count()
+  return sums / errors.check(math.type(count) and count, "the size of this tensor varies")
+end
+
+---The Euclidean length, in f32: of everything, or of each row (`dim` = -1) or column (`dim` = 1).
+---@param dim? integer
+---@return npp.Tensor
+function Tensor:norm(dim)
+  local wide = self.dtype == "f32" and self or self:cast "f32"
+  return (wide * wide):sum(dim):sqrt()
+end
+
+---The logarithms of the softmax of each row, in f32.
+---@return npp.Tensor
+function Tensor:log_softmax()
+  local wide = self.dtype == "f32" and self or self:cast "f32"
+  local rows = #wide.shape == 1 and wide:reshape { 1, wide.shape[1] } or wide
+  local pair = ops.apply("pick_logits", { rows, rows:argmax() })
+  return (rows - pair:columns(2, 1)):reshape(wide.shape)
+end
+
+---The softmax of each row, in f32.
+---@return npp.Tensor
+function Tensor:softmax()
+  return self:log_softmax():exp()
+end
+
+---The same elements in another shape.
 ---@param shape npp.Shape
 ---@return npp.Tensor
 function Tensor:reshape(shape)
+  shape = type(shape) == "table" and { table.unpack(shape) } or shape -- a backward pass keeps it
   return (ops.apply("reshape", { self }, { shape = shape }))
 end
 
+---A matrix with its rows as columns.
 ---@return npp.Tensor
 function Tensor:transpose()
   return (ops.apply("transpose", { self }))
@@ -233,6 +347,7 @@ function Tensor:matmul(right)
   return (ops.apply("linear_dx", { self, right }, { dtype = "f32" }))
 end
 
+---Some neighbouring columns.
 ---@param first integer from 1
 ---@param count integer
 ---@return npp.Tensor
@@ -243,6 +358,7 @@ function Tensor:columns(first, count)
   return (ops.apply("columns", { self }, { offset = first - 1, shape = shape }))
 end
 
+---The rows of a matrix that a tensor of ids names; zeros for an id out of range.
 ---@param index npp.Tensor i32; rows count from 0 here, as token ids do
 ---@return npp.Tensor
 function Tensor:gather(index)

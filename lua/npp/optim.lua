@@ -21,6 +21,9 @@ optim.OPTIONS = {
   max_grad_norm = { "number", default = 0, min = 0 },
 }
 
+-- The fields that, with its options and its moments, are all its state.
+optim.COUNTERS = { "updates", "skipped", "skips_in_a_row" }
+
 ---Its options are fields, which may be changed between steps.
 ---@class npp.AdamW
 ---@field learning_rate number

@@ -4,6 +4,7 @@ local devices = require "npp.devices"
 local ranks = require "npp.ranks"
 local runs = require "npp.ranks.runs"
 local schedules = require "npp.schedules"
+local taps = require "npp.hooks.taps"
 
 ---@class npp.Program
 ---@field devices string[] of each stage
@@ -13,6 +14,7 @@ local schedules = require "npp.schedules"
 ---@field handle npp.core.Program
 ---@field private differentiated boolean
 ---@field extents table<string, integer>
+---@field taps npp.Tap[]
 ---@field attentions npp.AttentionCall[]
 ---@field inputs table<string, { value: npp.Tensor, feeder: npp.Feeder }>
 local Program = {
@@ -24,8 +26,9 @@ Program.__index = Program
 
 ---@param handle npp.core.Program
 ---@param graph npp.Graph
+---@param tapped npp.Tap[]
 ---@return npp.Program
-function Program.new(handle, graph)
+function Program.new(handle, graph, tapped)
   local inputs = {}
   for name, input in pairs(graph.inputs) do -- the graph may get more of them
     inputs[name] = input
@@ -40,6 +43,7 @@ function Program.new(handle, graph)
     extents = graph.extents,
     inputs = inputs,
     attentions = graph.attentions,
+    taps = tapped,
   }, Program)
 end
 
@@ -189,6 +193,7 @@ function Program.run_all(jobs, settings)
   for _, job in ipairs(jobs) do
     shared = shared or job and job.program:is_shared()
   end
+  taps.check_room(jobs)
   local seen = { ops = {} }
   local results = not shared and assert(run_here(jobs, not settings.atomic, seen))
     or ranks.together("a run on the devices of several ranks", function()
@@ -197,6 +202,7 @@ function Program.run_all(jobs, settings)
   for trace in pairs(Program.traces) do
     trace:add(results, seen)
   end
+  taps.deliver(jobs, results)
   return results, seen.started
 end
 

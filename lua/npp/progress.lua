@@ -59,6 +59,12 @@ function Progress:update(done, detail)
   end
 end
 
+---Reckons the time that is left from now on, as after a pause.
+---@param done number
+function Progress:restart(done)
+  self.first, self.started = done, core.clock()
+end
+
 ---Ends the bar's line. Work that was too quick to be drawn leaves nothing.
 function Progress:close()
   if self.drawn and self.drawn ~= self.line then

@@ -37,9 +37,10 @@ local runs = require "npp.ranks.runs"
 ---@operator sub(npp.Tensor|number): npp.Tensor
 ---@operator mul(npp.Tensor|number): npp.Tensor
 ---@operator div(npp.Tensor|number): npp.Tensor
+---@operator pow(npp.Tensor|number): npp.Tensor
 ---@operator unm: npp.Tensor
 local Tensor = { __name = "tensor" }
-Tensor.__index = Tensor
+Tensor.__index = Tensor -- npp.indexing adds the other keys
 
 ---@type table<string, "float"|"integer"|"quantized">
 Tensor.KINDS = {
@@ -349,30 +350,48 @@ function Tensor:close()
 end
 Tensor.__close = Tensor.close
 
-local SHOWN = 6 -- rows and columns
+local EDGE = 3 -- of many rows or columns, this many are shown from each end
 
+---@param count integer
+---@return (integer|false)[] places from 0; false stands for those that are left out
+local function shown_of(count)
+  local places = {}
+  for i = 0, math.min(count, 2 * EDGE + 1) - 1 do
+    local is_cut = count > 2 * EDGE + 1 and i >= EDGE
+    places[i + 1] = not is_cut and i or i > EDGE and count - (2 * EDGE + 1 - i)
+  end
+  return places
+end
+
+---Its corners, with every dimension but the last folded into the rows.
 ---@param tensor npp.Tensor
 ---@return string
 local function preview(tensor)
   local widened <close> = not PLAIN[tensor.dtype] and converted(tensor, "f32") or nil
   local plain = widened or tensor
   local count, cols = plain:count(), tonumber(plain.shape[#plain.shape]) or 1
-  local width, lines = plain:size() // math.max(count, 1), {}
-  for row = 0, math.min(count // math.max(cols, 1), SHOWN) - 1 do
-    local bytes = plain:bytes(row * cols * width, math.min(cols, SHOWN) * width)
-    local cells = {}
-    for i, value in ipairs(core.unpack(plain.dtype, bytes)) do
-      cells[i] = (plain.dtype == "f32" and "%11.5g" or "%7d"):format(value)
+  local size, rows, widest = plain:size() // math.max(count, 1), {}, 0
+  for r, row in ipairs(shown_of(count // math.max(cols, 1))) do
+    rows[r] = {}
+    for c, col in ipairs(row and shown_of(cols) or { false }) do
+      local value = col
+        and core.unpack(plain.dtype, plain:bytes((row * cols + col) * size, size))[1]
+      rows[r][c] = value and (plain.dtype == "f32" and "%.5g" or "%d"):format(value) or "..."
+      widest = math.max(widest, #rows[r][c])
     end
-    lines[#lines + 1] = "\n" .. table.concat(cells) .. (cols > SHOWN and " ..." or "")
   end
-  return table.concat(lines) .. (count > SHOWN * cols and "\n  ..." or "")
+  local lines = {}
+  for r, cells in ipairs(rows) do
+    lines[r] = "\n" .. ("  %" .. widest .. "s"):rep(#cells):format(table.unpack(cells))
+  end
+  return table.concat(lines)
 end
 
 ---@return string
 function Tensor:__tostring()
   local title = ("tensor %s on %s"):format(self:type(), self.device)
     .. (self.offload and ", offloaded to " .. self.offload.on or "")
+  title = title .. (self.grad and ", trainable" or self.origin and ", with a backward pass" or "")
   if not self.handle then
     return title .. (self.graph and " (recorded)" or " (closed)")
   end

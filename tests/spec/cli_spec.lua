@@ -42,7 +42,10 @@ describe("npplua", function()
     "os.exit(0, true)\n",
   }, "\n")
 
-  for name, command in pairs { pipe = "%s -i", terminal = "script -qec %s /dev/null" } do
+  for name, command in pairs {
+    pipe = "%s -i",
+    terminal = "env NPP_HISTORY= script -qec %s /dev/null",
+  } do
     it("goes on after errors in the REPL, through a " .. name, function()
       local input = tiny.file("input", SESSION)
       local output, status =

@@ -101,6 +101,7 @@ local function read_message(is_typed)
     local line
     if is_typed then
       line = terminal.read_line(lines[1] and ". " or "> ")
+      terminal.remember(line or "")
     else
       line = io.stdin:read "l"
       core.check_interrupt()

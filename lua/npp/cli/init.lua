@@ -83,27 +83,39 @@ end
 
 ---@param words string[]
 ---@param request npp.cli.Request
+---@param reads_input boolean whether standard input is the script
+---@return integer? status
+local function run_code(words, request, reads_input)
+  for _, code in ipairs(request.chunks) do
+    loaded(load(code, "=(command line)"))()
+  end
+  local script = request.script
+  local name = words[script]
+  if SUBCOMMANDS[name] and core.file_kind(name) ~= "file" then
+    return require(SUBCOMMANDS[name]).main(table.move(words, script + 1, #words, 1, {}))
+  elseif script then
+    loaded(loadfile(name ~= "-" and name or nil))(table.unpack(words, script + 1))
+  elseif reads_input then
+    loaded(loadfile())()
+  end
+end
+
+---@param words string[]
+---@param request npp.cli.Request
 ---@return integer? status
 local function run(words, request)
   machine.join()
   local script = request.script
   _G.arg = table.move(words, 0, #words, -(script or 0), {})
   io.stdout:write(request.show or "")
-  for _, code in ipairs(request.chunks) do
-    loaded(load(code, "=(command line)"))()
-  end
-  local name = words[script]
-  if SUBCOMMANDS[name] and core.file_kind(name) ~= "file" then
-    return require(SUBCOMMANDS[name]).main(table.move(words, script + 1, #words, 1, {}))
-  elseif script then
-    loaded(loadfile(name ~= "-" and name or nil))(table.unpack(words, script + 1))
-  end
   local idle = not script and not request.show and #request.chunks == 0
-  if request.interactive or idle and core.terminal_width(0) then
-    require("npp.cli.repl").run()
-  elseif idle then
-    loaded(loadfile())()
+  local repl = (request.interactive or idle and core.terminal_width(0)) and require "npp.repl"
+  if not repl then
+    return run_code(words, request, idle)
   end
+  repl.run(function()
+    run_code(words, request, false)
+  end)
 end
 
 ---@param words string[] the command line; the program's own name is at index 0

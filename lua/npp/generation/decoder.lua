@@ -7,6 +7,7 @@ local errors = require "npp.errors"
 local format = require "npp.format"
 local memory = require "npp.placement.memory"
 local ops = require "npp.ops"
+local taps = require "npp.hooks.taps"
 
 local PROMPT_CHUNK, LEAST_CHUNK = 256, 16 -- tokens in a micro-batch
 local DEFAULT_ROWS = 64
@@ -115,8 +116,11 @@ end
 
 ---@return table<string, npp.GenerationBytes> by device
 function Decoder:bytes()
-  local bytes = {}
-  for device, arena in pairs(self:arenas()) do
+  local bytes, arenas = {}, self:arenas()
+  for _, program in ipairs(self:programs()) do
+    taps.add_bytes(program, self.micro_batches, arenas)
+  end
+  for device, arena in pairs(arenas) do
     bytes[device] = { cache = 0, arena = arena }
   end
   for _, tensor in ipairs(self:tensors()) do

@@ -16,6 +16,7 @@ local experts = {}
 ---@class npp.ExpertLayer: npp.Module
 ---@field first_expert integer from 0
 ---@field experts integer
+---@field tell_hooks? function set while a step is recorded, if a hook reads it
 
 ---@param B npp.Tensor an adapter's, as PEFT has it: [outputs, r * experts]
 ---@param count integer of experts
@@ -62,6 +63,11 @@ local function multiply(layers, x, routes, dtype)
     local attrs = constants(layer)
     attrs.dtype = dtype
     y = ops.apply("linear", operands, attrs)
+  end
+  for _, layer in ipairs(layers) do
+    if layer.tell_hooks then
+      layer.tell_hooks(x, y, routes.starts)
+    end
   end
   return assert(y)
 end

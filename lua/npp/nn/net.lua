@@ -37,6 +37,7 @@ local scope = require "npp.scope"
 ---@field long_length? integer a row this long computes even its first tokens otherwise, so one
 ---  that grows to it cannot keep its KV cache
 ---@field whole_prompts? boolean whether generation must not cut a prompt into pieces
+---@field hooks npp.Hook[]
 ---@field private pass? npp.Pass
 local Net = {}
 Net.__index = Net
@@ -45,7 +46,7 @@ Net.__index = Net
 ---@param config table
 ---@return npp.Net
 function Net.new(task, config)
-  local self = { task = task, config = config, settled = {}, streams = {}, units = {} }
+  local self = { task = task, config = config, settled = {}, streams = {}, units = {}, hooks = {} }
   self.float_shapes = {}
   return setmetatable(self, Net)
 end

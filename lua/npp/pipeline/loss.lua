@@ -290,7 +290,7 @@ function loss.compile(model, loss_function, settings)
     local step = { counts = counts, own = #counts > own and own or nil }
     step.shares = step.own and #pass.shares or 0
     table.move(pass.shares, 1, step.shares, #computed + 1, computed)
-    step.counter = #computed > 0 and graph:compile(computed) or nil
+    step.counter = #computed > 0 and graph:compile(computed, true) or nil
     step.row_losses = graph.observer.row_losses
     local of_rows = settings.training and step.row_losses:record(sums, counts, own) or {}
     if settings.training then

@@ -8,6 +8,7 @@ local memory = require "npp.placement.memory"
 local rates = require "npp.placement.rates"
 local schedules = require "npp.schedules"
 local sight = require "npp.placement.sight"
+local taps = require "npp.hooks.taps"
 local text = require "npp.pipeline.plan_text"
 
 ---@class npp.DevicePlan
@@ -215,6 +216,7 @@ function Plan.new(model, program, job)
     entry.workspace_bytes = math.max(entry.workspace_bytes, segment.scratch_bytes)
   end
   local arenas, norms = program:arenas(#job.split, job.schedule), dora.program(model, model.adapter)
+  taps.add_bytes(program, #job.split, arenas)
   local before = norms and norms:arenas(1) or {} -- what runs before each step, in the same arena
   for _, entry in ipairs(self.devices) do
     entry.activation_bytes = arenas[entry.device] - entry.workspace_bytes

@@ -108,6 +108,15 @@ function memory.spare(model)
   return room
 end
 
+---@return integer bytes of the host's memory that no tensor or arena holds
+function memory.free_on_host()
+  local free = core.device("cpu:0").capacity - RESERVES.host - core.offloaded_bytes(false)
+  for _, device in ipairs(core.open_devices()) do
+    free = free - (device.kind == "cpu" and device.bytes or 0)
+  end
+  return math.max(free, 0)
+end
+
 ---@param model npp.Model
 ---@param storage "cpu"|"disk"
 ---@return integer

@@ -7,6 +7,7 @@ local format = require "npp.format"
 local memory = require "npp.placement.memory"
 local micro_batches = require "npp.pipeline.micro_batches"
 local prompts = require "npp.generation.prompts"
+local taps = require "npp.hooks.taps"
 
 ---@class npp.Part
 ---@field bytes? string its targets' logits in f32, once it has been computed
@@ -35,7 +36,7 @@ end
 ---@param room table<string, integer> by device
 ---@return string? shortage with the numbers; nil if it fits
 local function shortage(program, count, room)
-  local arenas = program:arenas(count)
+  local arenas = taps.add_bytes(program, count, program:arenas(count))
   for _, device in ipairs(errors.names(arenas)) do
     if arenas[device] > room[device] then
       local text = "%s needs %s for activations, and the weights leave %s"

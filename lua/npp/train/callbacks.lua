@@ -46,7 +46,7 @@ end
 
 ---@param run npp.Run
 ---@return table view
-local function view_of(run)
+function callbacks.view(run)
   local readable = {
     model = function()
       return run.settings.model
@@ -102,7 +102,7 @@ end
 ---@param run npp.Run
 ---@return fun(event: string, detail: any) notify calls each callback that has the event, in order
 function callbacks.notifier(run)
-  local view = view_of(run)
+  local view = callbacks.view(run)
   return function(event, detail)
     for _, callback in ipairs(run.settings.callbacks) do
       if callback[event] then

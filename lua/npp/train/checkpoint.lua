@@ -21,7 +21,6 @@ local checkpoint = {}
 
 local STATE, WEIGHTS, MOMENTS = "/state.json", "/weights.safetensors", "/optimizer.safetensors"
 local MOMENT_NAMES = { ".exp_avg", ".exp_avg_sq" }
-local COUNTERS = { "updates", "skipped", "skips_in_a_row" }
 
 -- The fields of an adapter that change its maths. The rest show in its tensors' names.
 local ADAPTER_FIELDS = {
@@ -149,7 +148,7 @@ local function save(path, parts)
       errors.raise "npp.checkpoint.save: gradients are not saved; call it after optimizer:step()"
     end
     record.optimizers[i] = options.select(optimizer, optim.OPTIONS)
-    for _, counter in ipairs(COUNTERS) do
+    for _, counter in ipairs(optim.COUNTERS) do
       record.optimizers[i][counter] = optimizer[counter]
     end
   end

@@ -1,4 +1,5 @@
 -- npp.train: the training loop, written on the calls that any script can make.
+local Pause = require "npp.repl.pause"
 local Pipeline = require "npp.pipeline"
 local Progress = require "npp.progress"
 local Recorder = require "npp.report.recorder"
@@ -35,6 +36,7 @@ local team = require "npp.train.team"
 ---@field signals npp.Signals
 ---@field progress npp.Progress
 ---@field recorder npp.Recorder
+---@field loss? number of the latest step
 ---@field diverged boolean whether the latest loss was not finite
 ---@field savable boolean false within an update or a save, whose failure leaves nothing to save
 
@@ -122,6 +124,7 @@ local function take_step(loop, next_batch)
     grad_norm, updated = run.optimizer:step()
   end
   state.step, loop.diverged, loop.savable = state.step + 1, not losses.is_finite(loss), true
+  loop.loss = loss
 
   local figures = {
     step = state.step,
@@ -238,10 +241,18 @@ local function run_to_end(run, signals, recorder)
   end
   do_what_is_due(loop) -- a checkpoint may have been saved while an evaluation was cut short
   local next_batch = endless_batches(settings, state.step)
-  while not run:is_over() do
-    take_step(loop, next_batch)
+  local pause <close> = Pause.new(loop)
+  while true do
+    if pause:offer() then -- it may have gone back
+      next_batch = endless_batches(settings, state.step)
+    elseif run:is_over() then
+      break
+    else
+      take_step(loop, next_batch)
+    end
     do_what_is_due(loop)
   end
+  pause:close()
   if loop.diverged or optimizer.updates == 0 and state.step > 0 then
     local what = loop.diverged and "the loss is not finite" or "no gradient has been finite"
     errors.raise("npp.train: step %d: %s, so the result is not saved", state.step, what)

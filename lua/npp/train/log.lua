@@ -111,6 +111,29 @@ function Log:add(kind, step, figures)
   end
 end
 
+---@return table<string, integer> counts of the lines so far, for `rewind`
+function Log:counts()
+  local counts = {}
+  for kind, lines in pairs(self.lines) do
+    counts[kind] = #lines
+  end
+  return counts
+end
+
+---Drops the later lines, from the files too.
+---@param counts table<string, integer>
+function Log:rewind(counts)
+  self:__close()
+  self.open_files = {}
+  for kind, lines in pairs(self.lines) do
+    self.lines[kind] = table.move(lines, 1, counts[kind], 1, {})
+  end
+  self:write_into(self.folder)
+  if self.events_path then
+    self:start_events(self.events_path:match "^(.*)/")
+  end
+end
+
 function Log:__close()
   for _, file in pairs(self.open_files) do
     file:close()

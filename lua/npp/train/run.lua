@@ -113,7 +113,6 @@ function Run:take_new_options()
 end
 
 ---Makes sure of the best checkpoint now, and not at the run's end.
----@package
 ---@param parent string the folder that it was saved in
 function Run:keep_best(parent)
   local best = self.state.best

@@ -1,0 +1,31 @@
+-- The read-eval-print loop.
+local Pause = require "npp.repl.pause"
+local core = require "npp.core"
+local help = require "npp.repl.help"
+local input = require "npp.repl.input"
+local loop = require "npp.repl.loop"
+local ranks = require "npp.ranks"
+local terminal = require "npp.terminal"
+
+local repl = {}
+
+---Runs until the end of input, with the globals `npp` and `help`. At a terminal, Ctrl-C pauses the
+---runs of `script` too, and its errors leave the prompt to look at what it has made.
+---@param script function what the command line asks for first
+function repl.run(script)
+  _G.npp, _G.help = require "npp", help
+  if not input.is_typed() then
+    script()
+    return loop.run(_G, "")
+  end
+  terminal.spare_process()
+  Pause.is_possible = ranks.count == 1
+  input.recall()
+  loop.try(script)
+  print(
+    ("npplua %s (%s). Tab completes, help() helps, Ctrl-D leaves."):format(core.version, _VERSION)
+  )
+  loop.run(_G, "")
+end
+
+return repl

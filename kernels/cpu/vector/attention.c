@@ -5,8 +5,7 @@
 enum { MAX_QUERIES = 256, MIN_QUERIES = 32, KEYS = 256, SCORE_STRIDE = KEYS + 16 };
 
 typedef struct {
-    float scores[STRIP_ROWS * SCORE_STRIDE];
-    Cell weights[STRIP_ROWS * KEYS];
+    float scores[STRIP_ROWS * SCORE_STRIDE]; /* each row gives way to its weights, as cells */
     Cell queries[STRIP_ROWS * MAX_HEAD_SIZE], keys[KEYS * MAX_HEAD_SIZE],
         values[KEYS * MAX_HEAD_SIZE];
     float sums[MAX_QUERIES * MAX_HEAD_SIZE];
@@ -40,11 +39,42 @@ static void shape_row(const Meeting *meeting, int64_t query, float *scores, int6
     }
 }
 
+/* What the softmax still has to multiply the scores by. */
+static float pending_scale(const Attention *attention) {
+    return attention->scoring.shaped ? 1 : attention->scoring.scale;
+}
+
+/* Turns the strip's products into weights. All maxima come first, so that no row waits for its own.
+ */
+INLINE void weigh_strip(const Meeting *meeting, Range strip, int64_t cols, bool paired) {
+    const Attention *attention = meeting->attention;
+    Scratch *scratch = meeting->scratch;
+    int64_t rows = strip.end - strip.begin, first = strip.begin - meeting->queries.begin;
+    int64_t padded = round_up(cols, PAIRED_LANES), size = attention->size;
+    for (int64_t r = 0; r < rows; r++) {
+        float *scores = scratch->scores + r * SCORE_STRIDE;
+        int64_t count = visible_keys(attention, meeting->span, strip.begin + r, meeting->keys);
+        if (attention->scoring.shaped) {
+            shape_row(meeting, strip.begin + r, scores, count);
+        }
+        pad_scores(scores, count, padded);
+    }
+    float maxima[STRIP_ROWS], scale = pending_scale(attention);
+    for (int64_t r = 0; r < rows; r++) {
+        maxima[r] = softmax_next_max(scratch->softmax[first + r],
+                                     scratch->scores + r * SCORE_STRIDE, padded);
+    }
+    for (int64_t r = 0; r < rows; r++) {
+        float shrink = softmax_absorb(&scratch->softmax[first + r], maxima[r],
+                                      scratch->scores + r * SCORE_STRIDE, padded, scale, paired);
+        scale_row(scratch->sums + (first + r) * attention->stride, size, shrink);
+    }
+}
+
 static void attend_strip(const Meeting *meeting, Range strip) {
     const Attention *attention = meeting->attention;
-    const NppScoring *scoring = &attention->scoring;
     Scratch *scratch = meeting->scratch;
-    bool paired = attention->paired;
+    bool paired = attention->paired && meeting->span.queries > 1;
     int64_t cols = visible_keys(attention, meeting->span, strip.end - 1, meeting->keys);
     if (cols == 0 || first_visible(attention, meeting->span, strip.begin, 1) >= meeting->keys.end) {
         return;
@@ -61,31 +91,22 @@ static void attend_strip(const Meeting *meeting, Range strip) {
                        false, scratch->scores, SCORE_STRIDE);
     }
 
-    int64_t first = strip.begin - meeting->queries.begin;
-    float *sums = scratch->sums + first * attention->stride;
-    for (int64_t r = 0; r < block.rows; r++) {
-        float *scores = scratch->scores + r * SCORE_STRIDE;
-        int64_t count = visible_keys(attention, meeting->span, strip.begin + r, meeting->keys);
-        if (scoring->shaped) {
-            shape_row(meeting, strip.begin + r, scores, count);
-        }
-        float shrink = softmax_absorb(&scratch->softmax[first + r], scores, count,
-                                      scoring->shaped ? 1 : scoring->scale);
-        clear_columns(scores, count, round_up(cols, PAIRED_LANES));
-        scale_row(sums + r * attention->stride, attention->size, shrink);
+    if (HAS_BF16 && paired) {
+        weigh_strip(meeting, strip, cols, true);
+    } else {
+        weigh_strip(meeting, strip, cols, false);
     }
+    float *sums = scratch->sums + (strip.begin - meeting->queries.begin) * attention->stride;
     Dropout dropout = attention->dropout;
     dropout.head = (uint32_t)meeting->head;
-    npp_dropout_apply(&dropout, (Block){block.row, meeting->keys.begin, block.rows, cols}, false,
+    npp_dropout_apply(&dropout, (Block){block.row, meeting->keys.begin, block.rows, cols}, paired,
                       scratch->scores, SCORE_STRIDE);
 
     if (meeting->span.queries == 1) {
         mix_values(attention, keys, scratch->scores, sums);
         return;
     }
-    Matrix matrix = f32_matrix(scratch->scores, SCORE_STRIDE);
-    Block padded = {0, 0, block.rows, round_up(cols, PAIRED_LANES)};
-    Left weights = npp_left_along(&matrix, padded, paired, scratch->weights);
+    Left weights = {scratch->scores, SCORE_STRIDE, 1};
     multiply_block(attention, weights, &meeting->value_panels, block.rows, attention->size, cols,
                    true, sums, attention->stride);
 }
@@ -101,7 +122,8 @@ static void write_results(const Meeting *meeting) {
                    meeting->scratch->sums + r * attention->stride,
                    softmax.sum == 0 ? 0 : attention->dropout.gain / softmax.sum);
         lse[(block.row + r) * attention->heads + meeting->head] =
-            softmax.sum == 0 ? NPP_EMPTY_LSE : softmax_log_sum(softmax);
+            softmax.sum == 0 ? NPP_EMPTY_LSE
+                             : softmax.max * pending_scale(attention) + logf(softmax.sum);
     }
 }
 

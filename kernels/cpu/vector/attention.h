@@ -29,6 +29,8 @@ typedef struct {
 INLINE Attention attention_of(const NppLaunch *launch, const NppView *qkv, const NppView *spans) {
     const NppAttrs *attrs = &launch->attrs;
     int64_t size = qkv[0].cols / attrs->heads;
+    NppScoring scoring = npp_scoring(attrs, spans + 2);
+    scoring.shaped |= scoring.scale <= 0; /* the greatest product is then not the greatest score */
     return (Attention){.launch = launch,
                        .q = npp_matrix_of(&qkv[0]),
                        .k = npp_matrix_of(&qkv[1]),
@@ -39,7 +41,7 @@ INLINE Attention attention_of(const NppLaunch *launch, const NppView *qkv, const
                        .group = attrs->heads / attrs->kv_heads,
                        .size = size,
                        .stride = round_up(size, LANES),
-                       .scoring = npp_scoring(attrs, spans + 2),
+                       .scoring = scoring,
                        .paired = is_paired(attrs->compute),
                        .dropout = npp_dropout_of(attrs, spans + 1)};
 }
@@ -123,17 +125,14 @@ INLINE void multiply_block(const Attention *attention, Left left, const Panels *
     npp_tiles_multiply(&left, panels, &extent, c, stride);
 }
 
-/* Zeroes whole vectors, from the first at or after `begin`. */
-INLINE void clear_columns(float *row, int64_t begin, int64_t end) {
-    for (int64_t c = round_up(begin, LANES); c < end; c += LANES) {
-        vec_store(row + c, vec_zero());
-    }
-}
-
 /* Writes `factor` times a row of sums to one head of a result. */
 INLINE void write_head(const Attention *attention, Cursor to, const float *sums, float factor) {
-    for (int64_t c = 0; c < attention->size; c += LANES) {
-        vec_write(to, c, attention->size, vec_load(sums + c) * factor);
+    int64_t c = 0, size = attention->size;
+    for (; c + PAIRED_LANES <= size; c += PAIRED_LANES) {
+        vec_write_two(to, c, vec_load(sums + c) * factor, vec_load(sums + c + LANES) * factor);
+    }
+    for (; c < size; c += LANES) {
+        vec_write(to, c, size, vec_load(sums + c) * factor);
     }
 }
 

@@ -1,27 +1,30 @@
 /* Attention's backward pass, which recomputes the weights block by block from `lse`.
  *
  * dk and dv are sums over queries and dq is a sum over keys. A task that takes one key head of a
- * whole span makes all three, in five products. When there are too few such tasks for the team, or
- * a span is too long, one sweep over blocks of keys makes dk and dv and another over blocks of
- * queries makes dq, in seven. Both ways add in the same order. */
+ * whole span makes all three, in five products. For key heads that would leave threads idle that
+ * way, or when a span is too long, one sweep over blocks of keys makes dk and dv and another over
+ * blocks of queries makes dq, in seven. Both ways add in the same order. */
 #include "attention.h"
 
 enum {
     QUERIES = 8 * STRIP_ROWS,
     KEYS = 128,
+    SWEPT_QUERIES = 256,
     SCORE_STRIDE = KEYS + 16,
-    DQ_FLOATS = 640 << 10,
+    SUM_FLOATS = 800 << 10,
+    CACHED_FLOATS = 128 << 10, /* about as many sums as stay in a core's cache */
 };
 
 typedef struct {
-    float weights[QUERIES * SCORE_STRIDE],
-        slopes[QUERIES * SCORE_STRIDE]; /* p, and d loss / d score */
-    Cell left[LEFT_ROWS * MAX_HEAD_SIZE];
+    /* Of a strip: q k' and do v'. Each row of the latter gives way to its slopes, as cells. */
+    float products[STRIP_ROWS * SCORE_STRIDE], gradients[STRIP_ROWS * SCORE_STRIDE];
+    /* Of a meeting, as cells whose steps are queries: p, and d loss / d score. */
+    Cell weights[QUERIES * SCORE_STRIDE], slopes[QUERIES * SCORE_STRIDE];
+    Cell left[STRIP_ROWS * MAX_HEAD_SIZE];
     Cell keys[KEYS * MAX_HEAD_SIZE], values[KEYS * MAX_HEAD_SIZE],
         keys_across[KEYS * MAX_HEAD_SIZE];
     Cell rows_across[QUERIES * MAX_HEAD_SIZE];
-    float dk[KEYS * MAX_HEAD_SIZE], dv[KEYS * MAX_HEAD_SIZE];
-    float dq[DQ_FLOATS]; /* [head of the task][query of the task] */
+    float sums[SUM_FLOATS]; /* dq [head of the task][query of the task], then dk and dv */
 } Scratch;
 _Static_assert(sizeof(Scratch) <= NPP_SCRATCH_BYTES, "too large");
 
@@ -30,6 +33,7 @@ typedef struct {
     Matrix d_o;
     const float *lse;
     float *offsets; /* [T, heads]: the dot product of do and o, less dlse */
+    int64_t once;   /* how many key heads take one sweep; the rest take two */
 } Job;
 
 /* Some queries and keys of a span, for heads that share a key head. */
@@ -38,6 +42,7 @@ typedef struct {
     NppSpan span;
     Range heads, queries, keys;
     bool makes_dq, makes_dkv;
+    bool is_part; /* of those heads, so dk and dv are kept for the whole span */
     Scratch *scratch;
 } Task;
 
@@ -47,60 +52,173 @@ typedef struct {
     int64_t head;
     Range queries, keys;
     Panels key_panels, value_panels, keys_across;
+    float *dk, *dv;
 } Meeting;
 
 WORKSPACE(attention_back) {
     return sizeof(float) * (size_t)npp_view_count(&launch->in[5]);
 }
 
-static void offsets_row(const NppLaunch *launch, int64_t row) {
+/* `known` is as in vec_read_as. */
+INLINE void offsets_row_as(NppDtype known, const NppLaunch *launch, int64_t row) {
     int64_t heads = launch->attrs.heads, size = launch->in[0].cols / heads;
     Cursor d_o = row_of(&launch->in[0], row), o = row_of(&launch->in[4], row);
     const float *dlse = launch->in[11].data;
     for (int64_t head = 0; head < heads; head++) {
         Vec sum = vec_zero();
         for (int64_t c = head * size, end = c + size; c < end; c += LANES) {
-            sum = vec_fma(vec_read(d_o, c, end), vec_read(o, c, end), sum);
+            sum = vec_fma(vec_read_as(known, d_o, c, end), vec_read_as(known, o, c, end), sum);
         }
         int64_t index = row * heads + head;
         ((float *)launch->workspace)[index] = vec_sum(sum) - (dlse ? dlse[index] : 0);
     }
 }
 
-/* Turns a query's products into weights, and the gradients of its weights into those of its scaled
- * products. */
-static void differentiate_row(const Meeting *meeting, int64_t query, int64_t cols, float *weights,
-                              float *slopes) {
-    const Job *job = meeting->task->job;
-    const NppScoring *scoring = &job->attention.scoring;
-    NppSpan span = meeting->task->span;
-    int64_t index = (span.first_query + query) * job->attention.heads + meeting->head;
-    int64_t count = visible_keys(&job->attention, span, query, meeting->keys);
-    int32_t place = npp_place(scoring, span, (int32_t)query);
-    float scale = scoring->scale, lse = job->lse[index];
-    Vec gain = vec_splat(job->attention.dropout.gain), offset = vec_splat(-job->offsets[index]);
-    for (int64_t c = 0; scoring->shaped && c < count; c += LANES) {
-        Vec bend;
-        Vec scores = shaped_scores(scoring, span, vec_load(weights + c), meeting->head, place,
-                                   (int32_t)(meeting->keys.begin + c), &bend);
-        Vec weight = vec_first(vec_exp_bounded(scores - lse), count - c, 0);
-        vec_store(weights + c, weight);
-        vec_store(slopes + c, vec_first(weight * bend * vec_fma(vec_load(slopes + c), gain, offset),
-                                        count - c, 0));
+static void offsets_row(const NppLaunch *launch, int64_t row) {
+    const NppView *d_o = &launch->in[0], *o = &launch->in[4];
+    if (d_o->dtype == NPP_BF16 && o->dtype == NPP_BF16 &&
+        o->cols % ((int64_t)launch->attrs.heads * LANES) == 0) {
+        offsets_row_as(NPP_BF16, launch, row);
+    } else {
+        offsets_row_as(ANY_DTYPE, launch, row);
     }
-    for (int64_t c = 0, end = scoring->shaped ? 0 : count; c < end; c += LANES) {
-        Vec weight = vec_first(vec_exp_bounded(vec_load(weights + c) * scale - lse), count - c, 0);
-        vec_store(weights + c, weight);
-        vec_store(slopes + c, weight * vec_fma(vec_load(slopes + c), gain, offset));
-    }
-    clear_columns(weights, count, cols);
-    clear_columns(slopes, count, cols);
 }
+
+/* ---- From products to weights and slopes ---- */
+
+/* One query's row of a strip. */
+typedef struct {
+    int64_t query, count; /* the count of keys is 0 in a row that only completes a pair */
+    const float *products;
+    float *gradients;
+    float lse, offset;
+} Row;
+
+/* Of a pair of vectors of keys. */
+typedef struct {
+    Vec weights[2], slopes[2];
+} Terms;
+
+INLINE Row row_at(const Meeting *meeting, Range strip, int64_t query) {
+    const Task *task = meeting->task;
+    const Job *job = task->job;
+    int64_t at = (query - strip.begin) * SCORE_STRIDE;
+    Row row = {query, 0, task->scratch->products + at, task->scratch->gradients + at, 0, 0};
+    if (query < strip.end) {
+        int64_t index = (task->span.first_query + query) * job->attention.heads + meeting->head;
+        row.count = visible_keys(&job->attention, task->span, query, meeting->keys);
+        row.lse = job->lse[index];
+        row.offset = job->offsets[index];
+    }
+    return row;
+}
+
+/* Where the scores are plain and nothing is dropped. Unless `is_edge`, every key is seen. */
+INLINE Terms plain_terms(const Row *row, int64_t col, float scale, bool is_edge, bool paired) {
+    Terms terms;
+    UNROLLED for (int64_t i = 0; i < 2; i++, col += LANES) {
+        Vec excess = vec_fma(vec_load(row->products + col), vec_splat(scale), vec_splat(-row->lse));
+        Vec weights = vec_exp2(excess * LOG2_E, paired);
+        Vec slopes = weights * (vec_load(row->gradients + col) - row->offset);
+        Ints seen = vec_lanes() < (int32_t)(row->count - col);
+        terms.weights[i] = is_edge ? vec_select(seen, weights, vec_zero()) : weights;
+        terms.slopes[i] = is_edge ? vec_select(seen, slopes, vec_zero()) : slopes;
+    }
+    return terms;
+}
+
+INLINE Terms any_terms(const Meeting *meeting, const Row *row, int64_t col, bool paired) {
+    const Attention *attention = &meeting->task->job->attention;
+    const NppScoring *scoring = &attention->scoring;
+    NppSpan span = meeting->task->span;
+    Terms terms = {0};
+    Dropout dropout = attention->dropout;
+    dropout.head = (uint32_t)meeting->head;
+    Bits random = {0};
+    if (dropout.keys && col < row->count) {
+        random = vec_mix(
+            dropout_counter(&dropout, span.first_query + row->query, meeting->keys.begin + col));
+    }
+    UNROLLED for (int i = 0; i < 2; i++, col += LANES) {
+        if (col < row->count) {
+            Vec bend;
+            Vec scores = shaped_scores(scoring, span, vec_load(row->products + col), meeting->head,
+                                       npp_place(scoring, span, (int32_t)row->query),
+                                       (int32_t)(meeting->keys.begin + col), &bend);
+            Vec weights = vec_exp2((scores - row->lse) * LOG2_E, paired);
+            Vec kept = vec_drop(vec_load(row->gradients + col), random, i, dropout.threshold);
+            Vec slopes = weights * bend * (kept * dropout.gain - row->offset);
+            weights = vec_drop(weights, random, i, dropout.threshold);
+            terms.weights[i] = vec_first(weights, row->count - col, 0);
+            terms.slopes[i] = vec_first(slopes, row->count - col, 0);
+        }
+    }
+    return terms;
+}
+
+/* Writes a pair of vectors of two queries, as one step if paired and else as two. */
+INLINE void write_steps(Cell *to, const Vec even[2], const Vec odd[2], bool paired) {
+#if HAS_BF16
+    if (paired) {
+        Vec upper = pairs_round(even[0], even[1]), lower = pairs_round(odd[0], odd[1]);
+        vec_store(to, pairs_zip(upper, lower, 0));
+        vec_store(to + LANES, pairs_zip(upper, lower, 1));
+        return;
+    }
+#endif
+    (void)paired;
+    UNROLLED for (int64_t i = 0; i < 2; i++) {
+        vec_store(to + i * LANES, even[i]);
+        vec_store(to + SCORE_STRIDE + i * LANES, odd[i]);
+    }
+}
+
+INLINE void write_terms(Scratch *scratch, int64_t step, const Row rows[2], int64_t col, Terms even,
+                        Terms odd, bool paired) {
+    write_steps(scratch->weights + step * SCORE_STRIDE + col, even.weights, odd.weights, paired);
+    write_steps(scratch->slopes + step * SCORE_STRIDE + col, even.slopes, odd.slopes, paired);
+    if (paired) {
+        vec_store(rows[0].gradients + col / 2, to_cells(even.slopes[0], even.slopes[1], true));
+        vec_store(rows[1].gradients + col / 2, to_cells(odd.slopes[0], odd.slopes[1], true));
+    }
+}
+
+/* Turns products into weights, and the gradients of weights into those of the scaled products. It
+ * fills `padded` columns. */
+INLINE void differentiate_strip(const Meeting *meeting, Range strip, int64_t padded, bool paired) {
+    const Attention *attention = &meeting->task->job->attention;
+    Scratch *scratch = meeting->task->scratch;
+    bool is_plain = !attention->scoring.shaped && !attention->dropout.keys;
+    float scale = attention->scoring.scale;
+    for (int64_t query = strip.begin; query < strip.end; query += 2) {
+        const Row rows[2] = {row_at(meeting, strip, query), row_at(meeting, strip, query + 1)};
+        int64_t step = cells_for(query - meeting->queries.begin, paired), col = 0;
+        int64_t shortest = least(rows[0].count, rows[1].count);
+        int64_t longest = most(rows[0].count, rows[1].count);
+        for (; is_plain && col + PAIRED_LANES <= shortest; col += PAIRED_LANES) {
+            write_terms(scratch, step, rows, col, plain_terms(&rows[0], col, scale, false, paired),
+                        plain_terms(&rows[1], col, scale, false, paired), paired);
+        }
+        for (; is_plain && col < longest; col += PAIRED_LANES) {
+            write_terms(scratch, step, rows, col, plain_terms(&rows[0], col, scale, true, paired),
+                        plain_terms(&rows[1], col, scale, true, paired), paired);
+        }
+        for (; col < longest; col += PAIRED_LANES) {
+            write_terms(scratch, step, rows, col, any_terms(meeting, &rows[0], col, paired),
+                        any_terms(meeting, &rows[1], col, paired), paired);
+        }
+        for (; col < padded; col += PAIRED_LANES) {
+            write_terms(scratch, step, rows, col, (Terms){0}, (Terms){0}, paired);
+        }
+    }
+}
+
+/* ---- Products ---- */
 
 static float *dq_of(const Task *task, int64_t head, int64_t query) {
     int64_t row = (head - task->heads.begin) * (task->queries.end - task->queries.begin) + query -
                   task->queries.begin;
-    return task->scratch->dq + row * task->job->attention.stride;
+    return task->scratch->sums + row * task->job->attention.stride;
 }
 
 /* Leaves the strip's weights and slopes in the scratch, `padded` wide, and adds to dq. */
@@ -111,30 +229,21 @@ static void meet_strip(const Meeting *meeting, Range strip, int64_t padded) {
     bool paired = attention->paired;
     Block block = query_block(attention, task->span, strip, meeting->head);
     int64_t cols = visible_keys(attention, task->span, strip.end - 1, meeting->keys);
-    float *weights = scratch->weights + (strip.begin - meeting->queries.begin) * SCORE_STRIDE;
-    float *slopes = scratch->slopes + (strip.begin - meeting->queries.begin) * SCORE_STRIDE;
     Left left = npp_left_along(&attention->q, block, paired, scratch->left);
     multiply_block(attention, left, &meeting->key_panels, block.rows, cols, attention->size, false,
-                   weights, SCORE_STRIDE);
+                   scratch->products, SCORE_STRIDE);
     left = npp_left_along(&task->job->d_o, block, paired, scratch->left);
     multiply_block(attention, left, &meeting->value_panels, block.rows, cols, attention->size,
-                   false, slopes, SCORE_STRIDE);
-
-    Dropout dropout = attention->dropout;
-    dropout.head = (uint32_t)meeting->head;
-    Block scores = {block.row, meeting->keys.begin, block.rows, cols};
-    npp_dropout_apply(&dropout, scores, false, slopes, SCORE_STRIDE);
-    for (int64_t r = 0; r < block.rows; r++) {
-        differentiate_row(meeting, strip.begin + r, padded, weights + r * SCORE_STRIDE,
-                          slopes + r * SCORE_STRIDE);
-    }
-    if (task->makes_dkv) {
-        npp_dropout_apply(&dropout, scores, false, weights, SCORE_STRIDE);
+                   false, scratch->gradients, SCORE_STRIDE);
+    if (HAS_BF16 && paired) {
+        differentiate_strip(meeting, strip, padded, true);
+        left = (Left){scratch->gradients, SCORE_STRIDE, 1};
+    } else {
+        differentiate_strip(meeting, strip, padded, false);
+        int64_t row = strip.begin - meeting->queries.begin;
+        left = (Left){scratch->slopes + row * SCORE_STRIDE, SCORE_STRIDE, 1};
     }
     if (task->makes_dq) {
-        Matrix matrix = f32_matrix(slopes, SCORE_STRIDE);
-        Block whole = {0, 0, block.rows, round_up(cols, PAIRED_LANES)};
-        left = npp_left_along(&matrix, whole, paired, scratch->left);
         multiply_block(attention, left, &meeting->keys_across, block.rows, attention->size, cols,
                        true, dq_of(task, meeting->head, strip.begin), attention->stride);
     }
@@ -142,26 +251,21 @@ static void meet_strip(const Meeting *meeting, Range strip, int64_t padded) {
 
 /* sums [keys, size] += factors' rows, leaving out the queries that come before each strip of keys.
  */
-static void add_to_keys(const Meeting *meeting, const float *factors, const Matrix *rows,
+static void add_to_keys(const Meeting *meeting, const Cell *factors, const Matrix *rows,
                         int64_t cols, float *sums) {
     const Task *task = meeting->task;
     const Attention *attention = &task->job->attention;
     bool paired = attention->paired;
     Block block = query_block(attention, task->span, meeting->queries, meeting->head);
     Panels panels = npp_panels_across(rows, block, paired, task->scratch->rows_across);
-    Matrix matrix = f32_matrix(factors, SCORE_STRIDE);
     int64_t lag = meeting->keys.begin - meeting->queries.begin -
                   npp_last_seen(&attention->scoring, task->span);
     Left left = {factors, 1, SCORE_STRIDE};
     for (int64_t key = 0; key < cols; key += STRIP_ROWS) {
-        if (paired && key % LEFT_ROWS == 0) {
-            Block part = {0, key, block.rows, round_up(least(LEFT_ROWS, cols - key), LANES)};
-            left = npp_left_across(&matrix, part, true, task->scratch->left);
-        }
         int64_t unseen = most(0, lag + key);
         Extent extent = {.rows = least(STRIP_ROWS, cols - key),
                          .cols = attention->size,
-                         .first_row = paired ? key % LEFT_ROWS : key,
+                         .first_row = key,
                          .first_step = paired ? unseen / 2 : unseen,
                          .end_step = cells_for(block.rows, paired),
                          .paired = paired,
@@ -184,8 +288,8 @@ static void meet(const Meeting *meeting) {
                    round_up(cols, PAIRED_LANES));
     }
     if (task->makes_dkv) {
-        add_to_keys(meeting, task->scratch->weights, &job->d_o, cols, task->scratch->dv);
-        add_to_keys(meeting, task->scratch->slopes, &job->attention.q, cols, task->scratch->dk);
+        add_to_keys(meeting, task->scratch->weights, &job->d_o, cols, meeting->dv);
+        add_to_keys(meeting, task->scratch->slopes, &job->attention.q, cols, meeting->dk);
     }
 }
 
@@ -209,9 +313,11 @@ static void run_keys(const Task *task, Range keys) {
         meeting.keys_across =
             npp_panels_across(&attention->k, block, attention->paired, scratch->keys_across);
     }
-    if (task->makes_dkv) {
-        memset(scratch->dk, 0, sizeof(float) * (size_t)(block.rows * attention->stride));
-        memset(scratch->dv, 0, sizeof(float) * (size_t)(block.rows * attention->stride));
+    meeting.dk = task->makes_dq ? dq_of(task, task->heads.end, task->queries.begin) : scratch->sums;
+    meeting.dk += task->is_part ? 2 * keys.begin * attention->stride : 0;
+    meeting.dv = meeting.dk + block.rows * attention->stride;
+    if (task->makes_dkv && task->heads.begin % attention->group == 0) {
+        memset(meeting.dk, 0, 2 * sizeof(float) * (size_t)(block.rows * attention->stride));
     }
     Range seeing = {
         most(task->queries.begin, keys.begin - npp_last_seen(&attention->scoring, task->span)),
@@ -222,10 +328,10 @@ static void run_keys(const Task *task, Range keys) {
             meet(&meeting);
         }
     }
-    if (task->makes_dkv) {
-        write_block(attention, &attention->launch->out[1], block, scratch->dk,
+    if (task->makes_dkv && task->heads.end % attention->group == 0) {
+        write_block(attention, &attention->launch->out[1], block, meeting.dk,
                     attention->scoring.scale);
-        write_block(attention, &attention->launch->out[2], block, scratch->dv,
+        write_block(attention, &attention->launch->out[2], block, meeting.dv,
                     attention->dropout.gain);
     }
 }
@@ -233,9 +339,9 @@ static void run_keys(const Task *task, Range keys) {
 static void run(const Task *task) {
     const Attention *attention = &task->job->attention;
     if (task->makes_dq) {
-        memset(task->scratch->dq, 0,
-               sizeof(float) *
-                   (size_t)(dq_of(task, task->heads.end, task->queries.begin) - task->scratch->dq));
+        float *dq = task->scratch->sums;
+        memset(dq, 0,
+               sizeof(float) * (size_t)(dq_of(task, task->heads.end, task->queries.begin) - dq));
     }
     for (int64_t key = task->keys.begin; key < task->keys.end; key += KEYS) {
         run_keys(task, (Range){key, least(key + KEYS, task->keys.end)});
@@ -247,70 +353,112 @@ static void run(const Task *task) {
     }
 }
 
-static Range group_of(const Attention *attention, int64_t task) {
-    int64_t first = task * attention->group % attention->heads;
-    return (Range){first, first + attention->group};
+/* ---- Dividing the work ---- */
+
+static Range group_of(const Attention *attention, int64_t kv_head) {
+    return (Range){kv_head * attention->group, (kv_head + 1) * attention->group};
 }
 
-static void sweep_span(const void *argument, int64_t task, int64_t end, void *scratch) {
+/* The sums that one sweep keeps, with the heads of a group together or one after another. */
+static int64_t sweep_floats(const Attention *attention, NppSpan span, bool is_together) {
+    return attention->stride * (is_together ? attention->group * span.queries + 2L * KEYS
+                                            : span.queries + 2L * span.keys);
+}
+
+static bool sweeps_together(const Attention *attention, NppSpan span) {
+    return sweep_floats(attention, span, true) <=
+           most(CACHED_FLOATS, sweep_floats(attention, span, false));
+}
+
+static void sweep_span(const void *argument, int64_t index, int64_t end, void *scratch) {
     (void)end;
     const Job *job = argument;
     const Attention *attention = &job->attention;
-    NppSpan span = attention->spans[task * attention->group / attention->heads];
-    run(&(Task){job,
-                span,
-                group_of(attention, task),
-                {0, span.queries},
-                {0, span.keys},
-                true,
-                true,
-                scratch});
-}
-
-static void sweep_keys(const void *argument, int64_t task, int64_t end, void *scratch) {
-    (void)end;
-    const Job *job = argument;
-    const Attention *attention = &job->attention;
-    for (int64_t i = 0; i < attention->span_count; i++) {
-        NppSpan span = attention->spans[i];
-        Range keys = block_in_part(span.first_key, span.keys,
-                                   task * attention->group / attention->heads, KEYS);
-        run(&(Task){
-            job, span, group_of(attention, task), {0, span.queries}, keys, false, true, scratch});
+    NppSpan span = attention->spans[index / job->once];
+    Range heads = group_of(attention, index % job->once);
+    Task task = {job, span, heads, {0, span.queries}, {0, span.keys}, true, true, false, scratch};
+    if (sweeps_together(attention, span)) {
+        run(&task);
+        return;
+    }
+    task.is_part = true;
+    for (int64_t head = heads.begin; head < heads.end; head++) {
+        task.heads = (Range){head, head + 1};
+        run(&task);
     }
 }
 
-static void sweep_queries(const void *argument, int64_t task, int64_t end, void *scratch) {
-    (void)end;
-    const Job *job = argument;
+static void sweep_keys(const Job *job, int64_t kv_head, int64_t part, Scratch *scratch) {
     const Attention *attention = &job->attention;
-    int64_t head = task % attention->heads;
+    Range heads = group_of(attention, kv_head);
     for (int64_t i = 0; i < attention->span_count; i++) {
         NppSpan span = attention->spans[i];
-        Range queries =
-            block_in_part(span.first_query, span.queries, task / attention->heads, 2L * QUERIES);
+        Range keys = block_in_part(span.first_key, span.keys, part, KEYS);
+        run(&(Task){job, span, heads, {0, span.queries}, keys, false, true, false, scratch});
+    }
+}
+
+static void sweep_queries(const Job *job, int64_t head, int64_t part, Scratch *scratch) {
+    const Attention *attention = &job->attention;
+    for (int64_t i = 0; i < attention->span_count; i++) {
+        NppSpan span = attention->spans[i];
+        Range queries = block_in_part(span.first_query, span.queries, part, SWEPT_QUERIES);
         if (queries.begin < queries.end) {
             Range keys = {first_visible(attention, span, queries.begin, KEYS),
                           visible_keys(attention, span, queries.end - 1, (Range){0, span.keys})};
-            run(&(Task){job, span, {head, head + 1}, queries, keys, true, false, scratch});
+            run(&(Task){job, span, {head, head + 1}, queries, keys, true, false, false, scratch});
         }
     }
 }
 
-static bool suits_one_sweep(const Attention *attention, int64_t threads) {
+static int64_t key_parts(const Attention *attention) {
+    return divide_up(attention->launch->in[2].rows, KEYS);
+}
+
+/* Of one key head that takes two sweeps. */
+static int64_t sweep_tasks(const Attention *attention) {
+    return key_parts(attention) +
+           divide_up(attention->launch->in[1].rows, SWEPT_QUERIES) * attention->group;
+}
+
+static void sweep_twice(const void *argument, int64_t index, int64_t end, void *scratch) {
+    (void)end;
+    const Job *job = argument;
+    const Attention *attention = &job->attention;
+    int64_t kv_head = job->once + index / sweep_tasks(attention);
+    int64_t task = index % sweep_tasks(attention), group = attention->group;
+    if (task < key_parts(attention)) {
+        sweep_keys(job, kv_head, task, scratch);
+    } else {
+        task -= key_parts(attention);
+        sweep_queries(job, kv_head * group + task % group, task / group, scratch);
+    }
+}
+
+/* The count of key heads in one sweep with which the team finishes soonest. */
+static int64_t choose_once(const Attention *attention, int64_t threads) {
     double total = 0, largest = 0;
     for (int64_t i = 0; i < attention->span_count; i++) {
         NppSpan span = attention->spans[i];
-        if (span.queries * attention->group * attention->stride > DQ_FLOATS) {
-            return false;
+        if (sweep_floats(attention, span, sweeps_together(attention, span)) > SUM_FLOATS) {
+            return 0;
         }
         total += (double)span.queries * span.keys;
         largest = fmax(largest, (double)span.queries * span.keys);
     }
-    int64_t kv_heads = attention->heads / attention->group;
-    double even_share = total * (double)kv_heads / (double)threads;
-    /* At worst a thread starts the largest task when the others are finishing. */
-    return 5 * (even_share + largest * (double)(threads - 1) / (double)threads) <= 7 * even_share;
+    int64_t kv_heads = attention->heads / attention->group, best = 0;
+    double share = total / (double)threads, soonest = INFINITY;
+    for (int64_t once = 0; once <= kv_heads; once++) {
+        /* At worst every task is the largest, or that one starts as the others are finishing. */
+        double sweep = fmin((double)divide_up(once * attention->span_count, threads) * largest,
+                            (double)once * share + largest - largest / (double)threads);
+        double time = 5 * sweep + 7 * (double)(kv_heads - once) * share;
+        if (time <= soonest) {
+            soonest = time;
+            best = once;
+        }
+    }
+    return best;
 }
 
 static void clear_unused_keys(const Attention *attention) {
@@ -328,16 +476,12 @@ static void clear_unused_keys(const Attention *attention) {
 
 KERNEL(attention_back) {
     Job job = {attention_of(launch, &launch->in[1], &launch->in[6]), npp_matrix_of(&launch->in[0]),
-               launch->in[5].data, launch->workspace};
+               launch->in[5].data, launch->workspace, 0};
     const Attention *attention = &job.attention;
     int64_t kv_heads = launch->attrs.kv_heads;
     clear_unused_keys(attention);
     npp_each_row(launch, cpu, &launch->in[0], offsets_row);
-    if (suits_one_sweep(attention, npp_team_size(cpu->team))) {
-        npp_team_run(cpu->team, sweep_span, &job, attention->span_count * kv_heads, 1);
-        return;
-    }
-    npp_team_run(cpu->team, sweep_keys, &job, divide_up(launch->in[2].rows, KEYS) * kv_heads, 1);
-    npp_team_run(cpu->team, sweep_queries, &job,
-                 divide_up(launch->in[1].rows, 2L * QUERIES) * attention->heads, 1);
+    job.once = choose_once(attention, npp_team_size(cpu->team));
+    npp_team_run(cpu->team, sweep_span, &job, attention->span_count * job.once, 1);
+    npp_team_run(cpu->team, sweep_twice, &job, (kv_heads - job.once) * sweep_tasks(attention), 1);
 }

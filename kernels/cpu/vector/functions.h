@@ -6,6 +6,7 @@
 
 /* Adding this to a float below 2^22 rounds it to a whole number, which the sum's low bits hold. */
 #define ROUNDING_SHIFT 0x1.8p23F
+#define LOG2_E 1.44269504F
 
 /* Highest power first. */
 INLINE Vec vec_polynomial(Vec x, const float *coefficients, int count) {
@@ -20,11 +21,28 @@ INLINE Vec vec_polynomial(Vec x, const float *coefficients, int count) {
 INLINE Vec vec_exp_bounded(Vec x) {
     static const float series[] = {
         1.3814613e-3F, 8.3687099e-3F, 4.1668389e-2F, 1.6666521e-1F, 4.9999994e-1F, 1, 1};
-    Vec exponent = vec_fma(x, vec_splat(1.44269504F), vec_splat(ROUNDING_SHIFT)) - ROUNDING_SHIFT;
+    Vec exponent = vec_fma(x, vec_splat(LOG2_E), vec_splat(ROUNDING_SHIFT)) - ROUNDING_SHIFT;
     /* ln 2 in two parts, the first so short that its multiples are exact. */
     Vec rest = vec_fma(exponent, vec_splat(-0.693359375F), x);
     rest = vec_fma(exponent, vec_splat(2.12194440e-4F), rest);
     return vec_select(x < -87.3F, vec_zero(), vec_ldexp(vec_polynomial(rest, series, 7), exponent));
+}
+
+/* 2^x for x up to 127, which is quicker, and 0 where that would be subnormal. If `coarse`, for a
+ * result that will be rounded to 16 bits, its relative error is up to 3e-6. */
+INLINE Vec vec_exp2(Vec x, bool coarse) {
+    static const float fine_fit[] = {
+        1.5353387e-4F, 1.3398884e-3F, 9.6184374e-3F, 5.5503325e-2F, 2.4022648e-1F, 6.931472e-1F, 1};
+    static const float coarse_fit[] = {9.582898e-3F, 5.590654e-2F, 2.4024099e-1F, 6.931242e-1F, 1};
+    Vec shifted = x + (ROUNDING_SHIFT + 127), exponent = shifted - (ROUNDING_SHIFT + 127);
+    Vec power = coarse ? vec_polynomial(x - exponent, coarse_fit, 5)
+                       : vec_polynomial(x - exponent, fine_fit, 7);
+#if LANES == 16
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, vec_splat(-126), _CMP_NLT_UQ), power,
+                                  exponent);
+#else
+    return (Vec)(~(x < -126) & (Ints)(power * (Vec)((Bits)shifted << 23)));
+#endif
 }
 
 INLINE Vec vec_exp(Vec x) {

@@ -9,6 +9,15 @@ static bool is_token(int64_t target, int64_t vocabulary) {
 
 /* ---- From logits ---- */
 
+/* `logits` has room for whole pairs of vectors. */
+static float absorb_logits(Softmax *softmax, float *logits, int64_t count, bool paired) {
+    int64_t padded = round_up(count, PAIRED_LANES);
+    pad_scores(logits, count, padded);
+    float max = softmax_next_max(*softmax, logits, padded);
+    return HAS_BF16 && paired ? softmax_absorb(softmax, max, logits, padded, 1, true)
+                              : softmax_absorb(softmax, max, logits, padded, 1, false);
+}
+
 static Softmax softmax_of_row(const NppView *logits, int64_t row) {
     enum { PART = 2048 };
     _Alignas(Vec) float scores[PART];
@@ -17,7 +26,7 @@ static Softmax softmax_of_row(const NppView *logits, int64_t row) {
     for (int64_t col = 0; col < logits->cols; col += PART) {
         int64_t count = least(PART, logits->cols - col);
         npp_matrix_read(&matrix, (Block){row, col, 1, count}, false, scores, PART);
-        softmax_absorb(&softmax, scores, count, 1);
+        absorb_logits(&softmax, scores, count, false);
     }
     return softmax;
 }
@@ -131,18 +140,21 @@ static void absorb_chunk(const void *job, int64_t begin, int64_t end, void *scra
         if (is_token(target, chunk.cols)) {
             token->target_logit = scores[target];
         }
-        float shrink = softmax_absorb(&token->softmax, scores, chunk.cols, 1);
+        bool paired = head->paired && head->wants_slope && cap == 0;
+        float shrink = absorb_logits(&token->softmax, scores, chunk.cols, paired);
         if (!head->wants_slope) {
             continue;
         }
         if (is_token(target, chunk.cols)) {
-            scores[target] = 0;
+            scalar_write(cursor_at(scores, cell_dtype(paired), 0), target, 0);
         }
         for (int64_t c = 0; cap != 0 && c < chunk.cols; c += LANES) {
             vec_store(scores + c, vec_load(scores + c) * vec_load(cap_slopes + c));
         }
-        scale_row(head->means + r * head->mean_stride, head->mean_stride, shrink);
-        if (head->paired) {
+        if (shrink != 1) {
+            scale_row(head->means + r * head->mean_stride, head->mean_stride, shrink);
+        }
+        if (head->paired && !paired) {
             npp_matrix_read(&weights, (Block){r, 0, 1, chunk.cols}, true, scores, 0);
         }
     }

@@ -3,49 +3,52 @@
 #define NPP_CPU_SOFTMAX_H
 
 #include "functions.h"
+#include "matrix.h"
 
 typedef struct {
-    float max, sum; /* of the scores so far, and of exp(score - max) */
+    float max, sum; /* of the scores so far, and of exp(scale * (score - max)) */
 } Softmax;
 
 #define SOFTMAX_EMPTY ((Softmax){-INFINITY, 0})
 
-/* Takes in `count` scores, times `scale`, and replaces them by exp(score - max), with zeros to the
- * end of the last vector. Returns the factor by which earlier such weights have shrunk. */
-INLINE float softmax_absorb(Softmax *softmax, float *scores, int64_t count, float scale) {
-    int64_t whole = count / LANES * LANES;
-    Vec last = vec_splat(-INFINITY);
-    if (whole < count) {
-        last = vec_first(vec_load(scores + whole) * scale, count - whole, -INFINITY);
+/* Stretches are whole pairs of vectors. This makes one of `count` scores up to `padded`. */
+INLINE void pad_scores(float *scores, int64_t count, int64_t padded) {
+    for (int64_t c = count / LANES * LANES; c < padded; c += LANES) {
+        vec_store(scores + c, vec_select(vec_lanes() < (int32_t)(count - c), vec_load(scores + c),
+                                         vec_splat(-INFINITY)));
     }
-    Vec greatest = vec_max(last, vec_splat(softmax->max));
-    for (int64_t i = 0; i < whole; i += LANES) {
-        greatest = vec_max(vec_load(scores + i) * scale, greatest);
+}
+
+/* The greatest score, once these are taken in. */
+INLINE float softmax_next_max(Softmax softmax, const float *scores, int64_t padded) {
+    Vec first = vec_splat(softmax.max), second = first;
+    for (int64_t c = 0; c < padded; c += PAIRED_LANES) {
+        first = vec_max(vec_load(scores + c), first);
+        second = vec_max(vec_load(scores + c + LANES), second);
     }
-    float max = vec_greatest(greatest);
-    Vec shift = vec_splat(max == -INFINITY ? 0 : -max), sum = vec_zero();
-    for (int64_t i = 0; i < whole; i += LANES) {
-        Vec weight = vec_exp_bounded(vec_load(scores + i) * scale + shift);
-        vec_store(scores + i, weight);
-        sum += weight;
+    return vec_greatest(vec_max(first, second));
+}
+
+/* Takes in the scores, and replaces them by cells that hold exp(scale * (score - max)). The scale
+ * is positive. Returns the factor by which earlier such weights have shrunk. */
+INLINE float softmax_absorb(Softmax *softmax, float max, float *scores, int64_t padded, float scale,
+                            bool paired) {
+    Vec shift = vec_splat(max == -INFINITY ? 0 : max), sum = vec_zero();
+    float factor = scale * LOG2_E;
+    for (int64_t c = 0; c < padded; c += PAIRED_LANES) {
+        Vec first = vec_exp2((vec_load(scores + c) - shift) * factor, paired);
+        Vec second = vec_exp2((vec_load(scores + c + LANES) - shift) * factor, paired);
+        vec_write_two(cursor_at(scores, cell_dtype(paired), 0), c, first, second);
+        sum += first + second;
     }
-    if (whole < count) {
-        Vec weight = vec_exp_bounded(last + shift);
-        vec_store(scores + whole, weight);
-        sum += weight;
-    }
-    float shrink = softmax->sum == 0 ? 1 : vec_exp_bounded(softmax->max + shift)[0];
+    float shrink = vec_exp2((softmax->max - shift) * factor, false)[0];
     *softmax = (Softmax){max, softmax->sum * shrink + vec_sum(sum)};
     return shrink;
 }
 
-INLINE float softmax_log_sum(Softmax softmax) {
-    return softmax.max + logf(softmax.sum);
-}
-
 /* Multiplies a row of whole vectors. */
 INLINE void scale_row(float *row, int64_t count, float factor) {
-    for (int64_t i = 0; factor != 1 && i < count; i += LANES) {
+    for (int64_t i = 0; i < count; i += LANES) {
         vec_store(row + i, vec_load(row + i) * factor);
     }
 }

@@ -29,6 +29,7 @@ TASKS = dict(  # the ending of transformers' class, and peft's task_type
     token_classification=("TokenClassification", "TOKEN_CLS"),
     question_answering=("QuestionAnswering", "QUESTION_ANS"),
     multiple_choice=("MultipleChoice", "SEQ_CLS"),
+    image_classification=("ImageClassification", None),
 )
 SPECIAL_IDS, CHOICES = 4, 2
 
@@ -69,10 +70,18 @@ def build_model(job):
     adapter = LoraConfig(
         task_type=task_type, r=16, lora_alpha=32, lora_dropout=0.05, target_modules=targets
     )
+    if job.task == "image_classification":  # peft has no defaults for it; these are npplua's
+        adapter.target_modules = targets or {"q_proj", "v_proj"}
+        adapter.modules_to_save = ["classifier"]
     return get_peft_model(model, adapter).train()
 
 
 def random_batch(job, config):
+    zeros = torch.zeros(job.batch, dtype=torch.long, device=job.device)
+    if job.task == "image_classification":
+        shape = job.batch, config.num_channels, config.image_size, config.image_size
+        return dict(pixel_values=torch.randn(shape, device=job.device), labels=zeros)
+
     def ids(*shape):
         tokens = torch.randint(SPECIAL_IDS, config.vocab_size, (job.batch, *shape), device=job.device)
         if config.is_encoder_decoder:
@@ -80,7 +89,6 @@ def random_batch(job, config):
         return tokens
 
     tokens = ids(CHOICES, job.length) if job.task == "multiple_choice" else ids(job.length)
-    zeros = torch.zeros(job.batch, dtype=torch.long, device=job.device)
     batch = dict(input_ids=tokens, labels=zeros)
     if job.task == "question_answering":
         batch = dict(input_ids=tokens, start_positions=zeros, end_positions=zeros)

@@ -51,7 +51,7 @@ function launch.peer(command, job, compute, ours, compiles)
   local words =
     { quote(job.model), job.base == "float" and compute or job.base, "--compute", compute }
   for _, name in ipairs { "batch", "length", "steps" } do
-    words[#words + 1] = ("--%s %d"):format(name, job[name])
+    words[#words + 1] = ("--%s %d"):format(name, ours[name] or job[name])
   end
   words[#words + 1] = ours.task ~= "causal_lm" and "--task " .. ours.task or nil
   words[#words + 1] = ours.task == "seq2seq_lm" and "--target-length " .. job.target_length or nil

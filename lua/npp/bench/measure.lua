@@ -93,9 +93,10 @@ end
 ---@param step integer
 ---@return npp.Row[]
 local function random_batch(job, model, step)
-  local batch = {}
+  local batch, net = {}, model.net
+  local noise = not net.embedding and net.task.sample(net, job.length)
   for row = 1, job.batch * job.accumulate do
-    batch[row] = random_row(job, model, random.mix(step, row))
+    batch[row] = noise or random_row(job, model, random.mix(step, row))
   end
   return batch
 end
@@ -139,6 +140,7 @@ return function(job)
     devices = job.devices,
     max_memory = { cpu = job.max_memory },
   })
+  job.length = model.net.usual_length or job.length -- an image's tokens
   for _, unit in ipairs(job.offload and model.net.units or {}) do
     if unit.attention_width > 0 then
       model.device_map[unit.name] = unit.device .. "+" .. job.offload
@@ -192,6 +194,7 @@ return function(job)
   local is_counted = task == "causal_lm" and not given
   local figures = {
     task = task,
+    length = job.length,
     base = job.base,
     compute = model.dtype,
     devices = used,

@@ -33,7 +33,7 @@ local function parse(words)
     arguments.list
   )
   parser:option("--batch", "rows", "4", arguments.count(1))
-  parser:option("--length", "tokens in a row", "256", arguments.count(2))
+  parser:option("--length", "tokens in a row; an image has its own", "256", arguments.count(2))
   parser:option("--task", "default: the checkpoint's"):choices(tasks.NAMES)
   parser:option("--target-length", "of seq2seq_lm (default: --length / 4)", nil, arguments.count(1))
   parser:option("--accumulate", "batches in a step", "1", arguments.count(1))
@@ -181,7 +181,7 @@ function bench.main(words)
     return 0
   end
   args.model = args.model or targets.SHAPES[1]
-  local title = ("%s, %d x %d tokens"):format(args.model, args.batch * args.accumulate, args.length)
+  local name = args.model
   args.model = shapes.resolve(args.model, args.shapes)
   local rows = { { "", "base", "compute", "tokens/s", "peak MiB", "start-up s", "useful GFLOP/s" } }
   local first, profiles = nil, {}
@@ -199,7 +199,7 @@ function bench.main(words)
     end
   end
   if first and not args.json then
-    title = title
+    local title = ("%s, %d x %d tokens"):format(name, args.batch * args.accumulate, first.length)
       .. (first.task == "seq2seq_lm" and (" and %d of target"):format(args.target_length) or "")
     print(("%s, on %s: %s"):format(title, table.concat(first.devices, ", "), first.hardware))
     print(table.concat({ format.columns(rows), table.unpack(profiles) }, "\n"))

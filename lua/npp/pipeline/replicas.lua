@@ -104,7 +104,7 @@ local function condensed(value)
   if type(value) ~= "table" then
     return value
   elseif getmetatable(value) and value.shape then -- a tensor, or a file's values
-    return { value.shape, value.digest and value:digest() or core.digest(value:bytes()) }
+    return { value.shape, value.hash and value:hash() or core.digest(value:bytes()) }
   end
   local largest, hash = core.survey_ids(value, math.maxinteger, true)
   if largest and value[1] then

@@ -8,6 +8,7 @@ local memory = require "npp.placement.memory"
 local micro_batches = require "npp.pipeline.micro_batches"
 local prompts = require "npp.generation.prompts"
 local taps = require "npp.hooks.taps"
+local tables = require "npp.tables"
 
 ---@class npp.Part
 ---@field bytes? string its targets' logits in f32, once it has been computed
@@ -51,13 +52,18 @@ end
 
 ---model:logits
 ---@param model npp.Model
----@param prompt string|table text, ids, messages, or a row
+---@param prompt string|table text, ids, messages, or a row; a file, for a model without tokens
 ---@return npp.Tensor logits f32 [targets, the head's outputs], on the head's device
 ---@return npp.Tensor ... entity logits f32 [entities, their vocabulary], of LUKE's masked LM
 function logits.of(model, prompt)
   model:check_open()
   model:follow_map()
   local label, net = "model:logits: the prompt", model.net
+  if type(prompt) == "string" and not net.embedding then -- it names a file
+    local processor =
+      errors.check(model.processor, model.name .. " has no preprocessor_config.json")
+    prompt = tables.merge(processor[processor.kind](processor, prompt), { place = prompt })
+  end
   local row = type(prompt) == "table" and (prompt.input_ids or net.task.takes_floats) and prompt
     or { input_ids = prompts.encode(model, prompt, label, {}) }
   local micro_batch, sizes = logits.micro_batch(model, row --[[@as npp.Row]], label)

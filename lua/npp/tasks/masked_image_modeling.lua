@@ -35,6 +35,8 @@ end
 ---@param key integer
 ---@return table<integer, boolean>
 local function drawn_mask(part, net, key)
+  local pixels = part.row.pixel_values
+  key = pixels.hash and random.mix(key, pixels:hash()) or random.of_name(key, part.row.place)
   local down, across = net.patches.grid.size(part)
   local side = math.max(math.min(MASK_SIDE // net.config.encoder_stride, across // 3), 1)
   local wide, squares, draws = (across - 1) // side + 1, {}, {}
@@ -59,7 +61,7 @@ return {
   parts = function(given, model, label, key)
     local part, leading = whole_inputs.part(given, model, label), model.net.patches.leading
     part.masked = given_mask(part, part.last - leading)
-      or not given.is_sample and drawn_mask(part, model.net, random.of_name(key or 0, label))
+      or not given.is_sample and drawn_mask(part, model.net, key or 0)
       or {}
     for patch = 1, part.last - leading do
       if part.masked[patch] or given.is_sample then

@@ -221,7 +221,8 @@ function evaluation.run(settings)
   return results
 end
 
----@param given { model: npp.Model, data: npp.Dataset, [string]: any }
+---The loss of a model on a data set, and any metrics, with no dropout and no gradients.
+---@param given npp.EvaluateOptions
 ---@return npp.Evaluation
 function evaluation.evaluate(given)
   return evaluation.run(evaluation.read("npp.evaluate", given, "data"))

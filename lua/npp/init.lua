@@ -10,6 +10,7 @@ return {
   version = core.version,
   rank = ranks.rank,
   world_size = ranks.count,
+  ---Waits until every rank has called it.
   barrier = function()
     ranks.meet "npp.barrier"
   end,

@@ -16,6 +16,7 @@ function json.ordered(object, keys)
   return setmetatable(object, table.move(keys, 1, #keys, 1, { is_key_order = true }))
 end
 
+---Whether a table remembers the order of its keys.
 ---@param value table
 ---@return boolean whether it is an object, however empty, whose keys have an order
 function json.is_ordered(value)
@@ -45,9 +46,10 @@ end
 
 ---@class npp.JsonSettings
 ---@field line? integer where in the file the text starts
----@field keep_nulls? boolean
+---@field keep_nulls? boolean gives `json.null` for a null, which is otherwise left out
 ---@field keep_order? boolean of each object's keys, for `json.keys`
 
+---The value that a JSON text holds.
 ---@param text string
 ---@param where string the file that it came from, for messages
 ---@param settings? npp.JsonSettings
@@ -64,6 +66,7 @@ function json.decode(text, where, settings)
   return value
 end
 
+---The value that a JSON file holds.
 ---@param path string
 ---@param settings? npp.JsonSettings
 ---@return any

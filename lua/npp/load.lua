@@ -130,7 +130,7 @@ end
 
 ---Loads a Hugging Face checkpoint. Weights are read and quantized, one by one, when first needed.
 ---@param name string a folder, or a model on the Hub
----@param settings? table
+---@param settings? npp.LoadOptions
 ---@param awaits_adapter? boolean for `npplua merge`: load_adapter then says which layers stay new
 ---@return npp.Model
 ---@return npp.Tokenizer? tokenizer nil if the checkpoint has none

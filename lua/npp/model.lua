@@ -96,10 +96,12 @@ function Model.check(value, label)
   return value
 end
 
+---Raises if the model has been closed.
 function Model:check_open()
   errors.check(not self.closed, "this model has been closed")
 end
 
+---Its weights, each with `name`, `tensor` and `grad`.
 ---@return npp.Parameter[] all in the order of the units; every adapter's too
 function Model:parameters()
   self:check_open()

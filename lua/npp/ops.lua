@@ -94,7 +94,7 @@ end
 ---A tensor that holds one value throughout.
 ---@param shape npp.Shape
 ---@param value number
----@param settings? { dtype?: string, device?: string }
+---@param settings? npp.FullOptions
 ---@return npp.Tensor
 function ops.full(shape, value, settings)
   local declared = { dtype = { "string", choices = Tensor.DTYPES }, device = { "string|integer" } }
@@ -365,6 +365,7 @@ function Tensor:gather(index)
   return (ops.apply("gather", { self, index }))
 end
 
+---Where each row has its maximum.
 ---@return npp.Tensor columns i32, from 0: where each row has its maximum
 function Tensor:argmax()
   return (ops.apply("argmax", { self }))

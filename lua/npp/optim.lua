@@ -49,8 +49,9 @@ function AdamW.__newindex(_, name)
   errors.raise("the optimizer has no field %s; %s", errors.show(name), hint)
 end
 
+---An optimizer that computes what torch.optim.AdamW does.
 ---@param parameters (npp.Parameter|npp.Tensor)[] trainable, as from model:trainable()
----@param settings? table
+---@param settings? npp.AdamWOptions
 ---@return npp.AdamW
 function optim.adamw(parameters, settings)
   options.value("npp.optim.adamw: the parameters", parameters, { "table", required = true })
@@ -164,6 +165,7 @@ function AdamW:has_gradients()
   return self.gradients:norm() ~= 0
 end
 
+---Clears the gradients.
 function AdamW:zero_grad()
   self.gradients:clear()
 end

@@ -184,6 +184,7 @@ function safetensors.write(path, tensors, metadata)
   end, metadata)
 end
 
+---Writes a table of tensors, by name, into a file.
 ---@param path string
 ---@param tensors table<string, npp.Tensor>
 function safetensors.save(path, tensors)

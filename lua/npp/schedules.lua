@@ -87,12 +87,14 @@ for _, name in ipairs(schedules.NAMES) do
   names[schedules[name]] = name
 end
 
+---Whether a schedule is one of those that are built in.
 ---@param schedule npp.Schedule?
 ---@return boolean whether it is built in, and so serves any shape
 function schedules.is_ours(schedule)
   return names[schedule] ~= nil
 end
 
+---What a schedule is called in plans and checkpoints.
 ---@param schedule npp.Schedule?
 ---@return string
 function schedules.name(schedule)

@@ -178,7 +178,7 @@ local FROM = {
 
 ---Makes a tensor from a number or from nested lists of them.
 ---@param values number|table
----@param settings? { dtype?: string, shape?: integer[], device?: string }
+---@param settings? npp.TensorOptions
 ---@return npp.Tensor
 function Tensor.from(values, settings)
   settings = options.check("npp.tensor", settings, FROM)
@@ -202,6 +202,7 @@ function Tensor.from(values, settings)
   return converted(wide, settings.dtype)
 end
 
+---How many elements it has.
 ---@return integer elements
 function Tensor:count()
   local count = 1
@@ -211,11 +212,13 @@ function Tensor:count()
   return count
 end
 
+---The memory that it takes.
 ---@return integer bytes that it takes on its device
 function Tensor:size()
   return self:storage():size()
 end
 
+---Its type and its shape.
 ---@return string as in "bf16[tokens, 576]"
 function Tensor:type()
   return ("%s[%s]"):format(self.dtype, table.concat(self.shape, ", "))
@@ -271,6 +274,7 @@ function Tensor.copy_all(copies)
   end
 end
 
+---Its elements, as one flat list.
 ---@return number[] elements row after row; a quantized tensor gives its dequantized values
 function Tensor:tolist()
   if PLAIN[self.dtype] or not self.handle then
@@ -280,6 +284,7 @@ function Tensor:tolist()
   return wide:tolist()
 end
 
+---The number in a tensor of one element.
 ---@return number its only element
 function Tensor:item()
   self:storage()
@@ -299,6 +304,7 @@ function Tensor:to(device)
   return copy
 end
 
+---Frees its copies in other replicas.
 function Tensor:drop_twins()
   for _, twin in pairs(self.twins or {}) do
     twin:close()

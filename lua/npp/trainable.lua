@@ -103,7 +103,7 @@ local function in_effect(model)
   return parameters
 end
 
----model:trainable
+---The parameters that an optimizer needs, with a tied weight once.
 ---@param model npp.Model
 ---@return npp.Parameter[]
 function trainable.list(model)
@@ -134,7 +134,7 @@ function trainable.learned(model)
   return parameters
 end
 
----model:trains_base: whether the base's own weights learn, or have; save_adapter omits those.
+---Whether the base's own weights learn, or have; save_adapter omits those.
 ---@param model npp.Model
 ---@return boolean
 function trainable.trains_base(model)
@@ -176,7 +176,7 @@ local function choose(parameters, selector)
   return chosen
 end
 
----model:set_trainable
+---Makes weights of the base learn, or freezes them, by their names.
 ---@param model npp.Model
 ---@param selector string|string[] "all", a regex over whole names, or a list of parts of names
 ---@param wanted? boolean false freezes them

@@ -173,10 +173,10 @@ function vocabulary.default_rows(model)
   return first_rows(model, options.check("", nil, OPTIONS))
 end
 
----model:resize_token_embeddings
+---Gives the embedding and the head a row for each of so many tokens.
 ---@param model npp.Model
 ---@param size integer
----@param settings? { pad_to_multiple_of?: integer, mean_resizing?: boolean, seed?: integer }
+---@param settings? npp.ResizeOptions
 ---@return npp.Model model
 function vocabulary.resize(model, size, settings)
   local label = "model:resize_token_embeddings"

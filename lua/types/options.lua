@@ -1,1 +1,446 @@
 ---@meta
+-- The options of the public calls, for editors and for the REPL's help and completion. Each module
+-- declares what it accepts; tests/spec/help_spec.lua holds the two together. A flag is off unless
+-- its default is given.
+
+---@alias npp.Quantization "int8"|"nf4"|"fp4"
+---@alias npp.ComputeType "auto"|"f32"|"bf16"|"f16"
+
+---@alias npp.TaskName string
+---| "causal_lm" | "seq2seq_lm" | "masked_lm" | "sequence_classification" | "token_classification"
+---| "question_answering" | "multiple_choice" | "image_classification"
+
+---@alias npp.RateSchedule
+---| "linear" | "cosine" | "constant" | "constant_with_warmup" | "cosine_with_restarts"
+---| "cosine_with_min_lr" | "cosine_warmup_with_min_lr" | "inverse_sqrt" | "polynomial"
+---| "reduce_lr_on_plateau" | "warmup_stable_decay"
+
+---@alias npp.ProblemType "single_label_classification"|"multi_label_classification"|"regression"
+---@alias npp.FileFormat "json"|"csv"|"tsv"|"text"|"parquet"|"imagefolder"|"audiofolder"
+
+---@class npp.PlaceOptions
+---@field devices? string|table those to use, as in { "cuda:0", "cuda:1" }; see npp.devices()
+---@field max_memory? table the most to take of each device, as in { [0] = "10GiB", cpu = "30GiB" }
+
+---@class npp.LoadOptions: npp.PlaceOptions
+---@field quantize? npp.Quantization of the linear layers; without it they stay as stored
+---@field double_quant? boolean quantizes the 4-bit scales too
+---@field dtype? npp.ComputeType of the arithmetic; default auto, the devices' fastest
+---@field device_map? string|integer|table|function a policy's name, one device, a table from
+---  module paths to devices, or a policy of your own; default auto
+---@field offload_folder? string where weights that are mapped to "disk" are kept
+---@field task? npp.TaskName the head; without it, the one in config.json
+---@field num_labels? integer of a classifier's head; without it the checkpoint's, or 2
+---@field id2label? table the labels' names: a list whose first is id 0, or keyed from 0
+---@field label2id? table the ids by name
+---@field problem_type? npp.ProblemType which loss a classifier has
+---@field ignore_mismatched_sizes? boolean replaces a head of another size with a new one
+---@field interpolate_pos_encoding? boolean lets a vision model take images of another size
+---@field processor? table fields that override those of preprocessor_config.json
+---@field seed? integer of new weights; default 42
+---@field revision? string a branch, tag or commit on the Hub
+---@field tokenizer? boolean false skips the tokenizer; default true
+---@field weights? boolean false reads config.json alone, for planning; default true
+
+---@class npp.LoraOptions
+---@field r? integer the rank; default 8
+---@field lora_alpha? number the update is scaled by lora_alpha / r; default 8
+---@field lora_dropout? number on each adapter's input, in training; default 0
+---@field target_modules? string|string[] ends of module paths, a regular expression, or
+---  "all-linear"; without it, PEFT's choice for the family
+---@field exclude_modules? string|string[] those to leave out, in the same forms
+---@field target_parameters? string[] weights to adapt that are no layer's, such as experts'
+---@field layers_to_transform? integer|integer[] only these blocks, from 0
+---@field layers_pattern? string|string[] the part of a path before the block's number
+---@field rank_pattern? table<string, integer> another r for the modules that match
+---@field alpha_pattern? table<string, number> another lora_alpha for the modules that match
+---@field use_rslora? boolean scales by lora_alpha / sqrt(r)
+---@field use_dora? boolean also learns the magnitude of each output
+---@field bias? "none"|"all"|"lora_only" which of the base's biases learn; default none
+---@field lora_bias? boolean gives each B matrix a bias
+---@field modules_to_save? string[] modules that learn whole, and are saved with the adapter
+---@field trainable_token_indices? table the ids of the tokens whose embeddings learn
+---@field ensure_weight_tying? boolean keeps tied weights tied in the adapter
+---@field init_lora_weights? boolean|"gaussian" false makes B random too; default true
+---@field seed? integer of the first values; default 42
+---@field task_type? string PEFT's name of the task, which is written into adapter_config.json
+---@field peft_type? "LORA" as in adapter_config.json
+---@field inference_mode? boolean as in adapter_config.json
+---@field fan_in_fan_out? boolean accepted; each family knows how its weights are laid out
+
+---@class npp.LoadAdapterOptions
+---@field adapter_name? string what model:set_adapter is to call it; default "default"
+---@field trainable? boolean whether it goes on learning
+---@field revision? string a branch, tag or commit on the Hub
+
+---@class npp.SaveAdapterOptions
+---@field adapter_name? string which to save; without it, the active one
+
+---@class npp.ExportOptions
+---@field quantize? npp.Quantization in bitsandbytes' format; without it, floats
+---@field double_quant? boolean quantizes the 4-bit scales too
+---@field dtype? npp.ComputeType of the floats; default auto, which loses nothing
+---@field original_weights? boolean merges into the checkpoint's floats, not the dequantized ones
+---@field max_shard_size? string|integer of each file; default 5GB
+---@field prompt? string|table the text or ids that drift is measured on
+---@field verbose? boolean prints the size and the drift; default true
+
+---@class npp.ResizeOptions
+---@field pad_to_multiple_of? integer rounds the count of rows up; default 1
+---@field mean_resizing? boolean starts new rows near the mean of the old; default true
+---@field seed? integer of the new rows; default 42
+
+---@class npp.HookOptions
+---@field input? boolean reads what goes into the module, and not what comes out
+
+---@class npp.PipelineOptions
+---@field schedule? "1f1b"|"gpipe"|"interleaved"|"naive"|function the order of each device's work;
+---  default 1f1b
+---@field chunks? integer stages on each device, for the interleaved schedule
+---@field micro_batch_size? integer rows in a micro-batch; without it, the plan chooses
+---@field gradient_checkpointing? boolean recomputes blocks in the backward pass; without it, as
+---  few as the job needs to fit
+---@field data_parallel? integer replicas that share each batch
+---@field seed? integer of dropout, and in npp.train of the order of the rows; default 42
+---@field dropout? boolean false turns all dropout off; default true
+
+---@class npp.PlanOptions: npp.PipelineOptions
+---@field max_length integer tokens in a row
+---@field max_target_length? integer those of an encoder-decoder's target
+---@field num_choices? integer for multiple choice, the most in a row
+---@field batch_size? integer rows for each replica; default 8
+---@field gradient_accumulation_steps? integer batches in a step; default 1
+---@field loss? npp.Loss your own, if training has one
+---@field eval_batch_size? integer also plans evaluation, with so many rows
+---@field max_new_tokens? integer also plans generation after such rows
+---@field generation_batch_size? integer prompts at once; default 1
+---@field num_beams? integer for each prompt; default 1
+---@field measure? boolean times the devices, so that `seconds` holds for this machine
+---@field advice? boolean false skips the search for what would fit; default true
+
+---@class npp.AdamWOptions
+---@field learning_rate? number the step size, or under a schedule its peak; default 5e-05
+---@field adam_beta1? number the decay of the gradients' mean; default 0.9
+---@field adam_beta2? number the decay of their variance; default 0.999
+---@field adam_epsilon? number added to the divisor; default 1e-08
+---@field weight_decay? number of all but biases and norms; default 0
+---@field max_grad_norm? number clips the gradients to this norm; default 0, which does not
+
+---@class npp.RougeOptions
+---@field use_stemmer? boolean compares words by their stems, in ROUGE
+
+---@class npp.MetricOptions: npp.RougeOptions
+---@field loss? npp.Loss your own: a function of the model's output that returns a sum and a count
+---@field metrics? "accuracy"|"rouge"|string[] what to evaluate beside the loss
+---@field compute_metrics? function is given the predictions and labels, and returns numbers by name
+---@field batch_eval_metrics? boolean calls compute_metrics(batch, is_last) for each batch
+---@field predict_with_generate? boolean gives the metrics generated text, not predicted ids
+---@field generation_config? npp.GenerateOptions for that text
+
+---@class npp.EvaluateOptions: npp.MetricOptions
+---@field model npp.Model the one to evaluate
+---@field data npp.Dataset from npp.data
+---@field batch_size? integer rows at once; default 64
+---@field micro_batch_size? integer rows in a micro-batch; without it, the plan chooses
+---@field data_parallel? integer replicas that share each batch
+---@field disable_tqdm? boolean shows no progress
+
+---What all kinds of training take. The other names of transformers' TrainingArguments are accepted
+---where they make no difference here, and refused with the reason where they would.
+---@class npp.RunOptions: npp.PipelineOptions, npp.AdamWOptions
+---@field model npp.Model with an adapter, or other weights that learn
+---@field data npp.Dataset from npp.data
+---@field eval_data? table a data set, or several by name
+---@field output_dir? string for the result, checkpoints, logs and report; default trainer_output
+---@field overwrite_output_dir? boolean removes an earlier run's checkpoints, which are else kept
+---@field batch_size? integer rows for each replica; 8 without it
+---@field per_device_train_batch_size? integer the same as batch_size
+---@field gradient_accumulation_steps? integer batches in a step; default 1
+---@field average_tokens_across_devices? boolean must be left as it is; default true
+---@field num_train_epochs? number passes through the data; default 3
+---@field max_steps? integer in place of epochs; default -1, which goes by them
+---@field shuffle? boolean false keeps the rows in their order
+---@field train_sampling_strategy? "random"|"sequential" the same as shuffle
+---@field data_seed? integer of the rows' order; without it, seed
+---@field dataloader_drop_last? boolean leaves out an epoch's last batch if it is short
+---@field lr_scheduler_type? npp.RateSchedule|function how the rate changes; default linear
+---@field lr_scheduler_kwargs? table that schedule's own options
+---@field warmup_steps? number in which the rate rises from 0; below 1, a share of the run
+---@field warmup_ratio? number the same, as a share; default 0
+---@field max_grad_norm? number clips the gradients to this norm, unless it is 0; default 1
+---@field label_smoothing_factor? number the share of each label that is spread over all; default 0
+---@field fp16? boolean computes in f16, with a loss scale
+---@field bf16? boolean computes in bf16
+---@field use_cpu? boolean refuses a model that is on GPUs
+---@field eval_strategy? "no"|"steps"|"epoch" when to evaluate eval_data
+---@field evaluation_strategy? "no"|"steps"|"epoch" the same as eval_strategy
+---@field eval_steps? number between evaluations; below 1, a share of the run
+---@field eval_delay? number steps or epochs before the first evaluation; default 0
+---@field eval_on_start? boolean evaluates before the first step too
+---@field per_device_eval_batch_size? integer rows at once in evaluation; 64 without it
+---@field prediction_loss_only? boolean leaves the metrics out
+---@field metric_for_best_model? string what ranks the evaluations; without it, the loss
+---@field greater_is_better? boolean of that metric; without it, its name decides
+---@field load_best_model_at_end? boolean the result has the best weights, and not the last
+---@field early_stopping_patience? integer stops after so many evaluations that do not improve
+---@field early_stopping_threshold? number the least improvement that counts; default 0
+---@field save_strategy? "no"|"steps"|"epoch"|"best" when to save a checkpoint; default steps
+---@field save_steps? number between checkpoints, 500 without it; below 1, a share of the run
+---@field save_total_limit? integer the most checkpoints to keep; the newest and the best stay
+---@field resume? boolean|string goes on from output_dir's newest checkpoint, or from the one named
+---@field resume_from_checkpoint? boolean|string the same, but an error if there is none
+---@field callbacks? table[] as in { { on_step_end = function(run, figures) end } }
+---@field disable_tqdm? boolean shows no progress
+---@field logging_steps? number stands in for eval_steps; every step is logged
+---@field report_to? string|table "tensorboard" also writes its events
+---@field logging_dir? string where those go
+---@field profile? boolean|integer times each op of a few steps, for the report and trace.json
+
+---@class npp.TrainOptions: npp.RunOptions, npp.MetricOptions
+
+---@class npp.DpoOptions: npp.RunOptions
+---@field learning_rate? number the peak of the schedule; default 1e-06
+---@field beta? number how strongly the policy is held to the reference; default 0.1
+---@field loss_type? string|string[] TRL's name of the loss, or several to add up; default sigmoid
+---@field loss_weights? number[] of those
+---@field label_smoothing? number the share of the preferences that is taken to be wrong; default 0
+---@field f_divergence_type? "reverse_kl"|"forward_kl"|"js_divergence"|"alpha_divergence" from the
+---  reference; default reverse_kl
+---@field f_alpha_divergence_coef? number of the alpha divergence; default 0.5
+---@field discopop_tau? number the temperature of the discopop loss; default 0.05
+---@field ld_alpha? number the weight of the tokens by which one answer is longer than the other
+---@field ref_adapter_name? string|boolean an adapter that the reference policy has
+---@field router_aux_loss_coef? number the weight of the experts' balance loss
+---@field disable_dropout? boolean turns dropout off; default true
+
+---@class npp.RewardOptions: npp.RunOptions
+---@field learning_rate? number the peak of the schedule; default 0.0001
+---@field center_rewards_coefficient? number the weight of a term that keeps rewards near 0
+---@field disable_dropout? boolean turns dropout off; default true
+
+---@class npp.PpoOptions: npp.RunOptions
+---@field reward_model function|table a Lua function or a classifier
+---@field learning_rate? number the peak of the schedule; default 3e-06
+---@field max_grad_norm? number clips the gradients to this norm; default 0, which does not
+---@field total_episodes? integer answers in the whole run, in place of epochs
+---@field response_length? integer the most tokens in an answer; default 53
+---@field temperature? number of the sampling; default 0.7
+---@field stop_token? "eos" ends an answer there
+---@field stop_token_id? integer ends an answer at this id
+---@field missing_eos_penalty? number taken off the reward of an answer that does not end
+---@field num_ppo_epochs? integer passes through each batch of answers; default 4
+---@field num_mini_batches? integer updates in each pass; default 1
+---@field kl_coef? number the weight of the divergence from the reference; default 0.05
+---@field kl_estimator? "k1"|"k3" of that divergence; default k1
+---@field cliprange? number of the policy's ratio; default 0.2
+---@field cliprange_value? number of the value's change; default 0.2
+---@field vf_coef? number the weight of the value's loss; default 0.1
+---@field gamma? number the discount; default 1
+---@field lam? number the lambda of the advantages' estimate; default 0.95
+---@field whiten_rewards? boolean scales the rewards to a variance of 1
+---@field local_rollout_forward_batch_size? integer answers that are made at once; default 64
+---@field model_adapter_name? string the adapter that learns
+---@field ref_adapter_name? string|boolean an adapter that the reference policy has
+---@field metric_for_best_model? string what ranks the evaluations; default reward
+
+---@class npp.GrpoOptions: npp.RunOptions
+---@field reward_funcs function|table a Lua function, a classifier, or a list of those
+---@field reward_weights? number[] of each of those
+---@field multi_objective_aggregation? "sum_then_normalize"|"normalize_then_sum" of several
+---  rewards; default sum_then_normalize
+---@field scale_rewards? "group"|"batch"|"none"|boolean whose deviation divides them; default group
+---@field learning_rate? number the peak of the schedule; default 1e-06
+---@field num_generations? integer answers to each prompt; default 8
+---@field num_generations_eval? integer the same, in evaluation
+---@field num_iterations? integer passes through each batch of answers; default 1
+---@field steps_per_generation? integer batches whose answers are made together
+---@field generation_batch_size? integer the same, in answers
+---@field max_completion_length? integer the most tokens in an answer; default 512
+---@field mask_truncated_completions? boolean learns nothing from an answer that does not end
+---@field temperature? number of the sampling; default 1
+---@field top_k? integer samples among so many tokens; default 0, for all
+---@field top_p? number samples among the likeliest that add up to this; default 1
+---@field min_p? number drops tokens below this share of the likeliest; default 0
+---@field repetition_penalty? number above 1, makes repeats less likely; default 1
+---@field generation_kwargs? npp.GenerateOptions further options of the sampling
+---@field beta? number the weight of the divergence from the reference; default 0
+---@field use_bias_correction_kl? boolean weights that by the policy's ratio; default true
+---@field loss_type? "dapo"|"grpo"|"dr_grpo"|"bnpo"|"cispo"|"luspo"|"sapo"|"vespo" default dapo
+---@field epsilon? number clips the policy's ratio; default 0.2
+---@field epsilon_high? number its upper clip, if that differs
+---@field delta? number a further upper bound on the ratio
+---@field importance_sampling_level? "token"|"sequence" what a ratio is of; default token
+---@field off_policy_mask_threshold? number drops bad answers that the policy has left by this much
+---@field sapo_temperature_pos? number of the sapo loss, for positive advantages; default 1
+---@field sapo_temperature_neg? number for negative ones; default 1.05
+---@field vespo_k_pos? number the vespo loss's exponent, for positive advantages; default 2
+---@field vespo_k_neg? number for negative ones; default 3
+---@field vespo_lambda_pos? number its decay, for positive advantages; default 3
+---@field vespo_lambda_neg? number for negative ones; default 2
+---@field shuffle_dataset? boolean the same as shuffle
+---@field disable_dropout? boolean turns dropout off
+---@field ref_adapter_name? string|boolean an adapter that the reference policy has
+---@field router_aux_loss_coef? number the weight of the experts' balance loss
+---@field metric_for_best_model? string what ranks the evaluations; default reward
+
+---@class npp.CheckpointOptions
+---@field model npp.Model whose trainable weights it holds
+---@field optimizer? table an optimizer, or a list of them; saving needs it
+---@field pipeline? npp.Pipeline for its random state; an optimizer needs it
+---@field state? table plain data to save, which loading returns
+---@field fixed? table plain data that must be the same when it is loaded
+---@field write? fun(folder: string) adds files of your own, in saving
+
+---@class npp.TemplateOptions
+---@field chat_template? string a template's text or name; without it, the tokenizer's
+---@field chat_template_kwargs? table further variables for the template
+---@field tools? table[] the functions that the model may call
+---@field documents? table[] texts for the template to quote
+---@field continue_final_message? boolean leaves the last message open
+
+---@class npp.ChatOptions: npp.TemplateOptions
+---@field tokenize? boolean false gives text; default true
+---@field add_generation_prompt? boolean ends with the start of the assistant's turn
+---@field return_assistant_tokens_mask? boolean also returns which tokens are the assistant's
+
+---Without an option, the model's generation_config.json comes before the default here.
+---@class npp.GenerateOptions: npp.TemplateOptions
+---@field max_new_tokens? integer the most to add; 20 without it or max_length
+---@field max_length? integer the most tokens, with the prompt
+---@field min_new_tokens? integer no EOS is chosen before so many
+---@field min_length? integer the same, with the prompt; default 0
+---@field eos_token_id? integer|integer[] what ends the text; without it, the model's
+---@field stop_strings? string|string[] texts that end it
+---@field do_sample? boolean draws tokens at random, instead of taking the likeliest
+---@field seed? integer|integer[] of the draws
+---@field temperature? number divides the logits, in sampling; default 1
+---@field top_k? integer samples among so many tokens, or all if 0; default 50
+---@field top_p? number samples among the likeliest that add up to this; default 1
+---@field min_p? number drops tokens below this share of the likeliest; default 0
+---@field typical_p? number samples among the most typical that add up to this; default 1
+---@field epsilon_cutoff? number drops tokens below this probability; default 0
+---@field eta_cutoff? number the same, with a bound that follows the entropy; default 0
+---@field repetition_penalty? number above 1, makes repeats less likely; default 1
+---@field no_repeat_ngram_size? integer bans a repeat of so many tokens; default 0
+---@field encoder_no_repeat_ngram_size? integer bans the prompt's n-grams; default 0
+---@field bad_words_ids? integer[][] sequences that are banned
+---@field sequence_bias? table a list of { ids, bias }, added to the logits
+---@field suppress_tokens? integer[] ids that are never chosen
+---@field begin_suppress_tokens? integer[] ids that are not chosen first
+---@field forced_bos_token_id? integer the first token
+---@field forced_eos_token_id? integer|integer[] the last, at the length limit
+---@field decoder_start_token_id? integer what an encoder-decoder's answer starts from
+---@field decoder_input_ids? table the start of that answer
+---@field pad_token_id? integer accepted; rows are never padded
+---@field num_beams? integer above 1, searches with so many beams; default 1
+---@field length_penalty? number the power of the length that divides a beam's score; default 1
+---@field early_stopping? boolean|"never" true ends a search at num_beams finished sequences
+---@field num_return_sequences? integer for each prompt; default 1
+---@field renormalize_logits? boolean makes log-probabilities again after penalties and bans
+---@field return_full_text? boolean whether the result starts with the prompt
+---@field skip_special_tokens? boolean leaves them out of the text; default true
+---@field details? boolean returns a table with the ids and why it ended
+---@field on_token? function is called with each token as it comes
+---@field batch_size? integer the most rows at once; 64 without it
+---@field micro_batch_size? integer the most rows in a micro-batch
+
+---@class npp.RecordOptions
+---@field filter? fun(record: table, index: integer): boolean whether to keep a record
+---@field map? function after filter: changes a record, or returns columns to add, or its text
+---@field limit? integer stops after so many records
+
+---@class npp.FileOptions: npp.RecordOptions
+---@field disable_tqdm? boolean shows no progress
+---@field format? npp.FileFormat without it, the file's name decides
+---@field encoding? string of the file, if it is not UTF-8
+---@field field? string the member of a JSON object that holds the records
+---@field delimiter? string between the cells of a CSV file
+---@field quotes? boolean false reads quotation marks as text; default true
+---@field column_names? string[] for a CSV file that has no header
+---@field skiprows? integer lines to skip at the start; default 0
+---@field skipfooter? integer lines to skip at the end
+---@field sample_by? "line"|"paragraph"|"document" a record of a text file; default line
+---@field split? string such as "train", which it is without it, or "test"
+---@field name? string the subset, on the Hub
+---@field data_files? string|table patterns of the files to read
+---@field revision? string a branch, tag or commit on the Hub
+
+---@class npp.LabelOptions: npp.FileOptions
+---@field task? npp.TaskName the one that the labels are for
+
+---Which of them apply depends on the task: docs/tasks.md has each one's columns.
+---@class npp.ColumnOptions
+---@field tokenizer? npp.Tokenizer needed for all but rows of ids
+---@field max_length? integer longer rows are cut
+---@field truncation_mode? "keep_start"|"keep_end"|"split" of such rows; default keep_start
+---@field text? string the column that holds the text
+---@field text_pair? string the column of a second text, for a classifier
+---@field label? string the column of the label
+---@field words? string the column of the words, for token classification
+---@field tags? string the column of their labels
+---@field question? string the column of the question
+---@field context? string the column of the passage
+---@field answers? string the column of the answers in it
+---@field choices? string|string[] the column of the choices, or a column for each
+---@field source? string the column that an encoder reads
+---@field target? string the column that its decoder learns
+---@field prefix? string goes before each source
+---@field max_target_length? integer longer targets are cut
+
+---@class npp.RowOptions: npp.ColumnOptions, npp.RecordOptions
+---@field model? npp.Model gives the tokenizer, the task and the length limit
+---@field task? npp.TaskName without it, that of the model that the tokenizer came with
+---@field form? "preference"|"prompt" pairs for npp.dpo, or prompts for npp.ppo and npp.grpo
+---@field prompt? string the column of the prompt
+---@field completion? string the column of what follows it
+---@field messages? string the column of a chat
+---@field chat_template? string a template's text or name; without it, the tokenizer's
+---@field completion_only_loss? boolean false makes targets of the prompt too; default true
+---@field assistant_only_loss? boolean false makes targets of the whole chat; default true
+---@field packing? boolean joins rows into rows of up to max_length tokens
+
+---@class npp.DataOptions: npp.RowOptions, npp.FileOptions
+
+---@class npp.PredictOptions: npp.ColumnOptions
+---@field top_k? integer how many tokens to offer for each mask
+---@field max_answer_len? integer the most tokens in an answer
+---@field handle_impossible_answer? boolean lets a question have no answer
+
+---@class npp.BatchOptions
+---@field shuffle? boolean takes the rows in a random order
+---@field seed? integer of that order; default 42
+---@field skip? integer batches to leave out at the start; default 0
+
+---@class npp.EncodeOptions
+---@field add_special_tokens? boolean false leaves out those that the tokenizer adds
+---@field pair? string a second text
+---@field offsets? boolean also returns where each token is in the text
+---@field is_target? boolean encodes it as a translator's target
+---@field language? string its language code, for a translator
+
+---@class npp.DecodeOptions
+---@field skip_special_tokens? boolean leaves them out of the text
+
+---@class npp.StreamOptions: npp.DecodeOptions
+---@field prompt? integer[] the ids that come before those to be decoded
+
+---@class npp.WordOptions
+---@field boxes integer[][] where each word is on the page
+---@field word_labels? integer[] of each word
+---@field question? string goes before the words
+
+---@class npp.EntityOptions
+---@field spans? table where the entities are in the text
+---@field entities? string[] their names
+---@field pair? string a second text
+---@field pair_spans? table where the entities are in that
+---@field pair_entities? string[] their names
+---@field task? string one of LUKE's entity tasks, which marks the spans in its own way
+
+---@class npp.FullOptions
+---@field dtype? "f32"|"bf16"|"f16"|"i32" of the elements; f32 without it
+---@field device? string|integer where it is; without it, the first of npp.devices()
+
+---@class npp.TensorOptions: npp.FullOptions
+---@field dtype? "f32"|"bf16"|"f16"|"i32"|"i64"|"u8"|npp.Quantization of the elements; default f32
+---@field shape? integer[] in place of the lists' own

@@ -55,9 +55,10 @@ static unsigned char on_tab(EditLine *editor, int key) {
 }
 
 static unsigned char on_ctrl_c(EditLine *editor, int key) {
-    (void)editor, (void)key;
+    (void)key;
     terminal.cancelled = true;
-    return CC_NEWLINE;
+    el_push(editor, "\n");
+    return CC_NORM;
 }
 
 static unsigned char on_ctrl_z(EditLine *editor, int key) {

@@ -112,10 +112,10 @@ local function apply_to(renderer, messages, settings)
   return settings.tokenize and renderer.tokenizer:encode(text, UNFRAMED) or text
 end
 
----`tokenizer:apply_chat_template`.
+---Lays out a chat with the tokenizer's template.
 ---@param tokenizer npp.Tokenizer
 ---@param messages table[] a chat, or a list of chats
----@param settings? table
+---@param settings? npp.ChatOptions
 ---@return any result ids or text, or a list of them
 ---@return any? mask with `return_assistant_tokens_mask`: 1 for the assistant's tokens, and else 0
 function chat.apply(tokenizer, messages, settings)

@@ -133,6 +133,7 @@ function Dataset.check(value, label, model, form)
   return value
 end
 
+---A copy of one row.
 ---@param index integer
 ---@return npp.Row row a new table each time
 function Dataset:row(index)
@@ -153,7 +154,7 @@ end
 
 ---Goes through the rows once. A batch is a list of rows; the last may be short.
 ---@param size integer
----@param settings? { shuffle?: boolean, seed?: integer, skip?: integer } `skip` counts batches
+---@param settings? npp.BatchOptions
 ---@return fun(): npp.Row[]?
 function Dataset:batches(size, settings)
   size = options.value("data:batches: the size", size, { "integer", required = true, min = 1 })
@@ -215,6 +216,7 @@ function Dataset:longest(count, task)
   return longest
 end
 
+---A hash of the rows and their order, by which a resumed run knows its data.
 ---@return string hash of the rows' ids, labels and borders, in their order
 function Dataset:fingerprint()
   local hash = 0
@@ -251,6 +253,7 @@ function Dataset:subset(first, last, index_at)
   return self:with(store)
 end
 
+---The same rows in another order.
 ---@param seed? integer
 ---@return npp.Dataset
 function Dataset:shuffle(seed)
@@ -298,6 +301,7 @@ function Dataset:split(size, seed)
   return side(false), side(true)
 end
 
+---The rows that a function keeps.
 ---@param keeps fun(row: npp.Row, index: integer): any
 ---@return npp.Dataset
 function Dataset:filter(keeps)

@@ -106,7 +106,7 @@ end
 
 ---Reads a file, a list of files, a folder, or a data set on the Hub.
 ---@param source string|string[]
----@param settings? table docs/data.md lists them
+---@param settings? npp.DataOptions
 ---@return npp.Dataset
 function data.load(source, settings)
   local names = read_names("npp.data.load", source)
@@ -117,7 +117,7 @@ end
 
 ---The same from a list of records or strings, or from a function that gives one at each call.
 ---@param items (table|string)[]|fun(): table|string|nil
----@param settings? table
+---@param settings? npp.RowOptions
 ---@return npp.Dataset
 function data.from(items, settings)
   options.value("npp.data.from: the rows", items, { "table|function", required = true })
@@ -129,7 +129,7 @@ end
 
 ---A file's records as they are, for `for record, place in npp.data.records(path) do`.
 ---@param source string|string[]
----@param settings? table
+---@param settings? npp.FileOptions
 ---@return npp.Records, nil, nil, table
 function data.records(source, settings)
   local names = read_names("npp.data.records", source)
@@ -141,7 +141,7 @@ end
 ---The distinct values of a column, in order, as npp.load's `id2label` takes them.
 ---@param source string|string[]
 ---@param column? string default: "label"
----@param settings? table
+---@param settings? npp.LabelOptions
 ---@return string[]
 function data.labels(source, column, settings)
   local names = read_names("npp.data.labels", source)

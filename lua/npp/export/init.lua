@@ -116,9 +116,10 @@ end
 ---@field shards integer
 ---@field drift npp.Drift
 
+---Writes the model with its adapter folded in, as a checkpoint that transformers loads.
 ---@param model npp.Model
 ---@param folder string made if need be; a model that it holds is replaced
----@param settings? table
+---@param settings? npp.ExportOptions
 ---@return npp.ExportReport? report nil on a rank that only helps
 function export.save_merged(model, folder, settings)
   model:check_open()

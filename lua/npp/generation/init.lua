@@ -194,7 +194,7 @@ end
 ---Continues a prompt, or each of a list of them.
 ---@param model npp.Model
 ---@param given string|table text, ids or messages, or a list of those
----@param settings? table
+---@param settings? npp.GenerateOptions
 ---@param memory? npp.GenerationMemory
 ---@return any result see docs/generation.md
 function generation.generate(model, given, settings, memory)

@@ -83,10 +83,10 @@ end
 -- An earlier tokenizer's, which would overrule the new one's.
 local TEMPLATES = { ["chat_template.jinja"] = true, additional_chat_templates = true }
 
----model:save_adapter. The files take the place of an earlier adapter's together.
+---Writes the adapter as PEFT does. The files take the place of an earlier adapter's together.
 ---@param model npp.Model
 ---@param directory string made if need be
----@param settings? { adapter_name?: string }
+---@param settings? npp.SaveAdapterOptions
 function lora_files.save(model, directory, settings)
   local label = "model:save_adapter"
   directory = options.value(label .. ": the folder", directory, options.PATH)
@@ -195,10 +195,10 @@ local LOAD = {
   revision = { "string" },
 }
 
----model:load_adapter, in place of any of that name. Unfit files leave the model as it was.
+---Loads PEFT's adapter, in place of any of that name. Unfit files leave the model as it was.
 ---@param model npp.Model
 ---@param name string a folder, or an adapter on the Hub
----@param settings? { adapter_name?: string, trainable?: boolean, revision?: string }
+---@param settings? npp.LoadAdapterOptions
 ---@return npp.Model model
 function lora_files.load(model, name, settings)
   model:check_open()

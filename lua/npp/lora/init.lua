@@ -87,25 +87,25 @@ local function add(model, label, name, settings)
   return model
 end
 
----model:add_lora
+---Adds a LoRA adapter, which then is all that learns. The options are those of PEFT's LoraConfig.
 ---@param model npp.Model
----@param settings? table the fields of PEFT's LoraConfig
+---@param settings? npp.LoraOptions
 ---@return npp.Model model
 function lora.add(model, settings)
   return add(model, "model:add_lora", lora.DEFAULT_NAME, settings)
 end
 
----model:add_adapter
+---Adds a further adapter under a name, which model:set_adapter makes the active one.
 ---@param model npp.Model
 ---@param name string
----@param settings? table
+---@param settings? npp.LoraOptions
 ---@return npp.Model model
 function lora.add_named(model, name, settings)
   options.value("model:add_adapter: the name", name, { "string", required = true })
   return add(model, "model:add_adapter", name, settings)
 end
 
----model:set_adapter. The others keep their values and their gradients.
+---Makes that adapter the active one. The others keep their values and their gradients.
 ---@param model npp.Model
 ---@param name string
 ---@return npp.Model model
@@ -116,7 +116,7 @@ function lora.set(model, name)
   return model
 end
 
----model:delete_adapter. Without a name it deletes the active one, if there is one.
+---Deletes an adapter: without a name the active one, if there is one.
 ---@param model npp.Model
 ---@param name? string
 function lora.delete(model, name)
@@ -131,21 +131,21 @@ function lora.delete(model, name)
   end
 end
 
----model:disable_adapters
+---Makes the model compute as its base does, until model:enable_adapters.
 ---@param model npp.Model
 function lora.disable(model)
   model:check_open()
   select(model, model.active_adapter, true)
 end
 
----model:enable_adapters
+---Makes the active adapter count again.
 ---@param model npp.Model
 function lora.enable(model)
   model:check_open()
   select(model, model.active_adapter, false)
 end
 
----model:disable_adapter, which is Python's `with` block: the model is its base while `body` runs.
+---As PEFT's `with` block: the model is its base while `body` runs.
 ---@param model npp.Model
 ---@param body function
 ---@return any ... what `body` returns

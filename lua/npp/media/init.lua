@@ -141,6 +141,7 @@ function media.of_adapter(source, model)
   return processor
 end
 
+---What turns a model's images and sounds into its inputs.
 ---@param name string a folder, or a model on the Hub
 ---@param changes? table fields that come before the file's; and `revision`
 ---@return npp.Processor

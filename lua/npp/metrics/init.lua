@@ -19,9 +19,10 @@ local function check_lists(caller, predictions, references)
   end
 end
 
+---The precision, recall and F-measure of each kind of ROUGE, for one text.
 ---@param prediction string
 ---@param reference string
----@param settings? { use_stemmer?: boolean }
+---@param settings? npp.RougeOptions
 ---@return table<string, npp.RougeScore> scores rouge1, rouge2, rougeL and rougeLsum
 function metrics.rouge_scores(prediction, reference, settings)
   options.value("npp.metrics.rouge_scores: the prediction", prediction, TEXT)
@@ -30,9 +31,10 @@ function metrics.rouge_scores(prediction, reference, settings)
   return rouge.scores(prediction, reference, settings.use_stemmer)
 end
 
+---The mean ROUGE-1, ROUGE-2, ROUGE-L and ROUGE-Lsum of texts against their references.
 ---@param predictions string[]
 ---@param references string[]
----@param settings? { use_stemmer?: boolean }
+---@param settings? npp.RougeOptions
 ---@return table<string, number> means of the F-measures, from 0 to 1
 function metrics.rouge(predictions, references, settings)
   check_lists("npp.metrics.rouge", predictions, references)

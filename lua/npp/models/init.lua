@@ -65,7 +65,7 @@ local function find_family(config)
     )
 end
 
----npp.register_family: has npp.load build checkpoints of this `model_type` with a user's family,
+---Has npp.load build checkpoints of this `model_type` with a user's family,
 ---even if the type is a known one.
 ---@param name string
 ---@param family npp.Family

@@ -60,8 +60,9 @@ Pipeline.OPTIONS = {
   dropout = { "boolean", default = true },
 }
 
+---What runs batches through a model, in micro-batches so that its devices work at once.
 ---@param model npp.Model
----@param settings? table
+---@param settings? npp.PipelineOptions
 ---@return npp.Pipeline
 function Pipeline.new(model, settings)
   Model.check(model, "npp.pipeline: the first argument")
@@ -280,6 +281,7 @@ function Pipeline:state()
   }
 end
 
+---Takes up an earlier random state, loss scale and plan.
 ---@param state table from `state`, of a pipeline with the same seed
 function Pipeline:restore(state)
   self.trainer:restore(state.choices)

@@ -232,6 +232,7 @@ function Plan.new(model, program, job)
   return self
 end
 
+---Counts a further phase of the job toward the peaks.
 ---@param name string
 ---@param bytes table<string, integer> what it needs on each device, beside the parameters
 function Plan:add_phase(name, bytes)
@@ -337,6 +338,7 @@ local PUBLIC = {
   "advice",
 }
 
+---The plan as plain data.
 ---@return table figures plain data, as `npplua plan --json` prints it
 function Plan:figures()
   ---@type table<string, any>

@@ -20,6 +20,7 @@ local trainable = require "npp.trainable"
 ---@field other_trials? fun(place: string): integer in a sweep, the bytes that those hold there
 local Placed = {}
 
+---The devices that the model is on.
 ---@param self npp.Model
 ---@return string[] devices those in use, in the order of the first unit on each
 function Placed.used_devices(self)
@@ -42,6 +43,7 @@ local function bytes_in(place, tensor)
   return tensor:size() + (tensor.grad and tensor.grad:size() or 0) + memory.followers(tensor)
 end
 
+---The memory that the model's tensors hold on a device now.
 ---@param self npp.Model
 ---@param place string a device; or "cpu" or "disk", for what is offloaded
 ---@return integer bytes that its weights, gradients and optimizer state hold there now
@@ -100,6 +102,7 @@ local function move_units(model, targets)
   end
 end
 
+---Moves each unit to its device in a map that has been resolved; scripts use `place`.
 ---@param self npp.Model
 ---@param device_map npp.DeviceMap
 function Placed.apply_map(self, device_map)
@@ -143,7 +146,7 @@ local PLACE = { devices = { "string|table" }, max_memory = { "table" } }
 ---Places the model, or moves it: weights, adapters, gradients and optimizer state alike.
 ---@param self npp.Model
 ---@param device_map string|integer|table|npp.Policy as for npp.load
----@param settings? { devices?: string|table, max_memory?: table } default: as before
+---@param settings? npp.PlaceOptions
 function Placed.place(self, device_map, settings)
   self:check_open()
   local kinds = { "string|integer|table|function", required = true }
@@ -166,7 +169,7 @@ end
 
 ---Predicts each device's peak memory in a job, without reading a weight.
 ---@param self npp.Model
----@param settings table `batch_size`, `max_length`, the options of npp.pipeline, and more
+---@param settings npp.PlanOptions
 ---@return npp.Plan
 function Placed.plan(self, settings)
   return require("npp.pipeline.job").plan_shape(self, settings) -- it needs the model in turn

@@ -42,9 +42,10 @@ local function predict_batch(model, reader, preparer, batch, results)
   end
 end
 
+---What the model's head makes of an input: labels, entities, answers and so on.
 ---@param model npp.Model
 ---@param given string|table a text or a record, or a list of them
----@param settings? table
+---@param settings? npp.PredictOptions
 ---@return table result or a list of them; docs/tasks.md has their fields
 function prediction.predict(model, given, settings)
   model:check_open()

@@ -50,7 +50,7 @@ local function shortage(program, count, room)
   end
 end
 
----model:logits
+---The head's outputs for one prompt.
 ---@param model npp.Model
 ---@param prompt string|table text, ids, messages, or a row; a file, for a model without tokens
 ---@return npp.Tensor logits f32 [targets, the head's outputs], on the head's device

@@ -58,7 +58,7 @@ local function parse(lines)
     local name, text = line:match "^@(%a+)%s*(.*)"
     if name then
       tags[#tags + 1] = { name, text }
-    elseif tags[1] and line:find "^%s" then
+    elseif tags[1] and line:find "^[%s|]" then
       tags[#tags][2] = tags[#tags][2] .. " " .. line:match "^%s*(.*)"
     else
       prose[#prose + 1] = line
@@ -76,7 +76,7 @@ local function text_of(source)
 end
 
 ---@param source string a chunk name
----@param number integer
+---@param number integer?
 ---@return string[] lines of the comment that ends just above that line
 local function comment_above(source, number)
   local lines, count = {}, 0
@@ -117,11 +117,27 @@ function annotations.parameter_names(fn)
   return names
 end
 
+---Where a function that another has made gets its name, as in `schedules.gpipe = from_clock(...)`.
+---@param fn function
+---@param source string
+---@return integer? line
+local function line_of_name(fn, source)
+  local module = package.loaded[source:gsub("^@", ""):gsub("%.lua$", ""):gsub("/", ".")]
+  local text = text_of(source) or ""
+  for name, value in next, type(module) == "table" and module or {} do
+    local at = value == fn and text:find('\n%a+[.[]"?' .. name:gsub("%W", "%%%0") .. '"?]? = ')
+    if at then
+      return select(2, text:sub(1, at):gsub("\n", "")) + 1
+    end
+  end
+end
+
 ---@param fn function
 ---@return npp.FunctionNotes
 function annotations.of_function(fn)
   local about = debug.getinfo(unwrapped(fn), "S")
-  local prose, tags = parse(comment_above(about.source, about.linedefined))
+  local prose, tags =
+    parse(comment_above(about.source, line_of_name(fn, about.source) or about.linedefined))
   local notes, declared = { text = prose, parameters = {}, results = {} }, {}
   for _, tag in ipairs(tags) do
     if tag[1] == "param" and tag[2] ~= "" then
@@ -140,6 +156,7 @@ function annotations.of_function(fn)
 end
 
 local classes ---@type table<string, npp.ClassNotes>?
+local aliases = {} ---@type table<string, string> those that stand for some strings
 
 ---A class may be declared in several places, each with some of its fields.
 ---@param found table<string, npp.ClassNotes>
@@ -155,6 +172,9 @@ local function add_class(found, lines)
       for parent in parents:gmatch "[%w_.]+" do
         table.insert(class.parents, parent)
       end
+    elseif tag[1] == "alias" and tag[2]:find '^%S+[%a |]*"' then
+      local name, kind = tag[2]:match "^(%S+)[ |]*(.*)"
+      aliases[name] = kind:gsub(" ", "")
     elseif class and tag[1] == "field" and not tag[2]:find "^%[" then
       local first = tag[2]:match "^%S*"
       class.fields[#class.fields + 1] = first ~= "private" and first ~= "package" and named(tag[2])
@@ -182,6 +202,13 @@ function annotations.class(name)
     classes = found
   end
   return classes[name]
+end
+
+---@param kind string
+---@return string kind with the strings that its aliases stand for
+function annotations.spelled_out(kind)
+  annotations.class ""
+  return (kind:gsub("[%w_.]+", aliases))
 end
 
 ---@param class npp.ClassNotes

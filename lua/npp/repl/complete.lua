@@ -201,7 +201,7 @@ local function in_string(tokens, environment)
   local indexed = is(tokens[#tokens - 1], "[") and value_at(tokens, #tokens - 2, environment)
   local option = option_before(tokens, #tokens, environment)
   local callee, owner = call_around(tokens, #tokens, environment)
-  for choice in (option and option.type or ""):gmatch '"([^"]*)"' do
+  for choice in annotations.spelled_out(option and option.type or ""):gmatch '"([^"]*)"' do
     choices[#choices + 1] = choice
   end
   if choices[1] then

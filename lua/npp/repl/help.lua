@@ -44,7 +44,9 @@ local function add_section(lines, title, items, wanted)
   end
   lines[#lines + 1] = shown[1] and "\n" .. title or nil
   for _, item in ipairs(shown) do
-    local kind = (item.type or "") ~= "" and ("(%s) "):format(item.type) or ""
+    local kind = (item.type or "") ~= ""
+        and ("(%s) "):format(annotations.spelled_out(item.type):gsub("|", " | "))
+      or ""
     table.insert(lines, paragraph("  " .. item.name, kind .. item.text, math.min(widest, 28) + 4))
   end
 end

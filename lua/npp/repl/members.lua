@@ -21,7 +21,8 @@ end
 function members.methods(value)
   local found = {}
   local holders = classes_of(value)
-  holders[#holders + 1] = type(value) == "table" and value or nil
+  local is_object = holders[1] and rawget(holders[1], "__name") -- its own functions are data
+  holders[#holders + 1] = type(value) == "table" and not is_object and value or nil
   for _, holder in ipairs(holders) do
     local is_ours = type(value) == "table" and rawget(holder, "__name")
     for name, item in next, holder do

@@ -52,8 +52,8 @@ local OPTIONS = {
 }
 
 ---@class npp.ProfileOptions
----@field ops? boolean whether to time each op, and not only whole passes; npp.profile's default
----@field limit? integer how many passes and ops to keep one by one, for a trace; default 200,000
+---@field ops? boolean whether to time each op, and not only whole passes; default true
+---@field limit? integer how many passes and ops to keep one by one, for a trace; default 200000
 
 ---It records until it is closed.
 ---@param settings? npp.ProfileOptions

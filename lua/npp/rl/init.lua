@@ -9,28 +9,28 @@ local RewardTraining = require "npp.rl.reward_model"
 local rl = {}
 
 ---Direct preference optimization of an adapter, on data in the form "preference".
----@param settings { model: npp.Model, data: npp.Dataset, [string]: any }
+---@param settings npp.DpoOptions
 ---@return npp.TrainingSummary
 function rl.dpo(settings)
   return Objective.train(DPO, settings)
 end
 
 ---Trains a classifier with one label to be a reward model, on data in the form "preference".
----@param settings { model: npp.Model, data: npp.Dataset, [string]: any }
+---@param settings npp.RewardOptions
 ---@return npp.TrainingSummary
 function rl.train_reward(settings)
   return Objective.train(RewardTraining, settings)
 end
 
 ---PPO with a value head, on data in the form "prompt". The reward is a function or a classifier.
----@param settings { model: npp.Model, data: npp.Dataset, reward_model: any, [string]: any }
+---@param settings npp.PpoOptions
 ---@return npp.TrainingSummary
 function rl.ppo(settings)
   return Objective.train(PPO, settings)
 end
 
 ---GRPO, on data in the form "prompt". The reward is a function, a classifier or a list of those.
----@param settings { model: npp.Model, data: npp.Dataset, reward_funcs: any, [string]: any }
+---@param settings npp.GrpoOptions
 ---@return npp.TrainingSummary
 function rl.grpo(settings)
   return Objective.train(GRPO, settings)

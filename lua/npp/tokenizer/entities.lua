@@ -44,7 +44,7 @@ local function special_id(tokenizer, role)
   return options.value(label, vocabulary_of(tokenizer)[name], { "integer", required = true })
 end
 
----`tokenizer:entity_id`.
+---The id of an entity in LUKE's vocabulary of them.
 ---@param tokenizer npp.Tokenizer
 ---@param name string the title of an entity's page in Wikipedia
 ---@return integer? id
@@ -140,10 +140,10 @@ local function add_entities(tokenizer, row, ranges, names)
   end
 end
 
----`tokenizer:encode_entities`.
+---A row for LUKE: the ids of a text, and its entities.
 ---@param tokenizer npp.Tokenizer
 ---@param text string
----@param settings? table
+---@param settings? npp.EntityOptions
 ---@return npp.Row
 function entities.encode(tokenizer, text, settings)
   local caller = "tokenizer:encode_entities"

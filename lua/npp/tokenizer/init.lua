@@ -123,9 +123,9 @@ local function translation_of(self, caller)
   return self.translation or errors.raise("%s: %s has no language codes", caller, self.name)
 end
 
+---The ids of a text, from 0.
 ---@param text string UTF-8
----@param settings? { add_special_tokens?: boolean, pair?: string, offsets?: boolean,
----  is_target?: boolean, language?: string }
+---@param settings? npp.EncodeOptions
 ---@return integer[] ids
 ---@return npp.TokenDetails details only with `pair` or `offsets`
 function Tokenizer:encode(text, settings)
@@ -148,7 +148,7 @@ end
 
 ---Ids without a token are skipped, and bytes that form no character become U+FFFD.
 ---@param ids integer[]
----@param settings? { skip_special_tokens?: boolean }
+---@param settings? npp.DecodeOptions
 ---@return string
 function Tokenizer:decode(ids, settings)
   options.value("tokenizer:decode: the ids", ids, LIST)
@@ -159,7 +159,7 @@ function Tokenizer:decode(ids, settings)
 end
 
 ---Decodes ids as they come. With `prompt`, the text continues that of those ids.
----@param settings? { skip_special_tokens?: boolean, prompt?: integer[] }
+---@param settings? npp.StreamOptions
 ---@return npp.TokenStream
 function Tokenizer:stream(settings)
   settings = options.check("tokenizer:stream", settings, STREAM_OPTIONS)
@@ -169,12 +169,14 @@ function Tokenizer:stream(settings)
   end, settings.prompt or {})
 end
 
+---The id of a token.
 ---@param token string as the vocabulary spells it
 ---@return integer? id
 function Tokenizer:token_to_id(token)
   return (self.engine:find(options.value("tokenizer:token_to_id: the token", token, TEXT)))
 end
 
+---The token that has an id.
 ---@param id integer
 ---@return string? token
 function Tokenizer:id_to_token(id)
@@ -182,6 +184,7 @@ function Tokenizer:id_to_token(id)
   return (self.engine:token(id))
 end
 
+---The id of a translator's language code.
 ---@param code string such as "de_DE"
 ---@return integer id of its token, as `forced_bos_token_id` takes it
 function Tokenizer:language_id(code)
@@ -261,6 +264,7 @@ for _, role in ipairs(config.ROLES) do
   SPECIAL_OPTIONS[role], IS_ROLE[role] = { "string|table" }, true
 end
 
+---Gives roles to tokens, and adds those that are new.
 ---@param given table tokens by role, and a list `additional_special_tokens`
 ---@return integer count of new ids
 function Tokenizer:add_special_tokens(given)

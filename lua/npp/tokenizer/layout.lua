@@ -22,10 +22,10 @@ function layout.box_of(tokenizer, role)
   return settings.field(key, "table", settings.known[key] or NOWHERE)
 end
 
----`tokenizer:encode_words`.
+---A row for a model that reads pages: the ids of words, with their boxes.
 ---@param tokenizer npp.Tokenizer
 ---@param words string[]
----@param settings { boxes: integer[][], word_labels?: integer[], question?: string }
+---@param settings npp.WordOptions
 ---@return npp.Row
 function layout.encode(tokenizer, words, settings)
   options.value(CALLER .. ": the words", words, { "table", required = true })

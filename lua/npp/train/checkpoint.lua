@@ -170,7 +170,7 @@ end
 
 ---Saves into `folder`, which appears only when it is whole and on the disk.
 ---@param folder string
----@param given { model: npp.Model, optimizer: table, pipeline: npp.Pipeline, [string]: any }
+---@param given npp.CheckpointOptions
 function checkpoint.save(folder, given)
   local path, parts = read_arguments("npp.checkpoint.save", folder, given, SAVE)
   saving.call("npp.checkpoint.save", parts.model, path, function()
@@ -254,7 +254,7 @@ end
 ---Puts a checkpoint into the model, and into the optimizer and the pipeline if they are given. A
 ---damaged one, or one of another job, is an error that changes nothing.
 ---@param folder string
----@param given { model: npp.Model, optimizer?: table, pipeline?: npp.Pipeline, fixed?: table }
+---@param given npp.CheckpointOptions
 ---@return table state as it was saved
 function checkpoint.load(folder, given)
   local path, parts = read_arguments("npp.checkpoint.load", folder, given, LOAD)

@@ -334,7 +334,7 @@ local function train(settings)
 end
 
 ---Trains the model, and writes the result, checkpoints and logs into `output_dir`.
----@param given { model: npp.Model, data: npp.Dataset, [string]: any }
+---@param given npp.TrainOptions
 ---@param objective? npp.Objective that of npp.dpo or its like, in place of a loss on the rows
 ---@param sharing? npp.RunningTrial in a sweep, what shares the devices with the other trials
 ---@return npp.TrainingSummary

@@ -1,7 +1,7 @@
 -- Fuzzes one target, in a build with NPP_FUZZ, from the repository's root:
 --   npplua tests/fuzz/run.lua TARGET FOLDER [libFuzzer's options, or inputs to try again]
--- The corpus grows in FOLDER/corpus, and what fails is kept in FOLDER/findings. An input is the name
--- of a fixture, on a line, and then what that file holds instead.
+-- The corpus grows in FOLDER/corpus, and what fails is kept in FOLDER/findings. An input is the
+-- name of a fixture, on a line, and then what that file holds instead.
 --
 -- Bad input must be refused with a message of ours. An error that Lua itself raised is a finding,
 -- like a crash, a sanitizer's report, ten seconds of work or 2 GiB of memory.

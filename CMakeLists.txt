@@ -32,7 +32,7 @@ enable_testing()
 add_subdirectory(kernels/cpu)
 
 file(GLOB engine_sources CONFIGURE_DEPENDS src/*/*.c)
-list(FILTER engine_sources EXCLUDE REGEX "/src/(bind|launcher|media)/[^/]*$")
+list(FILTER engine_sources EXCLUDE REGEX "/src/(bind|launcher|library|media)/[^/]*$")
 file(GLOB media_sources CONFIGURE_DEPENDS src/media/*.c)
 add_library(npp_media STATIC ${media_sources})
 target_link_libraries(npp_media PRIVATE npp_engine PkgConfig::MEDIA_LIBRARIES)
@@ -42,12 +42,25 @@ target_link_libraries(npp_engine PUBLIC
   npp_cpu_kernels PkgConfig::ENGINE_LIBRARIES Threads::Threads m ${CMAKE_DL_LIBS})
 
 include(cmake/embed_lua.cmake)
-file(GLOB host_sources CONFIGURE_DEPENDS src/bind/*.c src/launcher/*.c)
-add_executable(npplua ${host_sources} ${embedded_lua})
-target_compile_definitions(npplua PRIVATE NPP_VERSION="${PROJECT_VERSION}")
-target_link_libraries(npplua PRIVATE
-  npp_media npp_engine PkgConfig::LUA PkgConfig::LIBEDIT ${LIBCSV})
+file(GLOB binding_sources CONFIGURE_DEPENDS src/bind/*.c)
+add_library(npp_lua OBJECT ${binding_sources} src/library/modules.c ${embedded_lua})
+target_compile_definitions(npp_lua PUBLIC NPP_VERSION="${PROJECT_VERSION}")
+target_include_directories(npp_lua SYSTEM PUBLIC ${LUA_INCLUDE_DIRS})
+target_link_libraries(npp_lua PUBLIC npp_media npp_engine ${LIBCSV})
+
+file(GLOB launcher_sources CONFIGURE_DEPENDS src/launcher/*.c)
+add_executable(npplua ${launcher_sources})
+target_link_libraries(npplua PRIVATE npp_lua PkgConfig::LUA PkgConfig::LIBEDIT)
+
+# Lua itself comes from whatever loads this: an interpreter, or a program that embeds it.
+add_library(npp SHARED src/library/npp.c)
+target_include_directories(npp PRIVATE include)
+target_link_libraries(npp PRIVATE npp_lua)
+target_link_options(npp PRIVATE
+  LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/library/exports.map,-z,nodelete)
+set_target_properties(npp PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR})
 
 include(cmake/mpi.cmake)
 include(cmake/cuda.cmake)
 include(cmake/fuzz.cmake)
+include(cmake/install.cmake)

@@ -6,6 +6,7 @@ if(NPP_FUZZ)
     PATHS ${runtimes} REQUIRED)
   file(GLOB parsers src/tokenizer/*.c src/io/*.c src/bind/csv.c src/bind/input.c src/bind/json.c)
   set_source_files_properties(${parsers} PROPERTIES COMPILE_OPTIONS -fsanitize-coverage=trace-pc)
+  set_target_properties(npp PROPERTIES EXCLUDE_FROM_ALL ON)
   target_sources(npplua PRIVATE tests/fuzz/driver.c)
   target_link_libraries(npplua PRIVATE ${NPP_LIBFUZZER} stdc++)
   target_link_options(npplua PRIVATE

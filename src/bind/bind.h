@@ -8,6 +8,9 @@
 #include <lauxlib.h>
 #include <lua.h>
 
+/* A key of the registry. Only our own program sets it: another may have its own use for MPI. */
+#define NPP_MAY_JOIN_RANKS "npp.may_join_ranks"
+
 int luaopen_npp_core(lua_State *L);
 
 /* Each adds its functions to the module table on top of the stack. lua/types/ describes them. */

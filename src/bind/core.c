@@ -3,6 +3,8 @@
 
 #include "base/interrupt.h"
 
+#include <locale.h>
+
 int npp_bind_raise(lua_State *L, const NppError *error) {
     /* Left up, the flag would raise a second error inside the handler of this one. */
     lua_pushstring(L, npp_interrupt_take() ? NPP_INTERRUPTED : error->message);
@@ -56,6 +58,9 @@ void *npp_handle_check(lua_State *L, int index, const NppHandleType *type) {
 }
 
 int luaopen_npp_core(lua_State *L) {
+    if (localeconv()->decimal_point[0] != '.') { /* Lua would write such numbers into files */
+        return luaL_error(L, "npp needs an LC_NUMERIC with a decimal point, such as \"C\"");
+    }
     lua_newtable(L);
     lua_pushliteral(L, NPP_VERSION);
     lua_setfield(L, -2, "version");

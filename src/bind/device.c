@@ -5,6 +5,8 @@
 #include "device/plugin.h"
 #include "ranks/route.h"
 
+#include <stdatomic.h>
+
 NppDevice *npp_check_device(lua_State *L, int index) {
     NppError error;
     NppDevice *device = npp_device_find(luaL_checkstring(L, index), &error);
@@ -132,10 +134,13 @@ static int memory_rate(lua_State *L) {
     return rate > 0 ? 1 : npp_bind_raise(L, &error);
 }
 
+static atomic_bool is_held; /* by a Lua state */
+
 static int close_devices(lua_State *L) {
     (void)L;
     npp_route_close_all();
     npp_device_close_all();
+    is_held = false;
     return 0;
 }
 
@@ -160,6 +165,9 @@ void npp_bind_device(lua_State *L) {
     lua_createtable(L, 0, 1);
     lua_pushcfunction(L, close_devices);
     lua_setfield(L, -2, "__gc");
+    if (atomic_exchange(&is_held, true)) {
+        luaL_error(L, "another Lua state of this process holds npp's devices; close it first");
+    }
     lua_setmetatable(L, -2);
     lua_setfield(L, LUA_REGISTRYINDEX, "npp.devices");
 }

@@ -26,7 +26,7 @@ static void undo_default_binding(void) {
 /* join_ranks() -> this rank, and how many there are. */
 static int join_ranks(lua_State *L) {
     NppError error;
-    if (!npp_post_open(&error)) {
+    if (lua_getfield(L, LUA_REGISTRYINDEX, NPP_MAY_JOIN_RANKS) && !npp_post_open(&error)) {
         return npp_bind_raise(L, &error);
     }
     if (npp_post_count() > 1) {

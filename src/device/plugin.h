@@ -8,7 +8,7 @@
 
 enum { NPP_PLUGIN_PATH_BYTES = PATH_MAX + 32 };
 
-/* Writes the path of a plug-in, which lies beside the program. */
+/* Writes the path of a plug-in, which lies beside the program, or beside libnpp. */
 bool npp_plugin_locate(const char *file, const char *feature, char *path, NppError *error);
 
 /* `kind` is "cpu" or "cuda". */

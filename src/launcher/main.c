@@ -2,15 +2,14 @@
  * The command line itself is handled by lua/npp/cli. */
 #include "bind/bind.h"
 #include "launcher/ctrl_c.h"
-#include "launcher/embedded.h"
 #include "launcher/terminal.h"
+#include "library/modules.h"
 
 #include <locale.h>
 #include <lualib.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
-#include <string.h>
 
 /* Under OMP_PROC_BIND, the OpenMP runtime that oneDNN loads binds the process to one core before
  * main begins. We have threads of our own, so the mask is noted earlier still, and put back. */
@@ -23,47 +22,16 @@ __attribute__((no_sanitize("address", "thread"))) static void note_affinity(void
 __attribute__((section(".preinit_array"),
                used)) static void (*before_libraries)(void) = note_affinity;
 
-static int load_embedded(lua_State *L) {
-    const NppEmbedded *entry = lua_touserdata(L, lua_upvalueindex(1));
-    if (luaL_loadbufferx(L, entry->source, strlen(entry->source), entry->chunk_name, "t")) {
-        return lua_error(L);
-    }
-    lua_pushstring(L, entry->module);
-    lua_call(L, 1, 1);
-    return 1;
-}
-
-/* The module "npp.sources": the text of every embedded file by its chunk name, for `help`. */
-static int open_sources(lua_State *L) {
-    lua_newtable(L);
-    for (const NppEmbedded *entry = npp_embedded; entry->module; entry++) {
-        lua_pushstring(L, entry->source);
-        lua_setfield(L, -2, entry->chunk_name);
-    }
-    return 1;
-}
-
-static void preload_modules(lua_State *L) {
-    luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_PRELOAD_TABLE);
-    for (const NppEmbedded *entry = npp_embedded; entry->module; entry++) {
-        lua_pushlightuserdata(L, (void *)entry);
-        lua_pushcclosure(L, load_embedded, 1);
-        lua_setfield(L, -2, entry->module);
-    }
-    lua_pushcfunction(L, luaopen_npp_core);
-    lua_setfield(L, -2, "npp.core");
-    lua_pushcfunction(L, luaopen_npp_terminal);
-    lua_setfield(L, -2, "npp.terminal");
-    lua_pushcfunction(L, open_sources);
-    lua_setfield(L, -2, "npp.sources");
-    lua_pop(L, 1);
-}
-
 /* Takes argv and returns the exit status. */
 static int protected_main(lua_State *L) {
     char **argv = lua_touserdata(L, 1);
     luaL_openlibs(L);
-    preload_modules(L);
+    npp_modules_preload(L);
+    luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_PRELOAD_TABLE);
+    lua_pushcfunction(L, luaopen_npp_terminal);
+    lua_setfield(L, -2, "npp.terminal");
+    lua_pushboolean(L, true);
+    lua_setfield(L, LUA_REGISTRYINDEX, NPP_MAY_JOIN_RANKS);
     lua_getglobal(L, "require");
     lua_pushliteral(L, "npp.cli");
     lua_call(L, 1, 1);

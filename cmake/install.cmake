@@ -1,0 +1,70 @@
+# `cmake --install`, and CPack's packages. The program, the library and the plug-ins lie together in
+# lib/npplua, where each finds the others, and links lead there. So the tree can be moved.
+set(plugins)
+foreach(plugin npp_mpi npp_cuda)
+  if(TARGET ${plugin})
+    list(APPEND plugins ${plugin})
+    set_target_properties(${plugin} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  endif()
+endforeach()
+set_target_properties(npplua npp PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+
+set(NPP_ROCK_DIR "" CACHE PATH "Install only the Lua module, into this folder, as LuaRocks does")
+if(NPP_ROCK_DIR)
+  install(FILES $<TARGET_FILE:npp> DESTINATION ${NPP_ROCK_DIR} RENAME npp.so)
+  foreach(plugin IN LISTS plugins)
+    install(TARGETS ${plugin} DESTINATION ${NPP_ROCK_DIR})
+  endforeach()
+  return()
+endif()
+
+# Installs a relative link. Both paths are from the prefix.
+function(npp_install_link link target)
+  cmake_path(GET link PARENT_PATH folder)
+  file(RELATIVE_PATH way /${folder} /${target})
+  file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/links/${folder})
+  file(CREATE_LINK ${way} ${PROJECT_BINARY_DIR}/links/${link} SYMBOLIC)
+  install(FILES ${PROJECT_BINARY_DIR}/links/${link} DESTINATION ${folder})
+endfunction()
+
+set(library libnpp.so.${PROJECT_VERSION_MAJOR})
+install(TARGETS npplua ${plugins} DESTINATION lib/npplua)
+install(TARGETS npp LIBRARY DESTINATION lib/npplua NAMELINK_SKIP)
+npp_install_link(bin/npplua lib/npplua/npplua)
+foreach(link lib/${library} lib/libnpp.so lib/lua/5.4/npp.so)
+  npp_install_link(${link} lib/npplua/${library})
+endforeach()
+
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(npp-config-version.cmake COMPATIBILITY SameMinorVersion)
+configure_file(packaging/npp.pc.in npp.pc @ONLY)
+install(FILES include/npp.h DESTINATION include)
+install(FILES packaging/npp-config.cmake ${PROJECT_BINARY_DIR}/npp-config-version.cmake
+  DESTINATION lib/cmake/npp)
+install(FILES ${PROJECT_BINARY_DIR}/npp.pc DESTINATION lib/pkgconfig)
+
+install(DIRECTORY lua DESTINATION share/npplua) # for editors; the program has its own copy
+install(DIRECTORY scripts/ DESTINATION share/npplua/scripts FILES_MATCHING PATTERN *.lua PATTERN *.py)
+install(DIRECTORY examples/embed DESTINATION share/npplua)
+install(DIRECTORY docs DESTINATION share/doc/npplua)
+install(FILES README.md CHANGELOG.md DESTINATION share/doc/npplua)
+install(FILES LICENSE DESTINATION share/doc/npplua RENAME copyright)
+install(FILES packaging/npplua.1 DESTINATION share/man/man1)
+install(FILES packaging/npplua.bash DESTINATION share/bash-completion/completions RENAME npplua)
+install(FILES packaging/npplua.zsh DESTINATION share/zsh/vendor-completions RENAME _npplua)
+
+set(CPACK_GENERATOR DEB TGZ)
+set(CPACK_PACKAGE_CONTACT "The npplua authors")
+set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "fine-tunes quantized models over several devices")
+set(CPACK_PACKAGE_DESCRIPTION "A C engine, scripted in Lua, that loads a Hugging Face checkpoint,
+quantizes it, spreads it over GPUs or CPU cores, and trains LoRA adapters.")
+set(CPACK_PACKAGE_FILE_NAME npplua-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})
+set(CPACK_STRIP_FILES ON)
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION science)
+set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "ca-certificates")
+set(CPACK_DEBIAN_PACKAGE_SUGGESTS "openmpi-bin, lua5.4, liblua5.4-dev")
+# Only the program's own libraries are required: a plug-in is opened where its are present.
+set(CPACK_PROJECT_CONFIG_FILE ${PROJECT_SOURCE_DIR}/packaging/depends.cmake)
+set(CPACK_NPP_PROGRAM ${PROJECT_BINARY_DIR}/npplua)
+include(CPack)

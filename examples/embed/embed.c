@@ -14,7 +14,7 @@ static const char job[] =
     "local summary = npp.train {\n"
     "  model = model, data = data, output_dir = OUTPUT_DIR, max_steps = 20,\n"
     "  learning_rate = 1e-3, disable_tqdm = true,\n"
-    "  callbacks = { on_log = function(run, line) show(line.step, line.loss) end },\n"
+    "  callbacks = { { on_log = function(run, line) show(line.step, line.loss) end } },\n"
     "}\n"
     "return summary.steps\n";
 

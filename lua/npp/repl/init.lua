@@ -19,7 +19,7 @@ function repl.run(script)
     return loop.run(_G, "")
   end
   terminal.spare_process()
-  Pause.is_possible = ranks.count == 1
+  Pause.terminal = ranks.count == 1 and terminal or nil
   input.recall()
   loop.try(script)
   print(

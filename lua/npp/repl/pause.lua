@@ -7,12 +7,11 @@ local errors = require "npp.errors"
 local methods = require "npp.methods"
 local options = require "npp.options"
 local scope = require "npp.scope"
-local terminal = require "npp.terminal"
 
 local SNAPSHOTS_IN_A_RUN = 10
 
 ---@class npp.Pause
----@field is_possible boolean on the class; the REPL sets it
+---@field terminal? table on the class: the module npp.terminal, which the REPL puts here
 ---@field loop npp.Loop
 ---@field snapshots npp.Snapshots
 ---@field view npp.PausedRun
@@ -21,7 +20,7 @@ local SNAPSHOTS_IN_A_RUN = 10
 ---@field pipeline_state? table what the next step starts from, whatever is run at the prompt
 ---@field rate? number the optimizer's, which only the schedule sets
 ---@field private has_begun? boolean
-local Pause = { is_possible = false }
+local Pause = {}
 Pause.__index = Pause
 
 local open = {} ---@type npp.Pause[] of the runs under way; a sweep has several
@@ -108,11 +107,11 @@ methods.guard(PausedRun, "run")
 ---@return npp.Pause
 function Pause.new(loop)
   local self = setmetatable({ loop = loop }, Pause)
-  if Pause.is_possible then
+  if Pause.terminal then
     self.snapshots = Snapshots.new(loop)
     self.view = setmetatable({ pause = self, shared = callbacks.view(loop.run) }, PausedRun)
-    if #open == 0 or not terminal.wants_pause() then
-      terminal.catch_pauses(true)
+    if #open == 0 or not Pause.terminal.wants_pause() then
+      Pause.terminal.catch_pauses(true)
     end
     table.insert(open, self)
   end
@@ -129,8 +128,8 @@ function Pause:close()
       self.snapshots = Snapshots.new(self.loop) -- the user may still hold the view
     end
   end
-  if not is_running then
-    terminal.catch_pauses(false)
+  if self.view and not is_running then
+    Pause.terminal.catch_pauses(false)
   end
 end
 Pause.__close = Pause.close
@@ -176,10 +175,10 @@ function Pause:prompt()
   local _ <close> = scope.on_exit(function()
     self.is_paused = false
     core.hold_interrupts(was_held)
-    terminal.catch_pauses(true)
+    Pause.terminal.catch_pauses(true)
   end)
   self.is_paused = true
-  terminal.catch_pauses(false)
+  Pause.terminal.catch_pauses(false)
   print(("paused %s\nType continue or stop; help(run) says what else there is."):format(self.view))
   require("npp.repl.loop").run(
     environment,
@@ -199,7 +198,7 @@ function Pause:offer()
     return false
   end
   local loop, run = self.loop, self.loop.run
-  local is_asked = terminal.wants_pause() or run.state.step >= (self.due or math.huge)
+  local is_asked = Pause.terminal.wants_pause() or run.state.step >= (self.due or math.huge)
   local pauses = is_asked and not loop.signals:received()
   local period = (run.settings.steps - 1) // SNAPSHOTS_IN_A_RUN + 1
   if pauses or not self.has_begun or run.state.step % period == 0 and not run:is_over() then

@@ -24,6 +24,7 @@ return {
   train_reward = rl.train_reward,
   ppo = rl.ppo,
   grpo = rl.grpo,
+  sweep = require "npp.sweep",
   evaluate = require("npp.evaluation").evaluate,
   metrics = require "npp.metrics",
   checkpoint = require "npp.train.checkpoint",

@@ -1,0 +1,130 @@
+-- The memory of a stream's micro-batches: for each pool of its programs, a ring of slots that are
+-- large enough for any of them. What a stage needs only while it runs stays in the arena.
+local Tensor = require "npp.tensor"
+local errors = require "npp.errors"
+
+---@class npp.Ring: npp.core.Pool
+---@field name string the same for the like pool of every program on the same stages
+---@field count integer slots
+
+---@class npp.Needs
+---@field rings table<string, npp.Ring>
+---@field scratch table<string, integer> bytes of each device's arena
+
+---@class npp.Slots
+---@field needs npp.Needs
+---@field private tensors table<string, npp.Tensor[]> by ring
+local Slots = {}
+Slots.__index = Slots
+
+---A micro-batch enters a stream every so many ticks, and meets one segment at each tick.
+Slots.PERIOD = 2
+
+-- As in src/pipeline/plan.c: ticks for which a slot rests before another device may take it.
+local REST = 2
+
+---@type table<npp.Program, { needs: npp.Needs, rings: npp.Ring[] }>
+local known = setmetatable({}, { __mode = "k" })
+
+---@param program npp.Program
+---@param segment integer
+---@return string device
+---@return integer stage
+function Slots.device_of(program, segment)
+  local stage = math.min(segment, 2 * #program.devices + 1 - segment)
+  return program.devices[stage], stage
+end
+
+---@param program npp.Program
+---@return npp.Needs
+---@return npp.Ring[] rings in the order of its pools
+function Slots.needs_of(program)
+  if not known[program] then
+    local needs, segments, pools = { rings = {}, scratch = {} }, program:profile()
+    for index, segment in ipairs(segments) do
+      local device = Slots.device_of(program, index)
+      needs.scratch[device] = math.max(needs.scratch[device] or 0, segment.scratch_bytes)
+    end
+    ---@cast pools npp.Ring[]
+    for _, ring in ipairs(pools) do
+      local stays = Slots.device_of(program, ring.first) == Slots.device_of(program, ring.last)
+      ring.count = (ring.last - ring.first + (stays and 0 or REST)) // Slots.PERIOD + 1
+      ring.name = ("%s %d %d"):format(ring.device, ring.first, ring.last)
+      needs.rings[ring.name] = ring
+    end
+    known[program] = { needs = needs, rings = pools }
+  end
+  return known[program].needs, known[program].rings
+end
+
+---@param list npp.Needs[]
+---@return npp.Needs needs that cover them all
+function Slots.join(list)
+  local rings, scratch = {}, {}
+  for _, needs in ipairs(list) do
+    for name, ring in pairs(needs.rings) do
+      rings[name] = rings[name] and rings[name].bytes >= ring.bytes and rings[name] or ring
+    end
+    for device, bytes in pairs(needs.scratch) do
+      scratch[device] = math.max(scratch[device] or 0, bytes)
+    end
+  end
+  return { rings = rings, scratch = scratch }
+end
+
+---@param needs npp.Needs
+---@param device string
+---@return integer bytes of the slots there
+function Slots.bytes(needs, device)
+  local bytes = 0
+  for _, ring in pairs(needs.rings) do
+    bytes = bytes + (ring.device == device and ring.count * ring.bytes or 0)
+  end
+  return bytes
+end
+
+---@param needs npp.Needs
+---@return npp.Slots
+function Slots.new(needs)
+  return setmetatable({ needs = needs, tensors = {} }, Slots)
+end
+
+---Apart from `new`, so that what a failure leaves can be closed.
+function Slots:allocate()
+  for _, name in ipairs(errors.names(self.needs.rings)) do
+    local ring, tensors = self.needs.rings[name], {}
+    self.tensors[name] = tensors
+    for i = 1, ring.count do
+      tensors[i] = Tensor.declare(ring.device, "u8", { math.max(ring.bytes, 1) }):allocate()
+    end
+  end
+end
+
+---@param needs npp.Needs
+---@return boolean
+function Slots:cover(needs)
+  for name, ring in pairs(needs.rings) do
+    if not self.tensors[name] or self.needs.rings[name].bytes < ring.bytes then
+      return false
+    end
+  end
+  return true
+end
+
+---@param ring npp.Ring
+---@param number integer of a micro-batch in the stream
+---@return npp.Tensor
+function Slots:slot(ring, number)
+  return self.tensors[ring.name][number % ring.count + 1]
+end
+
+function Slots:close()
+  for _, tensors in pairs(self.tensors) do
+    for _, tensor in ipairs(tensors) do
+      tensor:close()
+    end
+  end
+  self.tensors = {}
+end
+
+return Slots

@@ -10,7 +10,10 @@ local tiny = require "support.tiny"
 local sweeps = { LORA = { lora_dropout = 0.2, init_lora_weights = false } }
 
 function sweeps.model(options, name)
-  return tiny.load(name or "llama", fixtures.merge({ devices = { 0, 1 }, quantize = "nf4" }, options))
+  return tiny.load(
+    name or "llama",
+    fixtures.merge({ devices = { 0, 1 }, quantize = "nf4" }, options)
+  )
 end
 
 local function common(options)

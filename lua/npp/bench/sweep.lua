@@ -1,119 +1,70 @@
--- One side of `npplua bench --sweep`: eight trials as a sweep, or one after another with npp.train.
--- It is meant to have a process to itself, whose memory it reports.
-local Trace = require "npp.report.trace"
-local core = require "npp.core"
-local devices = require "npp.devices"
-local files = require "npp.files"
-local npp = require "npp"
-local random = require "npp.random"
-local scope = require "npp.scope"
-local search = require "npp.sweep.search"
+-- `npplua bench --sweep`: a sweep beside the same trials in turn.
+local errors = require "npp.errors"
+local format = require "npp.format"
+local json = require "npp.json"
+local launch = require "npp.bench.launch"
 local tables = require "npp.tables"
 
-local GRID = { learning_rate = { 1e-4, 2e-4, 4e-4, 8e-4 }, r = { 8, 16 } }
-local LORA = { lora_alpha = 32, lora_dropout = 0.05 }
+local sweep = {}
 
----@class npp.SweepJob
----@field model string
----@field base string
----@field dtype string
----@field devices string[]
----@field batch integer
----@field length integer
----@field steps integer of each trial
----@field in_turn? boolean
-
+---@param args table
 ---@param job npp.SweepJob
----@param model npp.Model
----@return npp.Dataset
-local function random_data(job, model)
-  local rows = {}
-  for row = 1, job.batch * job.steps do
-    local ids = {}
-    for token = 1, job.length do
-      ids[token] = (random.mix(row, token) >> 1) % model.net:vocabulary()
+---@return table[] results in turn, and as a sweep: the fastest round of each
+local function measure(args, job)
+  local results = {}
+  for _ = 1, args.rounds do
+    for i, in_turn in ipairs { true, false } do
+      local figures = launch.ours("trials", tables.merge(job, { in_turn = in_turn }))
+      figures.stack, figures.base = in_turn and "in turn" or "sweep", job.base
+      results[i] = results[i] and results[i].seconds < figures.seconds and results[i] or figures
     end
-    rows[row] = { input_ids = ids }
   end
-  return npp.data.from(rows)
+  return results
 end
 
----@param actions npp.TracedAction[]
----@param from integer the first that belongs to a step
----@return table<string, number> busy shares of all the time from then to the last step's end
-local function busy_from(actions, from)
-  local first, last, busy = math.huge, 0, {}
-  for i = from, #actions do
-    first = math.min(first, actions[i].start)
-    last = actions[i].phase == "backward" and math.max(last, actions[i].stop) or last
+---@param figures table
+---@param baseline table
+---@return string[]
+local function row(figures, baseline)
+  local busy, blocks = {}, {}
+  for i, device in ipairs(errors.names(figures.busy)) do
+    busy[i], blocks[i] = ("%.1f%%"):format(100 * figures.busy[device]), figures.blocks[device]
   end
-  for i = from, #actions do
-    local action = actions[i]
-    local seconds = math.max(math.min(action.stop, last) - action.start, 0)
-    busy[action.device] = (busy[action.device] or 0) + seconds / (last - first)
-  end
-  return busy
-end
-
----@param model npp.Model
----@return number mebibytes at the peak so far: the process's, or on GPUs the engine's
-local function peak(model)
-  local bytes = 0
-  for _, use in ipairs(npp.memory()) do
-    bytes = bytes + (devices.kind(use.device) == "cuda" and use.peak_bytes or 0)
-  end
-  local on_gpu = devices.kind(model:used_devices()[1]) == "cuda"
-  return (on_gpu and bytes or core.peak_resident_bytes()) / 2 ^ 20
-end
-
----@param job npp.SweepJob
----@return table figures
-return function(job)
-  local quantize = job.base ~= "float" and job.base or nil
-  local model <close> =
-    npp.load(job.model, { quantize = quantize, dtype = job.dtype, devices = job.devices })
-  local folder = ("%s/npplua-sweep-%d"):format(files.scratch_folder(), core.process_id())
-  local _ <close> = scope.on_exit(function()
-    files.remove(folder)
-  end)
-  local common = {
-    model = model,
-    data = random_data(job, model),
-    output_dir = folder,
-    batch_size = job.batch,
-    micro_batch_size = (job.batch + 1) // 2,
-    max_steps = job.steps,
-    save_strategy = "no",
-    disable_tqdm = true,
+  return {
+    figures.stack,
+    figures.base,
+    figures.compute,
+    ("%.2f (%.2fx as fast)"):format(figures.seconds, baseline.seconds / figures.seconds),
+    ("%.0f (%.2fx)"):format(figures.peak_mib, figures.peak_mib / baseline.peak_mib),
+    table.concat(busy, " "),
+    table.concat(blocks, " + "),
+    ("%d, %d"):format(figures.together or 1, figures.bundled or 1),
   }
-  local figures, started = { hardware = core.device(job.devices[1]).description }, core.clock()
-  local trace <close> = Trace.start()
-  local first_step
-  common.callbacks = {
-    {
-      on_step_begin = function(run) -- in a sweep, the last trial's is when they all start to run
-        first_step = run.step == 0 and not (job.in_turn and first_step) and #trace.actions or first_step
-      end,
-    },
-  }
-  if job.in_turn then
-    for number, point in ipairs(search.grid(GRID)) do
-      local training, lora = search.split(point.values)
-      model:add_lora(tables.merge(LORA, lora))
-      npp.train(tables.merge(common, training, { output_dir = folder .. "/" .. number }))
-      model:delete_adapter()
-      figures.peak_mib = number <= #GRID.r and peak(model) or figures.peak_mib -- of either rank
+end
+
+---@param args table of `npplua bench`
+---@param name string what the user calls the model
+function sweep.run(args, name)
+  local rows =
+    { { "", "base", "compute", "seconds", "peak MiB", "busy", "blocks", "together, bundled" } }
+  local job = { model = args.model, dtype = args.dtype, batch = args.batch, length = args.length }
+  job.steps, job.devices = args.steps, args.devices or { "cpu:0", "cpu:1" }
+  local hardware
+  for _, base in ipairs(args.quantize) do
+    local results = measure(args, tables.merge(job, { base = base }))
+    for _, figures in ipairs(results) do
+      rows[#rows + 1], hardware = row(figures, results[1]), figures.hardware
+      if args.json then
+        print(json.encode(figures))
+      end
     end
-  else
-    local results = npp.sweep(tables.merge(common, { lora = LORA, grid = GRID }))
-    figures.together, figures.bundled = results.together, results.bundled
-    figures.peak_mib = peak(model)
   end
-  figures.seconds, figures.compute = core.clock() - started, model.dtype
-  figures.busy = busy_from(trace.actions, first_step + 1)
-  figures.blocks = {}
-  for _, unit in ipairs(model.net.units) do
-    figures.blocks[unit.device] = (figures.blocks[unit.device] or 0) + (#unit.modules > 1 and 1 or 0)
+  if not args.json then
+    local title = "%s, 8 trials of %d steps, %d x %d tokens in two micro-batches, on %s: %s"
+    local where = table.concat(job.devices, ", ")
+    print(title:format(name, job.steps, job.batch, job.length, where, hardware))
+    print(format.columns(rows))
   end
-  return figures
 end
+
+return sweep

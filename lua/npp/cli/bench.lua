@@ -7,6 +7,7 @@ local format = require "npp.format"
 local json = require "npp.json"
 local launch = require "npp.bench.launch"
 local shapes = require "npp.bench.shapes"
+local sweep = require "npp.bench.sweep"
 local targets = require "npp.bench.targets"
 local tasks = require "npp.tasks"
 
@@ -52,6 +53,7 @@ local function parse(words)
     arguments.list
   )
   parser:option("--max-memory", "of the CPU, as in 2GiB, for the plan to keep to")
+  parser:flag("--sweep", "compare a sweep of eight trials on two devices with the same in turn")
   parser:flag("--all-linear", "adapt every projection, not only queries and values")
   parser:flag("--recompute", "gradient checkpointing")
   parser:flag("--predict", "compare a step's seconds with what `npplua plan --measure` predicts")
@@ -183,6 +185,10 @@ function bench.main(words)
   args.model = args.model or targets.SHAPES[1]
   local name = args.model
   args.model = shapes.resolve(args.model, args.shapes)
+  if args.sweep then
+    sweep.run(args, name)
+    return 0
+  end
   local rows = { { "", "base", "compute", "tokens/s", "peak MiB", "start-up s", "useful GFLOP/s" } }
   local first, profiles = nil, {}
   for _, base in ipairs(args.quantize) do

@@ -11,7 +11,7 @@ local errors = require "npp.errors"
 ---@field rings table<string, npp.Ring>
 ---@field scratch table<string, integer> bytes of each device's arena
 
----@class npp.Slots
+---@class npp.StreamSlots
 ---@field needs npp.Needs
 ---@field private tensors table<string, npp.Tensor[]> by ring
 local Slots = {}
@@ -84,7 +84,7 @@ function Slots.bytes(needs, device)
 end
 
 ---@param needs npp.Needs
----@return npp.Slots
+---@return npp.StreamSlots
 function Slots.new(needs)
   return setmetatable({ needs = needs, tensors = {} }, Slots)
 end

@@ -25,7 +25,7 @@ local PERIOD = Slots.PERIOD
 ---@field number integer in the stream
 
 ---@class npp.Stream
----@field slots? npp.Slots
+---@field slots? npp.StreamSlots
 ---@field private flights npp.Flight[] that have not ended, in order
 ---@field private now integer the last tick that has run
 local Stream = {}

@@ -1,6 +1,7 @@
 -- Trials whose small micro-batches run as one. Their rows lie one after another, so each frozen
 -- weight is unpacked and multiplied once for them all, and each adapter serves its own run of rows.
 -- No sum has rows of two trials: ranks and rates may differ, and a NaN stays with its owner.
+local Linear = require "npp.nn.linear"
 local core = require "npp.core"
 local errors = require "npp.errors"
 local inputs = require "npp.tasks.inputs"
@@ -19,7 +20,7 @@ local tables = require "npp.tables"
 ---@field dropout boolean
 
 ---@class npp.Bundle
----@field program npp.Program its one output is each trial's sum of log-probabilities
+---@field program npp.Program its outputs are each trial's sum of log-probabilities, and those
 ---@field size integer
 local Bundle = {}
 Bundle.__index = Bundle
@@ -31,7 +32,7 @@ function Bundle.can_take(model, step)
   local adapter = assert(model.adapter)
   local is_plain = model.net.task.loss == inputs.cross_entropy and #step.counts == 1
   for module, added in pairs(adapter.layers) do
-    is_plain = is_plain and module.kind == "linear" and module ~= model.net.head
+    is_plain = is_plain and getmetatable(module) == Linear and module ~= model.net.head
     is_plain = is_plain and added.A ~= nil and not added.magnitude and not added.bias
   end
   return is_plain and not next(adapter.copies)
@@ -82,7 +83,7 @@ end
 ---@param count integer of trials
 ---@return npp.Program
 local function finish(net, state, pass, count)
-  local logprobs = net.head:logprobs(net:head_input(state, pass), pass:target_ids())
+  local logprobs = net:logprobs(state, pass)
   local owners = pass:each("trial of each target", "targets", function(part)
     return part.trial - 1
   end)
@@ -96,7 +97,7 @@ local function finish(net, state, pass, count)
     return weights
   end)
   pass.graph:differentiate({ sums }, { seeds })
-  return pass.graph:compile { sums }
+  return pass.graph:compile({ sums, logprobs }, true)
 end
 
 ---Call it in no trial's seat.
@@ -149,14 +150,22 @@ function Bundle:join(splits)
   return joined
 end
 
----@param outputs string[][] of the bundle
+---@param work npp.Work of a bundle
 ---@param member integer
----@param count integer of that one's micro-batches
----@return string[][] outputs as its own step would have given them
-function Bundle.outputs_of(outputs, member, count)
+---@return string[][] outputs as its own step gives them: the loss's sum, and its summands
+function Bundle.outputs_of(work, member)
   local own = {}
-  for index = 1, count do
-    own[index] = { string.pack("f", -core.unpack("f32", outputs[index][1])[member]) }
+  for index, micro_batch in ipairs(work.micro_batches) do
+    local members, sums, logprobs = micro_batch.members, table.unpack(work.outputs[index])
+    local before = 0
+    for i = 1, member - 1 do
+      before = before + (members[i] and members[i].targets or 0)
+    end
+    own[index] = members[member]
+      and {
+        string.pack("f", -core.unpack("f32", sums)[member]),
+        logprobs:sub(4 * before + 1, 4 * (before + members[member].targets)),
+      }
   end
   return own
 end

@@ -272,8 +272,8 @@ function Crew:bundled_work(group)
   end
   local work = { program = group.bundle.program, micro_batches = joined }
   function work.on_end(is_whole)
-    for i, split in pairs(splits) do
-      answer(group.trials[i], work, is_whole and Bundle.outputs_of(work.outputs, i, #split) or nil)
+    for i in pairs(splits) do
+      answer(group.trials[i], work, is_whole and Bundle.outputs_of(work, i) or nil)
     end
   end
   for i in pairs(splits) do

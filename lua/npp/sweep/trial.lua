@@ -202,7 +202,8 @@ end
 ---@private
 ---@type npp.Runner
 function Trial:run_step(round, gradients)
-  if coroutine.running() ~= self.thread then -- a callback's own
+  local is_hooked = round.step.program.taps[1] ~= nil -- a hook is given whole batches
+  if is_hooked or coroutine.running() ~= self.thread then
     return self:make_way()
   end
   local request = { round = round }

@@ -1,0 +1,121 @@
+-- One side of `npplua bench --sweep`: eight trials as a sweep, or one after another with npp.train.
+-- It is meant to have a process to itself, whose memory it reports.
+local Trace = require "npp.report.trace"
+local core = require "npp.core"
+local devices = require "npp.devices"
+local files = require "npp.files"
+local npp = require "npp"
+local random = require "npp.random"
+local scope = require "npp.scope"
+local search = require "npp.sweep.search"
+local tables = require "npp.tables"
+
+local GRID = { learning_rate = { 1e-4, 2e-4, 4e-4, 8e-4 }, r = { 8, 16 } }
+local LORA = { lora_alpha = 32, lora_dropout = 0.05 }
+
+---@class npp.SweepJob
+---@field model string
+---@field base string
+---@field dtype string
+---@field devices string[]
+---@field batch integer
+---@field length integer
+---@field steps integer of each trial
+---@field in_turn? boolean
+
+---@param job npp.SweepJob
+---@param model npp.Model
+---@return npp.Dataset
+local function random_data(job, model)
+  local rows = {}
+  for row = 1, job.batch * job.steps do
+    local ids = {}
+    for token = 1, job.length do
+      ids[token] = (random.mix(row, token) >> 1) % model.net:vocabulary()
+    end
+    rows[row] = { input_ids = ids }
+  end
+  return npp.data.from(rows)
+end
+
+---@param actions npp.TracedAction[]
+---@param from integer the first that belongs to a step
+---@return table<string, number> busy shares of all the time from then to the last step's end
+local function busy_from(actions, from)
+  local first, last, busy = math.huge, 0, {}
+  for i = from, #actions do
+    first = math.min(first, actions[i].start)
+    last = actions[i].phase == "backward" and math.max(last, actions[i].stop) or last
+  end
+  for i = from, #actions do
+    local action = actions[i]
+    local seconds = math.max(math.min(action.stop, last) - action.start, 0)
+    busy[action.device] = (busy[action.device] or 0) + seconds / (last - first)
+  end
+  return busy
+end
+
+---@param model npp.Model
+---@return number mebibytes at the peak so far: the process's, or on GPUs the engine's
+local function peak(model)
+  local bytes = 0
+  for _, use in ipairs(npp.memory()) do
+    bytes = bytes + (devices.kind(use.device) == "cuda" and use.peak_bytes or 0)
+  end
+  local on_gpu = devices.kind(model:used_devices()[1]) == "cuda"
+  return (on_gpu and bytes or core.peak_resident_bytes()) / 2 ^ 20
+end
+
+---@param job npp.SweepJob
+---@return table figures
+return function(job)
+  local quantize = job.base ~= "float" and job.base or nil
+  local model <close> =
+    npp.load(job.model, { quantize = quantize, dtype = job.dtype, devices = job.devices })
+  local folder = ("%s/npplua-sweep-%d"):format(files.scratch_folder(), core.process_id())
+  local _ <close> = scope.on_exit(function()
+    files.remove(folder)
+  end)
+  local common = {
+    model = model,
+    data = random_data(job, model),
+    output_dir = folder,
+    batch_size = job.batch,
+    micro_batch_size = (job.batch + 1) // 2,
+    max_steps = job.steps,
+    save_strategy = "no",
+    disable_tqdm = true,
+  }
+  local figures, started = { hardware = core.device(job.devices[1]).description }, core.clock()
+  local trace <close> = Trace.start()
+  local first_step
+  common.callbacks = {
+    {
+      on_step_begin = function(run) -- in a sweep, the last trial's is when they all start to run
+        first_step = run.step == 0 and not (job.in_turn and first_step) and #trace.actions
+          or first_step
+      end,
+    },
+  }
+  if job.in_turn then
+    for number, point in ipairs(search.grid(GRID)) do
+      local training, lora = search.split(point.values)
+      model:add_lora(tables.merge(LORA, lora))
+      npp.train(tables.merge(common, training, { output_dir = folder .. "/" .. number }))
+      model:delete_adapter()
+      figures.peak_mib = number <= #GRID.r and peak(model) or figures.peak_mib -- of either rank
+    end
+  else
+    local results = npp.sweep(tables.merge(common, { lora = LORA, grid = GRID }))
+    figures.together, figures.bundled = results.together, results.bundled
+    figures.peak_mib = peak(model)
+  end
+  figures.seconds, figures.compute = core.clock() - started, model.dtype
+  figures.busy = busy_from(trace.actions, first_step + 1)
+  figures.blocks = {}
+  for _, unit in ipairs(model.net.units) do
+    figures.blocks[unit.device] = (figures.blocks[unit.device] or 0)
+      + (#unit.modules > 1 and 1 or 0)
+  end
+  return figures
+end

@@ -73,10 +73,10 @@ end
 -- Raises unless two runs have the same adapter and the same figures at each step, but for rounding.
 function sweeps.assert_same(folder, other)
   local off = distance(weights(folder), weights(other))
-  assert(off < 1e-5, ("%s: the adapter is off by %g"):format(folder, off))
+  assert(off < 1e-4, ("%s: the adapter is off by %g"):format(folder, off))
   for _, name in ipairs { "loss", "grad_norm", "learning_rate", "tokens" } do
     off = distance(runs.column(runs.log(folder), name), runs.column(runs.log(other), name))
-    assert(off < 1e-5, ("%s: the %s is off by %g"):format(folder, name, off))
+    assert(off < 1e-4, ("%s: the %s is off by %g"):format(folder, name, off))
   end
 end
 

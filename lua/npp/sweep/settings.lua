@@ -12,21 +12,21 @@ local search = require "npp.sweep.search"
 local tables = require "npp.tables"
 local training_options = require("npp.train.settings").OPTIONS
 
----Also any option of npp.train.
----@class npp.SweepOptions
----@field model npp.Model the base, which all trials share
----@field data npp.Dataset the rows to train on
----@field output_dir? string gets trial-N/ for each trial, and the results
----@field lora? table the fields of model:add_lora that all trials have
+---@class npp.HalvingOptions
+---@field min_steps integer after which the trials are first compared
+---@field factor? integer one in so many goes on, for so many times the steps; default 3
+
+---@class npp.SweepOptions: npp.TrainOptions
+---@field output_dir? string gets trial-N/ for each trial, and the results; default sweep_output
+---@field lora? npp.LoraOptions what all the trials' adapters have in common
 ---@field grid? table<string, any[]> the values of each option; every combination is a trial
 ---@field random? table<string, table> a list of values, or { min =, max =, log = }, for each option
 ---@field propose? fun(trials: npp.TrialResult[]): table? gives the next trial's options, or nil
 ---@field num_trials? integer how many to draw; or the most to ask `propose` for
 ---@field search_seed? integer of the random draws
----@field halving? { min_steps: integer, factor?: integer } stops the worse trials early
----@field max_concurrent? integer the most trials to train at once, if the plan allows as many
----@field resume? boolean goes on with the sweep in `output_dir`
----@field [string] any
+---@field halving? npp.HalvingOptions stops the worse trials early
+---@field max_concurrent? integer the most trials at once, if the plan allows as many; default 32
+---@field resume? boolean goes on with the sweep in `output_dir`, if there is one
 
 local OWN = {
   lora = { "table" },

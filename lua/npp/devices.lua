@@ -30,7 +30,7 @@ function devices.default()
   return names
 end
 
----Those of all ranks.
+---The devices that a model uses unless it is told otherwise: those of all ranks.
 ---@return string[]
 function devices.all()
   return assigned and { table.unpack(assigned.all) } or devices.default()

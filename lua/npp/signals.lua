@@ -15,7 +15,7 @@ local open_holds = 0
 local Signals = { __name = "signals" }
 Signals.__index = Signals
 
----Hold it in a `<close>` variable.
+---Makes Ctrl-C and SIGTERM wait until it is closed. Hold it in a `<close>` variable.
 ---@return npp.Signals
 function Signals.hold()
   core.catch_termination(true)

@@ -83,7 +83,7 @@ end
 ---@param modules string|string[] paths, or their ends such as "q_proj"; `*` stands for one part
 ---@param callback fun(values: npp.Tensor, reading: npp.Reading) the values are its own, on cpu:0
 ---@param settings? npp.HookOptions
----@return npp.Hook hook closing it ends that
+---@return npp.Hook hook which reads until it is closed
 function hooks.add(model, modules, callback, settings)
   model:check_open()
   local hook = setmetatable({

@@ -118,7 +118,10 @@ local function summary(value)
     local result = notes.results[1] and notes.results[1].text or ""
     return (notes.text .. " "):match "^(.-%.) " or notes.text ~= "" and notes.text or result
   elseif type(value) == "table" then
-    local names = members.fields(value)
+    local names = {}
+    for _, name in ipairs(members.fields(value)) do
+      names[#names + 1] = name:find "%l" and name or nil -- constants are the library's own affair
+    end
     return table.concat(names, ", ", 1, math.min(#names, 20)) .. (#names > 20 and ", ..." or "")
   end
   return errors.show(value)

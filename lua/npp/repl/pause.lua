@@ -159,10 +159,13 @@ end
 ---@return boolean whether the user wants to go on
 function Pause:prompt()
   local outcome, runs = nil, {}
+  ---Ends the pause, and lets the run go on.
+  ---@param target? integer|npp.PausedRun pauses again after so many steps, or in that trial
   local function continue(target)
     self:prepare_to_continue(target)
     outcome = "continue"
   end
+  ---Ends the run, with a checkpoint from which it can be resumed.
   local function stop()
     outcome = "stop"
   end

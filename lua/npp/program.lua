@@ -96,7 +96,7 @@ end
 
 ---Part of one micro-batch's way through its program; see pipeline/stream.lua.
 ---@class npp.Leg
----@field job integer the trial that it belongs to
+---@field job? integer the trial that it belongs to
 ---@field micro_batch integer its number in its step
 ---@field actions table[] each with its start, and the job and action of all that it waits for
 ---@field homes npp.core.Tensor[] the memory of each pool

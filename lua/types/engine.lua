@@ -138,7 +138,7 @@ function core.offloaded_bytes(on_disk) end
 ---@field scratch_bytes integer
 ---@field [string] number
 
----@alias npp.core.Pool { first: integer, last: integer, bytes: integer }
+---@alias npp.core.Pool { first: integer, last: integer, bytes: integer, device: string }
 
 ---@class npp.core.Program
 ---@field profile fun(self): npp.core.Segment[], npp.core.Pool[]

@@ -187,9 +187,23 @@ static void check_feed(lua_State *L, const NppProgram *program, NppFeed *feed) {
     lua_pop(L, 1);
 }
 
+/* None for a leg of a forward pass that makes none: they may be a batch's logits. */
+static int count_outputs(const NppPlan *plan) {
+    const NppProgram *program = plan->program;
+    bool gives = !plan->homes || program->segment_count > program->stage_count;
+    for (int i = 0; !gives && i < plan->action_count; i++) {
+        const NppSegment *segment = &program->segments[plan->actions[i].action.segment];
+        for (int s = segment->first_step; s < segment->end_step; s++) {
+            gives = gives || program->steps.items[s].kind == NPP_STEP_OUTPUT;
+        }
+    }
+    return gives ? program->outputs.count : 0;
+}
+
 /* Pushes the memory that the feeds and their outputs live in. */
 static const NppFeed *push_feeds(lua_State *L, const NppPlan *plan, int index) {
     const NppProgram *program = plan->program;
+    int output_count = count_outputs(plan);
     size_t count = (size_t)plan->micro_batch_count;
     NppFeed *feeds = push_scratch(L, count, sizeof *feeds);
     const void **inputs = push_scratch(L, count * (size_t)program->inputs.count, sizeof *inputs);
@@ -200,13 +214,13 @@ static const NppFeed *push_feeds(lua_State *L, const NppPlan *plan, int index) {
         feeds[m].outputs = outputs + m * (size_t)program->outputs.count;
         lua_rawgeti(L, index, (lua_Integer)m + 1);
         check_feed(L, program, &feeds[m]);
-        for (int i = 0; i < program->outputs.count; i++) {
+        for (int i = 0; i < output_count; i++) {
             output_bytes += value_bytes(program, program->outputs.items[i], &feeds[m]);
         }
     }
     char *memory = push_scratch(L, output_bytes, 1);
     for (size_t m = 0; m < count; m++) {
-        for (int i = 0; i < program->outputs.count; i++) {
+        for (int i = 0; i < output_count; i++) {
             feeds[m].outputs[i] = memory;
             memory += value_bytes(program, program->outputs.items[i], &feeds[m]);
         }
@@ -216,10 +230,11 @@ static const NppFeed *push_feeds(lua_State *L, const NppPlan *plan, int index) {
 
 static void push_outputs(lua_State *L, const NppPlan *plan, const NppFeed *feeds) {
     const NppProgram *program = plan->program;
+    int output_count = count_outputs(plan);
     lua_createtable(L, plan->micro_batch_count, 0);
     for (int m = 0; m < plan->micro_batch_count; m++) {
-        lua_createtable(L, program->outputs.count, 0);
-        for (int i = 0; i < program->outputs.count; i++) {
+        lua_createtable(L, output_count, 0);
+        for (int i = 0; i < output_count; i++) {
             lua_pushlstring(L, feeds[m].outputs[i],
                             value_bytes(program, program->outputs.items[i], &feeds[m]));
             lua_rawseti(L, -2, i + 1);

@@ -92,18 +92,52 @@ describe("a batch of prompts", function()
     assert.same(prompts, model:generate(prompts, { max_new_tokens = 0 }))
   end)
 
-  it("keeps a pipeline's stages busy with several micro-batches", function()
-    local model <close>, prompts = tiny.load("llama", { devices = { "cpu:0", "cpu:1" } }), {}
-    for i = 1, 40 do
-      prompts[i] = { i, 2, 3 }
+  local function on_three(name)
+    local devices = { "cpu:0", "cpu:1", "cpu:2" }
+    local device_map = require("support.fixtures").runs_on(devices)
+    return tiny.load(name, { devices = devices, device_map = device_map })
+  end
+
+  it("keeps every stage at work from the pipeline's filling to its draining", function()
+    local model <close>, prompts, ticks, run_all = on_three "llama", {}, {}, Program.run_all
+    for i = 1, 24 do
+      prompts[i] = { i }
     end
-    local runs = runs_of(function()
-      model:generate(prompts, { max_new_tokens = 3, eos_token_id = {} })
+    finally(function()
+      Program.run_all = run_all
     end)
-    assert.equal(3, #runs)
-    for _, run in ipairs(runs) do
-      assert.is_true(#run >= 2 and total(run, "targets") == 40)
+    function Program.run_all(jobs, ...)
+      local stages = {}
+      for _, job in ipairs(jobs[1].leg and jobs or {}) do
+        table.insert(stages, 1, job.leg.actions[1][2] .. ":" .. job.micro_batches[1].rows)
+      end
+      ticks[#ticks + 1] = stages[1] and table.concat(stages, " ")
+      return run_all(jobs, ...)
     end
+    model:generate(prompts, { max_new_tokens = 10, eos_token_id = {} })
+    local expected = { "1:8", "1:8 2:8", [31] = "2:8 3:8", [32] = "3:8" }
+    for tick = 3, 30 do
+      expected[tick] = "1:8 2:8 3:8"
+    end
+    assert.same(expected, ticks)
+  end)
+
+  it("gives the same tokens through busy stages as on one device", function()
+    local prompts = prompts_of { 7, 1, 20, 2, 300, 5, 9, 3, 14, 1, 40, 6, 2, 8, 11, 4, 30 }
+    local whole <close> = tiny.load "llama"
+    local spread <close> = on_three "llama"
+    for _, settings in ipairs { SAMPLED, with(GREEDY, { num_beams = 3 }) } do
+      local wanted = whole:generate(prompts, settings)
+      assert.same(wanted, spread:generate(prompts, with(settings, { batch_size = 13 })))
+    end
+  end)
+
+  it("takes a seed for each prompt", function()
+    local model <close> = tiny.load "llama"
+    local results = model:generate({ { 4 }, { 4 }, { 4 } }, with(SAMPLED, { seed = { 5, 6, 5 } }))
+    assert.same(model:generate({ 4 }, SAMPLED), results[1])
+    assert.same(results[1], results[3])
+    assert.are_not.same(results[1], results[2])
   end)
 end)
 
@@ -126,19 +160,22 @@ describe("the memory of generation", function()
     collectgarbage()
   end)
 
-  it("is known before a weight is read", function()
-    local model <close> = tiny.load("llama", { devices = { "cpu:0", "cpu:1" } })
-    local before = tiny.memory()
-    local bytes = generation.bytes(model, { rows = 4, prompt_length = 300, max_new_tokens = 30 })
-    assert.same(before, tiny.memory())
-    model:load_weights()
-    require("npp.core").release_arenas()
-    local weights, _, peaks = tiny.memory(), measured(model, prompts_of { 300, 300, 300, 300 })
-    for _, device in ipairs { "cpu:0", "cpu:1" } do
-      assert.is_true(bytes[device].cache > 0)
-      assert.equal(weights[device] + bytes[device].cache + bytes[device].arena, peaks[device])
-    end
-  end)
+  for rows, length in pairs { [4] = 300, [8] = 40 } do -- in rounds, and in a relay
+    it(("is known before a weight is read, for %d rows"):format(rows), function()
+      local model <close> = tiny.load("llama", { devices = { "cpu:0", "cpu:1" } })
+      local before, shape = tiny.memory(), { rows = rows, prompt_length = length }
+      local bytes = generation.bytes(model, with(shape, { max_new_tokens = 30 }))
+      assert.same(before, tiny.memory())
+      model:load_weights()
+      require("npp.core").release_arenas()
+      local prompts = prompts_of(require("npp.data.rows").filled(rows, length))
+      local weights, _, peaks = tiny.memory(), measured(model, prompts)
+      for _, device in ipairs { "cpu:0", "cpu:1" } do
+        assert.is_true(bytes[device].cache > 0)
+        assert.equal(weights[device] + bytes[device].cache + bytes[device].arena, peaks[device])
+      end
+    end)
+  end
 
   it("stays within a budget by running a large batch in waves", function()
     local prompts = prompts_of { 300, 200, 280, 9, 300, 150, 290, 300, 270 }

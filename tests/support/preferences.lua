@@ -12,9 +12,10 @@ local INPUTS = json.read(ROOT .. "inputs.json")[1]
 
 local preferences = { ROOT = ROOT, INPUTS = INPUTS, TOLERANCE = 1e-4 }
 
--- The tiny Llama in NF4, with the fixtures' adapter, cut evenly over these devices.
+-- The tiny Llama in NF4, with the fixtures' adapter, cut evenly or by the devices' `policy`.
 function preferences.model(method, devices)
-  local options = { quantize = "nf4", devices = devices, device_map = fixtures.runs_on(devices) }
+  local options = { quantize = "nf4", devices = { table.unpack(devices) } }
+  options.device_map = devices.policy or fixtures.runs_on(devices)
   if method ~= "reward" then
     return fixtures.model("llama", options, ROOT .. "policy")
   end
@@ -41,6 +42,18 @@ function preferences.prompts(numbers_of)
     records[i] = { input_ids = INPUTS.prompts[number], number = number }
   end
   return npp.data.from(records, { form = "prompt" })
+end
+
+-- A reward: the share of a completion's ids that are low.
+function preferences.low_ids(batch)
+  local rewards = {}
+  for i, ids in ipairs(batch.completion_ids) do
+    rewards[i] = 0
+    for _, id in ipairs(ids) do
+      rewards[i] = rewards[i] + (id < 20 and 1 or 0) / #ids
+    end
+  end
+  return rewards
 end
 
 -- As in the reference's runs, sampling alone is replaced.

@@ -1,5 +1,5 @@
--- Runs sequences through a decoder in rounds. A row that ends leaves, and one that waits takes its
--- room in the cache; so a round may mix prompts' pieces with other rows' single tokens.
+-- Runs sequences through a decoder in rounds, or in a relay's ticks. A row that ends leaves, and
+-- one that waits takes its room in the cache; so prompts' pieces mix with other rows' new tokens.
 local core = require "npp.core"
 local devices = require "npp.devices"
 local errors = require "npp.errors"
@@ -62,16 +62,23 @@ local function fixed_cost(model)
   return cost
 end
 
+---@param live npp.Sequence[]
+---@return integer tokens that have not been sent to the cache
+local function waiting_tokens(live)
+  local tokens = 0
+  for _, sequence in ipairs(live) do
+    tokens = tokens + #sequence.input_ids - sequence.cached
+  end
+  return tokens
+end
+
 ---With m micro-batches and s stages, a round takes (m + s - 1) * (fixed + tokens / m).
 ---@param decoder npp.Decoder
 ---@param live npp.Sequence[]
 ---@param fixed integer
 ---@return integer size the tokens of each micro-batch with which that is least
 local function best_size(decoder, live, fixed)
-  local tokens = 0
-  for _, sequence in ipairs(live) do
-    tokens = tokens + #sequence.input_ids - sequence.cached
-  end
+  local tokens = waiting_tokens(live)
   local count = math.floor(math.sqrt((#decoder.program.devices - 1) * tokens / fixed) + 0.5)
   count = math.max(math.min(count, decoder.micro_batches), 1)
   return math.min(math.ceil(tokens / count), decoder.tokens)
@@ -83,15 +90,16 @@ end
 ---@param live npp.Sequence[]
 ---@param size integer the most tokens in one
 ---@param rows integer the most rows in one
+---@param count integer the most micro-batches
 ---@return npp.MicroBatch[]
-local function cut(decoder, live, size, rows)
+local function cut(decoder, live, size, rows, count)
   local micro_batches, current = {}, nil
   for _, sequence in ipairs(live) do
     local first, length = sequence.cached + 1, #sequence.input_ids
     while first <= length do
       local needed = decoder.whole_prompts and length - first + 1 or 1
       if not current or current.tokens + needed > size or current.rows == rows then
-        if #micro_batches == decoder.micro_batches then
+        if #micro_batches == count then
           return micro_batches
         end
         current = { tokens = 0, rows = 0, targets = 0, parts = {} }
@@ -123,11 +131,37 @@ local function advance(micro_batch, outputs, follow, moves)
   local row = 0
   for _, part in ipairs(micro_batch.parts) do
     local sequence = part.row --[[@as npp.Sequence]]
-    sequence.cached = part.last
     if part.targets[1] then
       row = row + 1
       follow(sequence, outputs[1], row, moves)
     end
+  end
+end
+
+---@param micro_batch npp.MicroBatch
+local function note_cached(micro_batch)
+  for _, part in ipairs(micro_batch.parts) do
+    part.row.cached = part.last
+  end
+end
+
+---Gives the first stage its share of all the tokens, so that the stages come to hold equal ones. A
+---row's tokens count as cached once they are under way: nothing overtakes them.
+---@param decoder npp.Decoder
+---@param live npp.Sequence[]
+---@param follow npp.Follower
+---@param moves npp.Moves
+local function tick(decoder, live, follow, moves)
+  local relay = assert(decoder.relay)
+  local share = math.ceil((waiting_tokens(live) + relay:tokens()) / #decoder.program.devices)
+  local entering =
+    cut(decoder, live, math.min(share, decoder.tokens), decoder.rows * decoder.beams, 1)[1]
+  if entering then
+    note_cached(entering)
+  end
+  local finished, outputs = relay:tick(entering)
+  if finished and outputs then
+    advance(finished, outputs, follow, moves)
   end
 end
 
@@ -157,10 +191,16 @@ function batch.run(model, decoder, groups, follow, rows)
     for _, group in ipairs(running) do
       table.move(group.rows, 1, #group.rows, #live + 1, live)
     end
-    local size = rows and decoder.tokens or best_size(decoder, live, fixed)
-    local micro_batches = cut(decoder, live, size, rows or decoder.rows * decoder.beams)
-    for m, outputs in ipairs((decoder.program:run(micro_batches))) do
-      advance(micro_batches[m], outputs, follow, moves)
+    if decoder.relay then
+      tick(decoder, live, follow, moves)
+    else
+      local size = rows and decoder.tokens or best_size(decoder, live, fixed)
+      local most = rows or decoder.rows * decoder.beams
+      local micro_batches = cut(decoder, live, size, most, decoder.micro_batches)
+      for m, outputs in ipairs((decoder.program:run(micro_batches))) do
+        note_cached(micro_batches[m])
+        advance(micro_batches[m], outputs, follow, moves)
+      end
     end
     model:check_open()
     move(decoder, moves)

@@ -1,6 +1,7 @@
 -- A forward-only step with a KV cache, the steps that serve it, and the memory that they take.
 local Cache = require "npp.generation.cache"
 local Encoder = require "npp.generation.encoder"
+local Relay = require "npp.generation.relay"
 local core = require "npp.core"
 local devices = require "npp.devices"
 local errors = require "npp.errors"
@@ -21,6 +22,7 @@ local MICRO_BATCHES_PER_STAGE = 4
 ---@field prompt_tokens integer of all rows together
 ---@field is_plain? boolean only the likeliest token is wanted, not the logits
 ---@field batch_size? integer
+---@field micro_batch_size? integer
 
 ---@class npp.Decoder
 ---@field program npp.Program each micro-batch gives ids or logits, and then the sum of the logits
@@ -28,6 +30,7 @@ local MICRO_BATCHES_PER_STAGE = 4
 ---@field is_plain boolean
 ---@field whole_prompts? boolean
 ---@field encoder? npp.Encoder
+---@field relay? npp.Relay if it runs so, and not in rounds
 ---@field mover? npp.Program copies places of the cache, for beams
 ---@field rows integer the most at once
 ---@field beams integer of each
@@ -70,6 +73,8 @@ function Decoder.new(model, job, rows, chunk)
     return pass.graph:compile { self.is_plain and logits:argmax() or logits, logits:sum() }
   end)
   self.micro_batches = MICRO_BATCHES_PER_STAGE * #self.program.devices
+  local relays = not job.micro_batch_size and Relay.pays(model, self.program, most)
+  self.relay = relays and Relay.new(self.program) or nil
   self.mover = beams > 1 and cache:mover(Decoder.MOVES) or nil
   return self
 end
@@ -94,7 +99,10 @@ end
 function Decoder:arenas()
   local arenas = {}
   for _, program in ipairs(self:programs()) do
-    for device, bytes in pairs(program:arenas(self.micro_batches)) do
+    local is_relayed = self.relay and program == self.program
+    for device, bytes in
+      pairs(is_relayed and self.relay.scratch or program:arenas(self.micro_batches))
+    do
       arenas[device] = math.max(arenas[device] or 0, bytes)
     end
   end
@@ -125,6 +133,9 @@ function Decoder:bytes()
   end
   for _, tensor in ipairs(self:tensors()) do
     bytes[tensor.device].cache = bytes[tensor.device].cache + tensor:size()
+  end
+  for _, tensor in ipairs(self.relay and self.relay.tensors or {}) do
+    bytes[tensor.device].arena = bytes[tensor.device].arena + tensor:size()
   end
   return bytes
 end
@@ -175,6 +186,9 @@ function Decoder:allocate()
   for _, tensor in ipairs(self:tensors()) do
     ops.apply("fill", {}, { shape = tensor.shape, into = { tensor:allocate() } })
   end
+  for _, tensor in ipairs(self.relay and self.relay.tensors or {}) do
+    tensor:allocate()
+  end
   for device, bytes in pairs(self:arenas()) do -- as planned, at once
     if not devices.is_remote(device) then
       core.reserve_arena(device, bytes)
@@ -187,6 +201,9 @@ function Decoder:close()
     program:close()
   end
   for _, tensor in ipairs(self:tensors()) do
+    tensor:close()
+  end
+  for _, tensor in ipairs(self.relay and self.relay.tensors or {}) do
     tensor:close()
   end
 end

@@ -65,7 +65,11 @@ local function resume(memory, model, job, sequence)
   local decoder, before, ids = memory.decoder, memory.sequence, sequence.input_ids
   if not (decoder and before and #job.lengths == 1 and decoder.version == model.version) then
     return false
-  elseif decoder.is_plain ~= job.is_plain or decoder.cache.capacity < job.lengths[1] then
+  elseif
+    decoder.relay
+    or decoder.is_plain ~= job.is_plain
+    or decoder.cache.capacity < job.lengths[1]
+  then
     return false
   end
   local most, same = math.min(before.cached, #ids - 1), 0
@@ -101,6 +105,7 @@ local function gather(model, sequences, settings)
   local groups, beams = {}, settings.num_beams
   local job = { lengths = {}, prompt_tokens = 0, beams = beams, batch_size = settings.batch_size }
   job.is_plain, job.sources = sampling.is_plain(settings), model.net.streams.source and {}
+  job.micro_batch_size = settings.micro_batch_size
   local size = beams > 1 and settings.num_return_sequences or 1
   for first = 1, #sequences, size do
     local sequence = sequences[first]

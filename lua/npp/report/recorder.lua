@@ -140,7 +140,8 @@ end
 function Recorder:after_step(loss)
   local run, facts = self.run, self.facts
   local settings, state, last = run.settings, run.state, run.pipeline.last
-  local rows = run.pipeline:row_losses()
+  local is_sampled = settings.objective and settings.objective.form == "prompt" -- not the data's
+  local rows = is_sampled and {} or run.pipeline:row_losses()
   if not (self.has_diverged and loss ~= loss) then -- by then the weights are at fault
     local epoch = (state.step - 1) // settings.steps_per_epoch
     state.worst = worst.add(state.worst, rows, { epoch = epoch, number = state.step, loss = loss })

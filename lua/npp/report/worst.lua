@@ -68,7 +68,8 @@ end
 ---@param tokenizer npp.Tokenizer?
 ---@return string? text of the row, or of its piece that has this place
 local function text_of(row, place, tokenizer)
-  local ids = row and row.place and html.valid(row.place) == place and row.input_ids or nil
+  local is_it = row and row.place and html.valid(row.place) == place
+  local ids = row and is_it and (row.input_ids or row.chosen_input_ids) or nil
   for _, piece in ipairs(row and row.seq_lengths and rows.pieces(row) or {}) do
     ids = piece.place and html.valid(piece.place) == place and piece.input_ids or ids
   end

@@ -157,7 +157,7 @@ end
 ---@param folder string a checkpoint's
 function Reference:write(folder)
   if self.name == COPY then
-    safetensors.write(folder .. FILE, own_tensors(self.model.adapters[COPY]), { version = "1" })
+    safetensors.write(folder .. FILE, own_tensors(self.model.adapters[COPY]))
   end
 end
 

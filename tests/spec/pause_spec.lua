@@ -1,9 +1,11 @@
 -- Ctrl-C in a run at the REPL, through a real terminal.
 local Terminal = require "support.terminal"
+local expect = require "support.expect"
 local files = require "npp.files"
 local npp = require "npp"
 local runs = require "support.runs"
 local shell = require "support.shell"
+local sweeps = require "support.sweeps"
 local tiny = require "support.tiny"
 
 local CTRL_C = "\3"
@@ -22,6 +24,17 @@ local PRELUDE = [[
         end
       end
     end }
+  end
+  function reward(batch)
+    local scores = {}
+    for i, ids in ipairs(batch.completion_ids) do scores[i] = ids[1] % 5 end
+    return scores
+  end
+  function rl(call, folder, callback, settings)
+    settings.model, settings.data = runs.model(), npp.data.from(tiny.rows(4), { form = "prompt" })
+    settings.output_dir, settings.callbacks, settings.disable_tqdm = folder, { callback }, true
+    settings.max_steps, settings.learning_rate = 4, 0.01
+    call(settings)
   end
 ]]
 
@@ -134,6 +147,56 @@ describe("Ctrl-C in a run at the REPL", function()
     terminal:press(CTRL_C)
     has(terminal:await "interrupted\n> ", "training stopped after step 2")
     assert.equal(0, terminal:leave())
+  end)
+
+  for call, settings in pairs {
+    ppo = "reward_model = reward, batch_size = 2, response_length = 3, num_ppo_epochs = 2",
+    grpo = "reward_funcs = reward, batch_size = 4, num_generations = 2, num_iterations = 2, "
+      .. "max_completion_length = 3",
+  } do
+    it(("goes back in npp.%s too, between two uses of a rollout or not"):format(call), function()
+      local terminal <close> = open()
+      local expected, folder = shell.scratch(), shell.scratch()
+      terminal:run(
+        ("function train(folder, callback) rl(npp.%s, folder, callback, { %s }) end"):format(
+          call,
+          settings
+        )
+      )
+      terminal:run(("train %q"):format(expected))
+      terminal:press(("train(%q, waiting(3))\r"):format(folder))
+      terminal:await "\nwaiting\n"
+      terminal:press(CTRL_C)
+      terminal:await "\npaused> "
+      has(terminal:enter "run:go_back(1)", "step 1 of 4")
+      terminal:run "continue"
+      is_same_run(expected, folder)
+    end)
+  end
+
+  it("pauses a sweep, in which each trial can go back, and hooks read them all", function()
+    local _, expected = sweeps.run { grid = { r = { 2, 4, 6 } } }
+    local terminal <close> = open()
+    local folder = shell.scratch()
+    local line = "results = require('support.sweeps').run { grid = { r = { 2, 4, 6 } }, %s }\r"
+    terminal:press(line:format(("output_dir = %q, callbacks = { waiting(3) }"):format(folder)))
+    terminal:await "\nwaiting\n"
+    terminal:press(CTRL_C)
+    has(terminal:await "\npaused> ", "trial-1: step 3 of 5")
+    assert.equal("3", (terminal:enter "#runs"))
+    has(terminal:enter "run.model:generate({ 1, 2 }, { max_new_tokens = 3 })", "{1, 2, ")
+    has(terminal:enter "runs[3]:go_back()", "not the one that is paused")
+    has(terminal:enter "continue(runs[3])", "trial-3: step ")
+    has(terminal:enter "run:go_back(1)", "trial-3: step 1 of 5")
+    terminal:run "ranks, model = {}, run.model"
+    terminal:run "h = model:hook('model.norm', function() ranks[model.adapter.config.r] = 1 end)"
+    terminal:run "continue"
+    assert.equal("{[2] = 1, [4] = 1, [6] = 1}", (terminal:enter "ranks"))
+    for number = 1, 3 do
+      local own = "/trial-" .. number
+      local losses = runs.column(runs.log(folder .. own), "loss")
+      expect.near(runs.column(runs.log(expected .. own), "loss"), losses)
+    end
   end)
 
   it("saves and ends on SIGTERM at the pause's prompt", function()

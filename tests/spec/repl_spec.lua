@@ -70,7 +70,8 @@ describe("the REPL at a terminal", function()
     terminal:await "spinning\n"
     terminal:press(CTRL_C)
     terminal:await "interrupted\n> "
-    terminal:press "while true do pcall(function() print('in' .. 'side') while true do end end) end\r"
+    terminal:run "function spin() print 'inside' while true do end end"
+    terminal:press "while true do pcall(spin) end\r"
     for _ = 1, 3 do
       terminal:await "inside\n"
       terminal:press(CTRL_C)

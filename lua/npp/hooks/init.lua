@@ -77,6 +77,13 @@ local function matching(caller, net, given)
   return errors.check(paths[1] and paths, caller .. ": the list of modules is empty")
 end
 
+---Has steps recorded anew: those of a sweep's other trials too, but not a generation under way.
+---@param model npp.Model
+local function make_stale(model)
+  Tensor.changes = Tensor.changes + 1
+  model.version = model.version + (taps.are_delivered and 0 or 1)
+end
+
 ---Calls a function with the activations of layers or blocks, wherever they run, after each pass
 ---through them: in logits, generation, evaluation and training. It is called for each row.
 ---@param model npp.Model
@@ -93,7 +100,7 @@ function hooks.add(model, modules, callback, settings)
     reads_input = options.check("model:hook", settings, OPTIONS).input,
   }, Hook)
   table.insert(model.net.hooks, hook)
-  model.version = model.version + 1
+  make_stale(model)
   return hook
 end
 
@@ -103,7 +110,7 @@ function Hook:close()
   for i = #model.net.hooks, 1, -1 do
     if model.net.hooks[i] == self then
       table.remove(model.net.hooks, i)
-      model.version = model.version + (taps.are_delivered and 0 or 1) -- a generation must go on
+      make_stale(model)
     end
   end
   self.callback = nil

@@ -20,10 +20,12 @@ local SNAPSHOTS_IN_A_RUN = 10
 ---@field pipeline_state? table what the next step starts from, whatever is run at the prompt
 ---@field rate? number the optimizer's, which only the schedule sets
 ---@field private has_begun? boolean
+---@field private catcher? table
 local Pause = {}
 Pause.__index = Pause
 
 local open = {} ---@type npp.Pause[] of the runs under way; a sweep has several
+local catchers = 0 -- runs and sweeps under way, since the innermost prompt was opened
 
 ---A training run that Ctrl-C has paused. At its prompt, `continue` goes on, `continue(n)` goes on
 ---for n steps, and `stop` or Ctrl-D saves a checkpoint and ends the run. In a sweep `runs` lists
@@ -56,6 +58,8 @@ function PausedRun:__index(name)
     return self.pause.snapshots:steps()
   elseif name == "loss" then
     return self.pause.loop.loss
+  elseif name == "model" and self.pause.loop.run.settings.sharing then
+    self:paused() -- the trials have one model, which has the adapter of the one that is paused
   end
   return PausedRun[name] or self.shared[name]
 end
@@ -102,6 +106,24 @@ end
 
 methods.guard(PausedRun, "run")
 
+---Makes Ctrl-C ask for a pause until the result is closed: in a sweep, between its trials too.
+---@return table? guard
+function Pause.expect()
+  local terminal = Pause.terminal
+  if not terminal then
+    return nil
+  elseif catchers == 0 then
+    terminal.catch_pauses(true)
+  end
+  catchers = catchers + 1
+  return scope.on_exit(function()
+    catchers = catchers - 1
+    if catchers == 0 then
+      terminal.catch_pauses(false)
+    end
+  end)
+end
+
 ---Hold it in a `<close>` variable for as long as the loop runs.
 ---@param loop npp.Loop
 ---@return npp.Pause
@@ -110,9 +132,7 @@ function Pause.new(loop)
   if Pause.terminal then
     self.snapshots = Snapshots.new(loop)
     self.view = setmetatable({ pause = self, shared = callbacks.view(loop.run) }, PausedRun)
-    if #open == 0 or not Pause.terminal.wants_pause() then
-      Pause.terminal.catch_pauses(true)
-    end
+    self.catcher = Pause.expect()
     table.insert(open, self)
   end
   return self
@@ -120,16 +140,12 @@ end
 
 ---From now on Ctrl-C does as in a script. Closing twice is harmless.
 function Pause:close()
-  local is_running = false
   for i = #open, 1, -1 do
-    is_running = is_running or open[i] ~= self and not open[i].is_paused
     if open[i] == self then
+      local _ <close> = self.catcher
       table.remove(open, i)
       self.snapshots = Snapshots.new(self.loop) -- the user may still hold the view
     end
-  end
-  if self.view and not is_running then
-    Pause.terminal.catch_pauses(false)
   end
 end
 Pause.__close = Pause.close
@@ -174,13 +190,13 @@ function Pause:prompt()
   end
   local names = { run = self.view, runs = runs, continue = continue, stop = stop }
   local environment = setmetatable(names, { __index = _G, __newindex = _G })
-  local was_held = core.hold_interrupts(false)
+  local was_held, outer_catchers = core.hold_interrupts(false), catchers
   local _ <close> = scope.on_exit(function()
-    self.is_paused = false
+    self.is_paused, catchers = false, outer_catchers
     core.hold_interrupts(was_held)
     Pause.terminal.catch_pauses(true)
   end)
-  self.is_paused = true
+  self.is_paused, catchers = true, 0
   Pause.terminal.catch_pauses(false)
   print(("paused %s\nType continue or stop; help(run) says what else there is."):format(self.view))
   require("npp.repl.loop").run(
@@ -212,6 +228,10 @@ function Pause:offer()
     return false
   end
   loop.progress:close()
+  if run.settings.sharing then -- the other trials finish the steps that they have in flight
+    run.settings.sharing:make_way()
+    io.stderr:write(core.terminal_width(2) and "\r\27[K" or "") -- the sweep's own bar
+  end
   self:note_state()
   local goes_on = self:prompt()
   run.optimizer:zero_grad()

@@ -1,6 +1,7 @@
 -- npp.sweep: trains many adapters on one base, together, and ranks them. See docs/sweeps.md.
 local Crew = require "npp.sweep.crew"
 local Log = require "npp.train.log"
+local Pause = require "npp.repl.pause"
 local Progress = require "npp.progress"
 local Results = require "npp.sweep.results"
 local RunFolder = require "npp.train.output"
@@ -343,6 +344,7 @@ local function run(settings)
     state.trials[number] = new_record(settings, settings.points[number].shown, number)
   end
   local signals <close> = Signals.hold()
+  local _ <close> = Pause.expect()
   local sweep = { settings = settings, state = state, running = {}, has_news = true }
   sweep.crew, sweep.progress = Crew.new(settings.model, signals), Progress.new("sweep", 1)
   save(sweep)

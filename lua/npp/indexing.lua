@@ -67,6 +67,7 @@ local function read_key(tensor, key)
     not Tensor.is(key),
     "a tensor is no index; table:gather(ids) takes rows by their ids"
   )
+  errors.check(key ~= nil, "a tensor's index cannot be nil")
   local picks, shape = {}, {}
   for dim, given in pairs(type(key) == "table" and key or { key }) do
     errors.check(

@@ -14,7 +14,8 @@ local runs = require "npp.ranks.runs"
 ---@field on "cpu"|"disk"
 ---@field folder? string of the spill file
 
----A tensor either has memory, or is a value in a recorded step and has none outside it.
+---A tensor either has memory, or is a value in a recorded step and has none outside it. It takes
+---the operators + - * / ^, and indices from 1 or from the end: t[2], t[-1], t[{ {}, { 2, 4 } }].
 ---@class npp.Tensor
 ---@field dtype string
 ---@field shape npp.Shape
@@ -382,7 +383,9 @@ local function preview(tensor)
     for c, col in ipairs(row and shown_of(cols) or { false }) do
       local value = col
         and core.unpack(plain.dtype, plain:bytes((row * cols + col) * size, size))[1]
-      rows[r][c] = value and (plain.dtype == "f32" and "%.5g" or "%d"):format(value) or "..."
+      rows[r][c] = value ~= value and "nan"
+        or value and (plain.dtype == "f32" and "%.5g" or "%d"):format(value)
+        or "..."
       widest = math.max(widest, #rows[r][c])
     end
   end

@@ -173,6 +173,8 @@ describe("help", function()
     local text = printed(dofile(tiny.file("own.lua", code)))
     assert.equal("function(x) Doubles it. Parameters x (number) any at all", text)
     assert.matches("peak_bytes", printed "npp.DevicePlan")
+    local model <close> = tiny.load "llama"
+    assert.matches("^npp.Linear .* in_features", printed(model.modules.lm_head))
     assert.matches("Tab completes", printed())
     assert.has_error(function()
       help "no.such"

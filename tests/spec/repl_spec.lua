@@ -115,6 +115,8 @@ describe("the REPL at a terminal", function()
           printed = terminal:enter(line)
         end
         assert.not_matches("stdin:%d", printed, prompt .. line)
+        local start = shown:match "^[^%s:,]*"
+        has(printed, stand_ins[start] or start)
         if is_exact then
           assert.equal(shown:gsub("\n$", ""), printed)
         end

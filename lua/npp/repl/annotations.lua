@@ -261,6 +261,11 @@ function annotations.class_of(value)
       return annotations.class(name)
     end
   end
+  local kind = type(meta) == "table" and rawget(value, "unit") and rawget(meta, "kind") -- a layer's
+  if type(kind) == "string" then
+    return annotations.class("npp." .. kind:gsub("^%l", string.upper))
+      or annotations.class "npp.Module"
+  end
 end
 
 ---Whether a function of a class is for its instances' users.

@@ -30,7 +30,7 @@ local function evaluate(chunk, commands)
       results[i] = show(results[i])
       has_lines = has_lines or results[i]:find "\n" ~= nil
     end
-    print(table.concat(results, has_lines and "\n" or "\t"))
+    io.stdout:write(table.concat(results, has_lines and "\n" or "\t"), "\n")
   end
 end
 

@@ -1,5 +1,6 @@
 -- Data sets whose rows name pictures and sounds.
 local Dataset = require "npp.data.dataset"
+local Hub = require "support.mock_hub"
 local Sounds = require "npp.data.heads.sounds"
 local core = require "npp.core"
 local data = require "support.data"
@@ -138,6 +139,22 @@ describe("a data set of pictures", function()
     assert.same({ "dog" }, npp.data.labels(folder))
   end)
 
+  it("may be on the Hub", function()
+    local commit = ("a"):rep(40)
+    local contents = tables.merge(PETS, { ["list.csv"] = "image,label\ndog/d.png,cat\n" })
+    local hub = Hub.new({ [commit] = contents }, { main = commit })
+    hub.dataset = "acme/pets"
+    finally(function()
+      hub:close()
+    end)
+    local output = hub:run(([[
+      local npp = require "npp"
+      local model = npp.load(%q, { id2label = { "cat", "dog", "eel" } })
+      print(npp.data.load("acme/pets", { model = model, format = "imagefolder" }))
+      npp.data.load("acme/pets", { model = model }):show()]]):format(media.vit()))
+    assert.matches("4 rows\n.*list.csv, line 2: .*dog/d.png\n«cat»", output)
+  end)
+
   it("names a bad file, with its row, when it is loaded", function()
     local rows = "image,label\ngood.png,cat\nbad.png,dog\n"
     local bad = { [""] = "it is empty", [WIDE:sub(1, 900)] = "the PNG is cut short" }
@@ -250,7 +267,7 @@ describe("a run on pictures", function()
     local adapter, merged, path = shell.scratch(), shell.scratch(), media.root .. "wide.png"
     model:add_lora { r = 2 }
     model:save_adapter(adapter)
-    model:save_merged(merged)
+    model:save_merged(merged, { verbose = false })
     local wanted = model.processor:image(path).pixel_values:bytes()
     assert.equal(wanted, npp.media.processor(merged):image(path).pixel_values:bytes())
     local other <close> = load_model()

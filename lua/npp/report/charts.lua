@@ -27,7 +27,8 @@ local function logarithmic(low, high)
     for _, digit in ipairs(to - from < 2.5 and { 1, 3 } or { 1 }) do
       local value = digit * 10.0 ^ power
       if value > low * 0.999 and value < high * 1.001 then
-        table.insert(axis.ticks, { at = axis.place(value), label = html.number(value) })
+        local label = math.abs(power) > 3 and ("%de%d"):format(digit, power) or html.number(value)
+        table.insert(axis.ticks, { at = axis.place(value), label = label })
       end
     end
   end
@@ -129,13 +130,13 @@ end
 ---@field has_band? boolean whether to shade each point's range
 
 local DOT = '<circle cx="%.2f%%" cy="%.2f%%" r="%d"><title>%s</title></circle>'
-local FEW_POINTS = 30
 
 ---@param line npp.Line
 ---@param x npp.Axis
 ---@param y npp.Axis
+---@param few integer with no more points than this, each gets a dot
 ---@return string
-local function draw(line, x, y)
+local function draw(line, x, y, few)
   local points, path, upper, lower, marks = line.curve.points, {}, {}, {}, {}
   local function at(point, field)
     return ("%.0f %.0f"):format(20 * x.place(point.step), 1000 - 10 * y.place(point[field]))
@@ -149,7 +150,7 @@ local function draw(line, x, y)
         table.insert(lower, 1, at(point, "low"))
       end
       local is_alone = not joins and not (points[i + 1] and points[i + 1].value)
-      if line.colour > 0 and (is_alone or #points <= FEW_POINTS) then
+      if line.colour > 0 and (is_alone or #points <= few) then
         local tip = ("%s, step %.0f: %s"):format(line.name, point.step, html.number(point.value))
         local place = 100 - y.place(point.value)
         marks[#marks + 1] = DOT:format(x.place(point.step), place, 3, html.text(tip))
@@ -195,7 +196,7 @@ function charts.lines(chart, lines, log_from)
   local x = charts.axis(0, last, { whole = true })
   local y, marks = charts.axis(low, high, { rounded = true, log_from = log_from }), {}
   for i = #lines, 1, -1 do
-    marks[#marks + 1] = draw(lines[i], x, y)
+    marks[#marks + 1] = draw(lines[i], x, y, #lines > 2 and 5 or 30)
   end
   entries[#entries + 1] = #entries < #lines and { name = "others", colour = 0 } or nil
   return figure(chart, x, y, marks, chart.has_legend and html.legend(entries) or nil)
@@ -242,6 +243,13 @@ end
 ---@return string
 function charts.dots(chart, dots)
   local x, y, marks = axis_of(dots, "x", 20), axis_of(dots, "y", 50), {}
+  local place = x.place
+  function x.place(value) -- clear of the other axis's labels
+    return 4 + 0.92 * place(value)
+  end
+  for _, tick in ipairs(x.ticks) do
+    tick.at = 4 + 0.92 * tick.at
+  end
   for i = #dots, 1, -1 do
     local dot = dots[i]
     local circle = DOT:format(x.place(dot.x), 100 - y.place(dot.y), 4, html.text(dot.name))

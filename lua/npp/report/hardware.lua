@@ -150,7 +150,7 @@ function hardware.timeline(actions, subject, by_job)
   local note = ("%s, in milliseconds%s. F1 and B1 are the first micro-batch's passes%s."):format(
     subject,
     #sorted > MOST_ACTIONS and (" (the first %d actions)"):format(MOST_ACTIONS) or "",
-    by_job and "; each job has a colour" or ""
+    by_job and "; colours tell the shared passes apart, not the trials" or ""
   )
   return html.section("Timeline", note, body:format(table.concat(parts), axis, html.legend(legend)))
 end

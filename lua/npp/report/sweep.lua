@@ -70,14 +70,14 @@ local function ranking(trials, names, metric)
   local function number(trial, rank)
     return tostring(trial.number), html.key(colour_of(rank))
   end
-  local columns = { { title = "trial", cell = number }, field(metric, "score", "number") }
+  local columns = { { title = "trial", cell = number }, field(metric, "score") }
   for _, name in ipairs(names) do
     local function cell(trial)
       return show((trial.options or {})[name])
     end
     columns[#columns + 1] = { title = name, cell = cell }
   end
-  columns[#columns + 1] = field("steps", "steps", "number")
+  columns[#columns + 1] = field("steps", "steps")
   columns[#columns + 1] = field("status", "status")
   for _, trial in ipairs(trials) do
     if trial.message then

@@ -8,6 +8,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { HISTORY_ENTRIES = 1000 };
@@ -133,12 +134,20 @@ static int read_line(lua_State *L) {
     return 1;
 }
 
+/* A path such as /dev/null keeps no history: libedit would change its mode. */
+static bool is_special(const char *path) {
+    struct stat status;
+    return stat(path, &status) == 0 && !S_ISREG(status.st_mode);
+}
+
 /* recall(path) reads the history of earlier runs. */
 static int recall(lua_State *L) {
     const char *path = luaL_checkstring(L, 1);
     HistEvent event;
     open_editor(L);
-    history(terminal.entries, &event, H_LOAD, path);
+    if (!is_special(path)) {
+        history(terminal.entries, &event, H_LOAD, path);
+    }
     return 0;
 }
 
@@ -153,7 +162,7 @@ static int remember(lua_State *L) {
     if (text[0]) {
         history(terminal.entries, &event, H_ENTER, text);
     }
-    if (text[0] && path) {
+    if (text[0] && path && !is_special(path)) {
         History *stored = new_history(L);
         history(stored, &event, H_LOAD, path);
         history(stored, &event, H_ENTER, text);

@@ -18,7 +18,7 @@ describe("the REPL at a terminal", function()
     terminal:enter "\treturn 2 * x"
     assert.same({ "", "> " }, { terminal:enter "end" })
     terminal:run "local a <const>, b = twice(3), 'é'"
-    assert.equal("6\té", (terminal:enter "a, b"):gsub(" +", "\t"))
+    assert.equal("6\té", (terminal:enter "a, b"))
     terminal:enter "_ +"
     assert.equal("7", (terminal:enter "1"))
     assert.equal(0, terminal:leave())
@@ -40,6 +40,15 @@ describe("the REPL at a terminal", function()
     third:await "\n100\n> "
     third:press(UP .. UP .. "\r")
     third:await "\n42\n> "
+  end)
+
+  it("leaves alone a history that is no plain file", function()
+    local home = shell.scratch()
+    local folder = shell.quote(home .. "/.local/state/npplua")
+    shell.run(("mkdir -p %s && mkfifo -m 666 %s/history"):format(folder, folder))
+    local terminal <close> = Terminal.open(nil, home)
+    assert.equal("2", (terminal:enter "1 + 1"))
+    assert.equal("666\n", (shell.run(("stat -c %%a %s/history"):format(folder))))
   end)
 
   it("completes fields, methods, options, their values, module paths and files", function()
@@ -72,11 +81,9 @@ describe("the REPL at a terminal", function()
     terminal:await "interrupted\n> "
     terminal:run "function spin() print 'inside' while true do end end"
     terminal:press "while true do pcall(spin) end\r"
-    for _ = 1, 3 do
-      terminal:await "inside\n"
-      terminal:press(CTRL_C)
+    while terminal:await("inside\n", "interrupted\n> "):find "inside\n$" do
+      terminal:press(CTRL_C) -- the third of a quick series gets past pcall
     end
-    terminal:await "interrupted\n> "
     assert.equal("5", (terminal:enter "kept"))
     assert.equal(0, terminal:leave())
   end)

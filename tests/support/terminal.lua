@@ -15,7 +15,7 @@ function Terminal.open(arguments, home, first)
     arguments or ""
   )
   local launch = "env -u XDG_STATE_HOME -u NPP_HISTORY HOME=%s SHELL=/bin/sh TERM=xterm "
-    .. "timeout ${NPP_T:-120} script -qfec %s /dev/null <%s 2>&1"
+    .. "timeout 120 script -qfec %s /dev/null <%s 2>&1"
   local screen = io.popen(launch:format(shell.quote(home), shell.quote(command), shell.quote(keys)))
   local self = { home = home, screen = assert(screen), keys = assert(io.open(keys, "w")) }
   setmetatable(self, Terminal)

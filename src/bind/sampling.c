@@ -105,11 +105,12 @@ static int sample(lua_State *L) {
     NppCandidate *candidates = read_row(L, &scratch, &count);
     change(L, "biases", add_bias, candidates, count);
     change(L, "penalties", penalize, candidates, count);
-    count = npp_candidates_filter(candidates, count, &sampling);
-    if (count == 0) {
+    int32_t id = draws ? npp_candidates_draw(candidates, count, &sampling, key) : -1;
+    count = draws ? 0 : npp_candidates_filter(candidates, count, &sampling);
+    if (id >= 0) {
+        lua_pushinteger(L, id);
+    } else if (count == 0) {
         lua_pushnil(L);
-    } else if (draws) {
-        lua_pushinteger(L, npp_candidates_draw(candidates, count, key));
     } else {
         lua_newtable(L);
         for (size_t i = 0; i < count; i++) {

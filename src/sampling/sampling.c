@@ -3,7 +3,9 @@
 
 #include "random.h"
 
+#include <float.h>
 #include <math.h>
+#include <stdbool.h>
 #include <stdlib.h>
 
 static size_t keep_from(NppCandidate *candidates, size_t count, double least) {
@@ -156,13 +158,16 @@ size_t npp_candidates_filter(NppCandidate *candidates, size_t count, const NppSa
     return count;
 }
 
+static inline uint32_t luck_of(int32_t id, uint64_t key) {
+    return npp_mix(npp_mix((uint32_t)id ^ (uint32_t)key) + (uint32_t)(key >> 32));
+}
+
 /* A race: each token waits an exponential time whose rate is its probability. */
-int32_t npp_candidates_draw(const NppCandidate *candidates, size_t count, uint64_t key) {
+static int32_t race(const NppCandidate *candidates, size_t count, uint64_t key) {
     int32_t winner = candidates[0].id;
     double soonest = INFINITY;
     for (size_t i = 0; i < count; i++) {
-        uint32_t bits = npp_mix((uint32_t)candidates[i].id ^ (uint32_t)key);
-        double unit = (npp_mix(bits + (uint32_t)(key >> 32)) + 0.5) * 0x1p-32;
+        double unit = (luck_of(candidates[i].id, key) + 0.5) * 0x1p-32;
         double limit = soonest * candidates[i].value;
         if (unit < limit && -log1p(-unit) < limit) { /* the first test spares most logarithms */
             soonest = -log1p(-unit) / candidates[i].value;
@@ -170,6 +175,39 @@ int32_t npp_candidates_draw(const NppCandidate *candidates, size_t count, uint64
         }
     }
     return winner;
+}
+
+/* The same race in logarithms, which needs no probabilities. A token's luck has at least
+ * 2^-(leading zeros + 2) as its time, and that alone rules out nearly all. */
+static int32_t race_logits(const NppCandidate *candidates, size_t count, double temperature,
+                           uint64_t key) {
+    int32_t winner = -1;
+    double leader = -FLT_MAX, head_start = -INFINITY, coldness = 1 / temperature;
+    for (size_t i = 0; i < count; i++) {
+        uint32_t luck = luck_of(candidates[i].id, key);
+        double lead = (candidates[i].value - leader) * coldness;
+        if (lead + (__builtin_clz(luck | 1) + 2) * M_LN2 > head_start) {
+            double own = -log(-log1p(-(luck + 0.5) * 0x1p-32));
+            if (lead + own > head_start) {
+                winner = candidates[i].id;
+                leader = candidates[i].value;
+                head_start = own;
+            }
+        }
+    }
+    return winner;
+}
+
+int32_t npp_candidates_draw(NppCandidate *candidates, size_t count, const NppSampling *sampling,
+                            uint64_t key) {
+    bool keeps_all = sampling->temperature > 0 && sampling->top_k == 0 && sampling->top_p >= 1 &&
+                     sampling->min_p == 0 && sampling->typical_p >= 1 &&
+                     sampling->epsilon_cutoff == 0 && sampling->eta_cutoff == 0;
+    if (keeps_all) {
+        return race_logits(candidates, count, sampling->temperature, key);
+    }
+    count = npp_candidates_filter(candidates, count, sampling);
+    return count > 0 ? race(candidates, count, key) : -1;
 }
 
 void npp_candidates_log_softmax(NppCandidate *candidates, size_t count) {

@@ -22,9 +22,11 @@ typedef struct {
  * every logit is minus infinity. No logit may be NaN or plus infinity. */
 size_t npp_candidates_filter(NppCandidate *candidates, size_t count, const NppSampling *sampling);
 
-/* Draws one of them. Each token's luck depends on `key` and its id alone, so probabilities that
- * differ by rounding give the same token unless two nearly tie for it. */
-int32_t npp_candidates_draw(const NppCandidate *candidates, size_t count, uint64_t key);
+/* Draws one of those that the filters keep, from logits; -1 if there is none. Each token's luck
+ * depends on `key` and its id alone, so probabilities that differ by rounding give the same token
+ * unless two nearly tie for it. */
+int32_t npp_candidates_draw(NppCandidate *candidates, size_t count, const NppSampling *sampling,
+                            uint64_t key);
 
 /* For beam search: turns logits into log-probabilities. If all are minus infinity they stay so. */
 void npp_candidates_log_softmax(NppCandidate *candidates, size_t count);

@@ -132,6 +132,26 @@ describe("a batch of prompts", function()
     end
   end)
 
+  it("is seen by a hook on an early stage", function()
+    local model <close>, tokens = on_three "llama", 0
+    local _ <close> = model:hook("model.layers.0", function(values)
+      tokens = tokens + values.shape[1]
+    end)
+    local prompts = prompts_of(require("npp.data.rows").filled(12, 2))
+    model:generate(prompts, { max_new_tokens = 2, eos_token_id = {} })
+    assert.equal(12 * 3, tokens)
+  end)
+
+  it("draws the same tokens with no filter as with one that keeps them all", function()
+    local model <close>, prompts = tiny.load "llama", prompts_of { 7, 1, 20, 2, 5, 9 }
+    for _, temperature in ipairs { 0.01, 0.7, 5 } do
+      local settings = { do_sample = true, seed = 3, temperature = temperature, top_k = 0 }
+      settings.suppress_tokens, settings.forced_eos_token_id = { 0, 1, 2 }, { 8, 9 }
+      local filtered = model:generate(prompts, with(settings, { top_k = tiny.VOCABULARY }))
+      assert.same(filtered, model:generate(prompts, settings))
+    end
+  end)
+
   it("takes a seed for each prompt", function()
     local model <close> = tiny.load "llama"
     local results = model:generate({ { 4 }, { 4 }, { 4 } }, with(SAMPLED, { seed = { 5, 6, 5 } }))

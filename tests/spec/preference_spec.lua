@@ -191,6 +191,21 @@ describe("a run", function()
     assert.matches("5 9 11 20 21 22 23 2", files.read(folder .. "/report.html"), 1, true)
   end)
 
+  it("of experts has their routers' loss, unless its coefficient is 0", function()
+    local model <close> = fixtures.model "tests/fixtures/families/mixtral"
+    model:add_lora { r = 2, target_modules = { "q_proj" } }
+    model.config.output_router_logits = false
+    local pair = { prompt_ids = { 1, 2 }, chosen_ids = { 3, 4 }, rejected_ids = { 5 } }
+    local settings = { data = npp.data.from({ pair }, { form = "preference" }), learning_rate = 0 }
+    local function loss(coefficient)
+      return train("dpo", model, merge(settings, { router_aux_loss_coef = coefficient })).loss
+    end
+    expect.near(LOG_2, loss(0))
+    local whole, usual = loss(1) - LOG_2, loss() - LOG_2
+    expect.near(whole * model.config.router_aux_loss_coef, usual, 1e-4)
+    assert.is_false(model.config.output_router_logits)
+  end)
+
   it("has the same gradients in two replicas", function()
     for _, method in ipairs { "dpo", "ppo" } do
       local shared = { data_parallel = 2, batch_size = method == "dpo" and 2 or 4 }

@@ -32,6 +32,7 @@ function Relay.pays(model, program, rows)
   end
   local stages = program.devices
   return #stages > 1
+    and not program.taps[1] -- a hook is given a micro-batch's values together
     and rows >= #stages * LEAST_ROWS_PER_STAGE[devices.kind(stages[#stages])]
     and not layout.spans_ranks(model)
 end

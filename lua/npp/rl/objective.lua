@@ -110,18 +110,19 @@ function Objective.shape_batches() end
 ---@return integer? steps of the run, if not by its epochs
 function Objective.count_steps() end
 
----As in TRL, a mixture of experts has its routers' loss unless the coefficient is 0.
+---As in TRL, experts have their routers' loss where it is an option, unless that is 0.
 ---@private
 function Objective:set_routers()
   local config, wanted = self.model.config, self.settings.router_aux_loss_coef
-  if config.output_router_logits == nil or not self.OPTIONS.router_aux_loss_coef then
+  if config.output_router_logits == nil then
     local text = self.caller .. ": option 'router_aux_loss_coef': the model has no routers"
     errors.check((wanted or 0) == 0, text)
     return
   end
   self.routers = { config.output_router_logits, config.router_aux_loss_coef }
   config.router_aux_loss_coef = wanted or config.router_aux_loss_coef
-  config.output_router_logits = config.router_aux_loss_coef ~= 0
+  config.output_router_logits = self.OPTIONS.router_aux_loss_coef ~= nil
+    and config.router_aux_loss_coef ~= 0
 end
 
 ---Gives the model what the run needs, before it is planned.

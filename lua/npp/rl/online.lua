@@ -22,7 +22,7 @@ local turns = require "npp.data.turns"
 ---@field length_option string the one that says how many new tokens there may be
 ---@field samples integer completions of each prompt
 ---@field score fun(self, episodes: npp.Episode[], step: integer): (number|false)[]
----@field private state npp.RunState
+---@field private run npp.Run
 local Online = tables.merge(Objective, { task = "causal_lm", form = "prompt", samples = 1 })
 
 -- Rollouts draw from other streams than dropout and shuffling do.
@@ -171,7 +171,7 @@ end
 ---@param run npp.Run
 function Online:open(run)
   Objective.open(self, run)
-  self.state = run.state
+  self.run = run
 end
 
 Online.FIGURES = { "reward", "sequence_kl", "completions/clipped_ratio", "completions/mean_length" }
@@ -185,7 +185,7 @@ function Online:measure(prompts, number, samples)
   local key = random.mix(random.mix(self.settings.seed, EVALUATION), number)
   local episodes = self:sample(prompts, key, samples)
   local figures = Online.describe_lengths(episodes)
-  figures.reward = statistics.mean(self:score(episodes, self.state.step))
+  figures.reward = statistics.mean(self:score(episodes, self.run.state.step))
   if self.reference then
     local batch = Online.rows_of(episodes)
     local own, reference = self:policy_logprobs(batch), self:reference_logprobs(batch)

@@ -5,6 +5,7 @@ local errors = require "npp.errors"
 local methods = require "npp.methods"
 local ops = require "npp.ops"
 local options = require "npp.options"
+local scope = require "npp.scope"
 
 local optim = {}
 
@@ -79,18 +80,47 @@ function optim.adamw(parameters, settings)
   return setmetatable(self, AdamW)
 end
 
+---Gives its state its memory now, and not at the first update.
+function AdamW:allocate()
+  errors.check(not self.closed, "this optimizer has been closed")
+  if self.moments[self.tensors[1]][1] then
+    return
+  end
+  local made = {}
+  local _ <close> = scope.on_exit(function(problem)
+    for _, moments in pairs(made) do
+      for _, moment in ipairs(problem and moments or {}) do
+        moment:close()
+      end
+    end
+  end)
+  for _, tensor in ipairs(self.tensors) do
+    made[tensor] = {}
+    for i = 1, 2 do
+      made[tensor][i] = Tensor.declare(tensor.device, "f32", tensor.shape):allocate()
+    end
+  end
+  local once <close> = Gradients.new(self.tensors)
+  once:run("zeros", function(tensors)
+    for _, tensor in ipairs(tensors) do
+      for _, moment in ipairs(made[tensor]) do
+        ops.apply("fill", {}, { shape = tensor.shape, into = { moment } })
+      end
+    end
+  end)
+  for tensor, moments in pairs(made) do
+    self.moments[tensor] = moments
+    tensor.followers = tensor.followers or setmetatable({}, { __mode = "k" })
+    tensor.followers[moments[1]], tensor.followers[moments[2]] = true, true
+  end
+end
+
 ---A tensor's running mean and variance. They are zero at first, and move with it.
 ---@param tensor npp.Tensor
 ---@return npp.Tensor[]
 function AdamW:moments_of(tensor)
-  errors.check(not self.closed, "this optimizer has been closed")
-  local moments = self.moments[tensor]
-  for i = #moments + 1, 2 do
-    moments[i] = ops.full(tensor.shape, 0, { device = tensor.device })
-    tensor.followers = tensor.followers or setmetatable({}, { __mode = "k" })
-    tensor.followers[moments[i]] = true
-  end
-  return moments
+  self:allocate()
+  return self.moments[tensor]
 end
 
 ---As in Trainer, biases and norms are exempt. They are all the vectors but DoRA's magnitudes.
@@ -104,9 +134,7 @@ end
 ---@private
 ---@param gradient_scale number
 function AdamW:update(gradient_scale)
-  for _, tensor in ipairs(self.tensors) do
-    self:moments_of(tensor)
-  end
+  self:allocate()
   local count = self.updates + 1
   local function hyperparameters(decay) -- in the order of kernels/ops.h
     return {

@@ -140,6 +140,35 @@ describe("the example", function()
     assert.equal(2, #reloaded:add_value_head(folder):trainable())
   end)
 
+  it("sweep.lua halves six trials, and has nothing left to do when run again", function()
+    local model, folder = tiny.with_tokenizer(), shell.scratch()
+    local data = lines_of(24, function(i)
+      return { text = ("The river is %d feet deep."):format(i) }
+    end)
+    local output = run("scripts/sweep.lua", data, model, folder)
+    local results = json.read(folder .. "/results.json")
+    assert.same({ 6, 4, 4, 2, 2, 2 }, runs.column(results.trials, "steps"))
+    assert.equal(1e-3, results.best.options.learning_rate)
+    assert.matches(("\ntrial %d is the best"):format(results.best.number), output)
+    assert.equal(
+      output:match "rank .*",
+      run("scripts/sweep.lua", data, model, folder):match "rank .*"
+    )
+  end)
+
+  it("placement_policy.lua gives the first device fewer layers than auto does", function()
+    local output = run("scripts/placement_policy.lua", tiny.path "llama-deep")
+    assert.matches("^auto:.-\ncpu:0 +0%-3 .*sparing the first device:.-\ncpu:0 +0%-1 ", output)
+  end)
+
+  it("schedule.lua runs in its own order, for the same loss", function()
+    local output = run("scripts/schedule.lua", tiny.path "llama-deep")
+    assert.matches("cpu:0 .- F1 F2 B1 F3 .*custom schedule.*cpu:0 .- F1 F2 F3 B1 F4 ", output)
+    local loss, bytes, other, more = output:match "loss (%S+), (%d+) KiB.*loss (%S+), (%d+) KiB"
+    assert.equal(loss, other)
+    assert.is_true(tonumber(more) > tonumber(bytes))
+  end)
+
   it("loop.lua resumes to the bytes of an unbroken run", function()
     local model, whole, broken = tiny.with_tokenizer(), shell.scratch(), shell.scratch()
     local data = lines_of(20, function(i)

@@ -1,5 +1,6 @@
 -- A tiny sweep, with shuffling and dropout, and the same trials done alone. It needs no busted, so
 -- child processes use it too.
+local errors = require "npp.errors"
 local fixtures = require "support.fixtures"
 local npp = require "npp"
 local runs = require "support.runs"
@@ -46,14 +47,17 @@ function sweeps.alone(model, values, options, lora)
   local training, own = search.split(values)
   model:add_lora(fixtures.merge(lora or sweeps.LORA, own))
   local settings = common(fixtures.merge(fixtures.merge({ model = model }, options), training))
+  local speaker = errors.speaker
+  errors.speaker = false -- alone, its micro-batches are too few
   npp.train(settings)
+  errors.speaker = speaker
   model:delete_adapter()
   return settings.output_dir
 end
 
 local function weights(folder)
   local flat, tensors = {}, npp.safetensors.load(folder .. "/adapter_model.safetensors")
-  for _, name in ipairs(require("npp.errors").names(tensors)) do
+  for _, name in ipairs(errors.names(tensors)) do
     local values = tensors[name]:tolist()
     table.move(values, 1, #values, #flat + 1, flat)
     tensors[name]:close()

@@ -17,7 +17,7 @@ local errors = require "npp.errors"
 local Slots = {}
 Slots.__index = Slots
 
----A micro-batch enters a stream every so many ticks, and meets one segment at each tick.
+---A micro-batch enters a stream every so many ticks.
 Slots.PERIOD = 2
 
 -- As in src/pipeline/plan.c: ticks for which a slot rests before another device may take it.
@@ -35,6 +35,16 @@ function Slots.device_of(program, segment)
   return program.devices[stage], stage
 end
 
+---A micro-batch meets one segment at each tick, but rests for a tick on its way from the first
+---stage and back. That costs the first device a slot, and lets either side be a little late.
+---@param program npp.Program
+---@param segment integer
+---@return integer ticks after the micro-batch's entry
+function Slots.tick(program, segment)
+  local stages = #program.devices
+  return segment + (stages > 1 and segment > 1 and (segment == 2 * stages and 2 or 1) or 0)
+end
+
 ---@param program npp.Program
 ---@return npp.Needs
 ---@return npp.Ring[] rings in the order of its pools
@@ -48,7 +58,8 @@ function Slots.needs_of(program)
     ---@cast pools npp.Ring[]
     for _, ring in ipairs(pools) do
       local stays = Slots.device_of(program, ring.first) == Slots.device_of(program, ring.last)
-      ring.count = (ring.last - ring.first + (stays and 0 or REST)) // Slots.PERIOD + 1
+      local held = Slots.tick(program, ring.last) - Slots.tick(program, ring.first)
+      ring.count = (held + (stays and 0 or REST)) // Slots.PERIOD + 1
       ring.name = ("%s %d %d"):format(ring.device, ring.first, ring.last)
       needs.rings[ring.name] = ring
     end

@@ -1,6 +1,6 @@
 -- The training steps of several jobs as one endless 1F1B schedule.
 --
--- Micro-batch n meets its sth segment at tick 2n + s. A run takes the ticks for which there is work
+-- Micro-batch n enters at tick 2n; see slots.lua. A run takes the ticks for which there is work
 -- on every device, and stops with the last micro-batches still in flight. The jobs whose steps have
 -- ended then update their weights and add their next steps, and the next run goes on from there.
 -- So the pipeline is filled once and drained once, and Lua runs only while the devices are idle.
@@ -72,7 +72,8 @@ end
 ---@param flight npp.Flight
 ---@return integer tick of its last action
 local function end_of(flight)
-  return PERIOD * flight.number + 2 * #flight.work.program.devices
+  local program = flight.work.program
+  return PERIOD * flight.number + Slots.tick(program, 2 * #program.devices)
 end
 
 ---@param action table
@@ -90,12 +91,17 @@ end
 function Stream:leg(job, stop, leavers)
   local flight, actions, homes = self.flights[job], {}, {}
   local program, entry = flight.work.program, PERIOD * flight.number
-  local stages, before = #program.devices, math.max(self.now - entry, 0)
-  for segment = before + 1, math.min(stop - entry, 2 * stages) do
-    local _, stage = Slots.device_of(program, segment)
-    local action = { segment <= stages and "forward" or "backward", stage, 1, entry + segment }
-    add_wait(action, #actions > 0 and { job, #actions } or nil)
-    actions[#actions + 1] = action
+  local stages, before = #program.devices, 0 -- segments that have run
+  for segment = 1, 2 * stages do
+    local tick = entry + Slots.tick(program, segment)
+    if tick <= self.now then
+      before = segment
+    elseif tick <= stop then
+      local _, stage = Slots.device_of(program, segment)
+      local action = { segment <= stages and "forward" or "backward", stage, 1, tick }
+      add_wait(action, #actions > 0 and { job, #actions } or nil)
+      actions[#actions + 1] = action
+    end
   end
   for pool, ring in ipairs((select(2, Slots.needs_of(program)))) do
     local slot = self.slots:slot(ring, flight.number)
@@ -150,7 +156,7 @@ end
 function Stream:advance()
   local first, last = self.flights[1], self.flights[#self.flights]
   local first_end = end_of(first) + PERIOD * (#first.work.micro_batches - first.index)
-  self:run_to(math.max(PERIOD * last.number + 1, first_end + (first_end + 1) % PERIOD))
+  self:run_to(math.max(PERIOD * (last.number + 1), first_end))
 end
 
 ---Runs until every step has ended.

@@ -21,6 +21,7 @@ local tables = require "npp.tables"
 ---@field most_bundled integer
 ---@field planned? npp.DevicePlan[] of the largest crew so far
 ---@field signals npp.Signals
+---@field private turns integer works that the stream has been given
 ---@field private stream npp.Stream
 ---@field private groups? table<npp.RunningTrial, npp.TrialGroup> nil once the trials have changed
 local Crew = {}
@@ -32,7 +33,7 @@ Crew.__index = Crew
 ---@return npp.Crew
 function Crew.new(model, signals)
   local self = { model = model, signals = signals, trials = {}, stream = Stream.new() }
-  self.most_together, self.most_bundled = 0, 1
+  self.most_together, self.most_bundled, self.turns = 0, 1, 0
   return setmetatable(self, Crew)
 end
 
@@ -145,8 +146,8 @@ end
 
 ---@private
 function Crew:ungroup()
-  self:drain()
   for _, group in pairs(self.groups or {}) do
+    self:drain()
     group.bundle:close()
   end
   self.groups = nil
@@ -156,9 +157,7 @@ end
 ---@param trial npp.RunningTrial that has ended
 function Crew:dismiss(trial)
   self.problem = self.problem or trial.problem == "interrupted" and trial.problem or nil
-  if trial.problem ~= Trial.NO_ROOM then
-    self:ungroup()
-  end
+  self:ungroup()
   for i = #self.trials, 1, -1 do
     if self.trials[i] == trial then
       table.remove(self.trials, i)
@@ -179,7 +178,7 @@ end
 ---@return npp.RunningTrial? ended if it has got no further; its problem may be Trial.NO_ROOM
 function Crew:start(order)
   self:ungroup()
-  self.stream:release()
+  self:clear()
   local trial = Trial.new(self, order)
   table.insert(self.trials, trial)
   trial:resume()
@@ -277,7 +276,7 @@ function Crew:bundled_work(group)
     end
   end
   for i in pairs(splits) do
-    group.trials[i].request.is_due = true
+    group.trials[i].request.is_due, group.trials[i].turn = true, self.turns + 1
   end
   self.most_bundled, work.job = math.max(self.most_bundled, count), group.trials[1].order.number
   return work
@@ -321,10 +320,15 @@ function Crew:run_steps()
     self.most_together = math.max(self.most_together, 1)
     return
   end
-  for _, trial in ipairs(self.trials) do
+  local queue = { table.unpack(self.trials) }
+  table.sort(queue, function(a, b)
+    return a.turn < b.turn or a.turn == b.turn and a.order.number < b.order.number
+  end)
+  for _, trial in ipairs(queue) do
     if trial.request and not trial.request.is_due then
       local group = self.groups[trial]
       self.stream:add(group and self:bundled_work(group) or own_work(trial))
+      self.turns, trial.turn = self.turns + 1, self.turns + 1
     end
   end
   if not self.stream:is_empty() then

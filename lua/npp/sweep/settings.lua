@@ -2,11 +2,13 @@
 local Dataset = require "npp.data.dataset"
 local Model = require "npp.model"
 local Replicas = require "npp.pipeline.replicas"
+local base = require "npp.train.base"
 local callbacks = require "npp.train.callbacks"
 local configs = require "npp.lora.config"
 local errors = require "npp.errors"
 local held_out = require "npp.train.held_out"
 local options = require "npp.options"
+local random = require "npp.random"
 local ranks = require "npp.ranks"
 local search = require "npp.sweep.search"
 local tables = require "npp.tables"
@@ -122,8 +124,12 @@ local function fixed_of(settings)
       fixed[name] = value
     end
   end
+  local digests, weights = base.describe(model).digests, 0
+  for _, name in ipairs(errors.names(digests)) do
+    weights = random.of_name(weights, digests[name])
+  end
   return tables.merge(fixed, {
-    model_type = model.config.model_type,
+    base_weights = ("%08x"):format(weights),
     quantize = model.quantize,
     lora = search.is_plain(settings.lora) and settings.lora or nil,
     halving = settings.halving,

@@ -4,6 +4,7 @@ local Bundle = require "npp.sweep.bundle"
 local Pipeline = require "npp.pipeline"
 local Seat = require "npp.sweep.seat"
 local Slots = require "npp.pipeline.slots"
+local callbacks = require "npp.train.callbacks"
 local configs = require "npp.lora.config"
 local core = require "npp.core"
 local dora = require "npp.lora.dora"
@@ -42,6 +43,7 @@ local train = require "npp.train"
 ---@field request? npp.Request nil while it can go on
 ---@field settings? table of its run
 ---@field steps integer
+---@field turn integer of its latest step in the stream, so that the trials go round in order
 ---@field has_ended boolean
 ---@field summary? npp.TrainingSummary
 ---@field problem? any
@@ -77,13 +79,15 @@ end
 function Trial:watcher()
   local function pause(run)
     local is_due = run.step >= (self.order.limit or math.huge) and run.step < run.max_steps
-    self.steps = run.step
     if is_due and not run.should_training_stop then
       self.is_paused, run.should_training_stop, run.should_save = true, true, true
     end
   end
   return {
-    on_train_begin = pause,
+    on_train_begin = function(run)
+      run.optimizer:allocate() -- the other trials' plans count it as there
+      pause(run)
+    end,
     on_log = function(run, figures)
       self.is_unsound = not losses.is_finite(figures.loss + figures.grad_norm)
       pause(run)
@@ -101,9 +105,14 @@ function Trial:train()
     errors.check(self.crew:fits(), Trial.NO_ROOM)
   end
   model:add_lora(order.lora)
-  local callbacks = { table.unpack(order.training.callbacks or {}) }
-  table.insert(callbacks, self:watcher())
-  return train(tables.merge(order.training, { callbacks = callbacks }), nil, self)
+  local function count(run) -- before a user's callback can raise
+    self.steps = run.step
+  end
+  callbacks.check(order.training.callbacks or {})
+  local all = { table.unpack(order.training.callbacks or {}) }
+  table.insert(all, self:watcher())
+  table.insert(all, 1, { on_train_begin = count, on_step_end = count })
+  return train(tables.merge(order.training, { callbacks = all }), nil, self)
 end
 
 ---@param crew npp.Crew
@@ -111,7 +120,7 @@ end
 ---@return npp.RunningTrial
 function Trial.new(crew, order)
   local self = setmetatable({ crew = crew, order = order, bytes = {}, steps = 0 }, Trial)
-  self.has_ended = false
+  self.has_ended, self.turn = false, 0
   self.seat = Seat.new(crew.model, "trial " .. order.number, function(place)
     return crew:bytes_beside(self, place)
   end)

@@ -166,12 +166,12 @@ static bool check_legs(const NppJob *jobs, int count, bool with_ranks, NppError 
     }
     bool ok = legs == 0 || (legs == count && !with_ranks);
     for (int job = 0; ok && job < legs; job++) {
-        for (int i = 0; i < jobs[job].plan->action_count; i++) {
+        for (int i = 0; jobs[job].plan && i < jobs[job].plan->action_count; i++) {
             const NppPlanned *waiter = &jobs[job].plan->actions[i];
             for (int k = 0; ok && k < waiter->awaited.count; k++) {
                 NppAwaited other = waiter->awaited.items[k];
-                ok = other.job >= 0 && other.job < count && other.action >= 0 &&
-                     other.action < jobs[other.job].plan->action_count &&
+                ok = other.job >= 0 && other.job < count && jobs[other.job].plan &&
+                     other.action >= 0 && other.action < jobs[other.job].plan->action_count &&
                      jobs[other.job].plan->actions[other.action].start < waiter->start;
             }
         }

@@ -39,7 +39,7 @@ local function random_data(job, model)
 end
 
 ---@param actions npp.TracedAction[]
----@param from integer the first that belongs to a step
+---@param from integer the first that counts
 ---@return table<string, number> busy shares of all the time from then to the last step's end
 local function busy_from(actions, from)
   local first, last, busy = math.huge, 0, {}
@@ -88,15 +88,11 @@ return function(job)
   }
   local figures, started = { hardware = core.device(job.devices[1]).description }, core.clock()
   local trace <close> = Trace.start()
-  local first_step
-  common.callbacks = {
-    {
-      on_step_begin = function(run) -- in a sweep, the last trial's is when they all start to run
-        first_step = run.step == 0 and not (job.in_turn and first_step) and #trace.actions
-          or first_step
-      end,
-    },
-  }
+  local warm -- how many actions came before any trial's second step
+  local function note(run)
+    warm = warm or run.step == 1 and #trace.actions
+  end
+  common.callbacks = { { on_step_begin = note } }
   if job.in_turn then
     for number, point in ipairs(search.grid(GRID)) do
       local training, lora = search.split(point.values)
@@ -111,7 +107,7 @@ return function(job)
     figures.peak_mib = peak(model)
   end
   figures.seconds, figures.compute = core.clock() - started, model.dtype
-  figures.busy = busy_from(trace.actions, first_step + 1)
+  figures.busy = busy_from(trace.actions, warm + 1)
   figures.blocks = {}
   for _, unit in ipairs(model.net.units) do
     figures.blocks[unit.device] = (figures.blocks[unit.device] or 0)

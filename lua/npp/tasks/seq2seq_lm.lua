@@ -1,6 +1,7 @@
 -- The decoder predicts the labels from the source. A row's `input_ids` are the source; as the model
 -- reads it those are its `source_ids`, and its `input_ids` are the decoder's.
 local errors = require "npp.errors"
+local inputs = require "npp.tasks.inputs"
 local rows = require "npp.data.rows"
 local tables = require "npp.tables"
 
@@ -109,7 +110,5 @@ return {
     local labels = rows.filled(target_length or length, id)
     return { input_ids = rows.filled(length, id), labels = labels }
   end,
-  loss = function(output)
-    return -output:token_logprobs():sum(), "targets"
-  end,
+  loss = inputs.cross_entropy,
 }

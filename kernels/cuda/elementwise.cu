@@ -1,6 +1,6 @@
 /* Arithmetic on single elements or pairs: activations, binary functions, RoPE and AdamW. */
 #include "loops.cuh"
-#include "steps.cuh"
+#include "turn.cuh"
 
 namespace npp {
 namespace {
@@ -179,10 +179,8 @@ struct RopeTable {
 
 /* x and y have a row for each head. Column c < pairs stands for a pair, and a later one for column
  * c + pairs, which is copied. */
-struct Rope {
-    Matrix y, x, table;
-    int64_t pairs, heads;
-    float direction;
+struct Rope : Turn {
+    Matrix y, x;
 
     template <int W> NPP_DEVICE void at(int64_t row, int64_t col) const {
         Fetched<W> fetched = fetch<W>(x, row, col + pairs);
@@ -194,8 +192,8 @@ struct Rope {
 #pragma unroll
         for (int i = 0; i < W; i++) {
             float p = first.at[i], q = second.at[i], sine = sines.at[i] * direction;
-            first.at[i] = p * cosines.at[i] - q * sine;
-            second.at[i] = q * cosines.at[i] + p * sine;
+            first.at[i] = turned(p, q, cosines.at[i], -sine);
+            second.at[i] = turned(q, p, cosines.at[i], sine);
         }
         write(y, row, col, first);
         write(y, row, col + pairs, second);
@@ -289,8 +287,7 @@ void op_rope(Call &call) {
     Matrix x = call.in(0), table = call.in(1);
     int64_t heads = call.op.attrs.heads, rows = x.rows * heads, size = x.cols / heads;
     int64_t pairs = table.cols / 2;
-    Rope body{call.out(0).reshaped(rows, size),    x.reshaped(rows, size), table, pairs, heads,
-              call.op.attrs.inverse ? -1.0F : 1.0F};
+    Rope body{Turn::of(call.op), call.out(0).reshaped(rows, size), x.reshaped(rows, size)};
     if (call.op.attrs.interleaved)
         return each_element(call, InterleavedRope{body}, rows, size,
                             size % 8 == 0 && pairs % 4 == 0);

@@ -93,6 +93,13 @@ static void run_op(Call &call) {
     call.fail("cannot launch a kernel", "the op is unknown");
 }
 
+bool can_compute(const NppCudaContext &context, const NppLaunch &launch, NppError *error) {
+    bool multiplies = launch.op >= NPP_OP_LINEAR && launch.op <= NPP_OP_TOKEN_LOGPROBS;
+    return !multiplies || launch.attrs.compute != NPP_BF16 || context.architecture >= 80 ||
+           npp_fail(error, "dtype \"bf16\" needs sm_80 or later, and this is sm_%d: use \"f16\"",
+                    context.architecture);
+}
+
 static cudaError_t describe_device(NppCudaContext &context) {
     int device = 0, major = 0, minor = 0;
     cudaError_t status = cudaGetDevice(&device);
@@ -140,11 +147,8 @@ size_t npp_cuda_workspace(const NppCudaContext *context, const NppLaunch *launch
 }
 
 bool npp_cuda_launch(NppCudaContext *context, const NppLaunch *launch, NppError *error) {
-    bool multiplies = launch->op >= NPP_OP_LINEAR && launch->op <= NPP_OP_TOKEN_LOGPROBS;
-    if (multiplies && launch->attrs.compute == NPP_BF16 && context->architecture < 80)
-        return npp_fail(error,
-                        "dtype \"bf16\" needs sm_80 or later, and this is sm_%d: use \"f16\"",
-                        context->architecture);
+    if (!npp::can_compute(*context, *launch, error))
+        return false;
     npp::Call call{*context, *launch, error};
     npp::run_op(call);
     return !call.failed;

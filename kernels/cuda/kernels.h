@@ -35,6 +35,16 @@ size_t npp_cuda_workspace(const NppCudaContext *context, const NppLaunch *launch
  * device nor waits for it. */
 bool npp_cuda_launch(NppCudaContext *context, const NppLaunch *launch, NppError *error);
 
+enum { NPP_CUDA_MOST_FUSED = 4 };
+
+/* Of up to 32 launches in their order, those that can be issued now, as one: a bit for each, with
+ * the first's always set. NULL stands for one that has been issued already. `is_passing` says that
+ * nothing but the second launch reads the first one's result. */
+uint32_t npp_cuda_find_fused(const NppLaunch *const *launches, int count, bool is_passing);
+/* Issues two or more such launches, in the workspace of the first. */
+bool npp_cuda_launch_fused(NppCudaContext *context, const NppLaunch *const *launches, int count,
+                           NppError *error);
+
 #ifdef __cplusplus
 }
 #endif

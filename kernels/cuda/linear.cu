@@ -1,5 +1,5 @@
 /* The three linear ops, each as a choice among the products of gemm.cu, thin.cu and quant.cu. */
-#include "steps.cuh"
+#include "thin.cuh"
 
 namespace npp {
 namespace {
@@ -21,7 +21,7 @@ struct Linear {
         Matrix y = call.out(0), x = call.in(0), w = call.in(1);
         Matrix u = call.in(3), v = call.in(4), bias = call.in(5), addend = call.in(6);
         if (u.present && is_thin({v, true})) {
-            expand(call, y, 1, u, {v, true}, {}, bias, addend);
+            thin_product(call, expand(y, 1, u, {v, true}, {}, bias, addend));
             addend = y;
         } else {
             if (bias.present) {
@@ -35,7 +35,7 @@ struct Linear {
         }
 
         if (is_thin({w, false}))
-            return shrink(call, y, scale, x, dropout, {w, true}, addend);
+            return thin_product(call, shrink(y, scale, x, dropout, {w, true}, addend));
         if (dropout.active)
             x = staged(call, x, compute, dropout);
         if (suits_quantized_product(x, w))
@@ -46,26 +46,20 @@ struct Linear {
 
     void input_gradient() const {
         Matrix dx = call.out(0), dy = call.in(0), w = call.in(1), addend = call.in(3);
-        if (is_thin({w, false}))
-            return expand(call, dx, scale, dy, {w, false}, dropout, {}, addend);
         if (dropout.active) {
             Matrix whole = call.temporary(NPP_F32, dx.rows, dx.cols);
             product(call, whole, scale, {dy, false}, {w, false}, {});
             return combine(call, dx, whole, dropout, {}, addend);
         }
-        if (is_thin({w, true}))
-            return shrink(call, dx, scale, dy, {}, {w, false}, addend);
         product(call, dx, scale, {dy, false}, {w, false}, addend);
     }
 
     void weight_gradient() const {
         Matrix dw = call.out(0), dy = call.in(0), x = call.in(1), addend = call.in(3);
-        if (is_thin({dw, false}))
-            return correlate(call, {dw, false}, scale, dy, x, dropout, addend);
         if (dropout.active)
             x = staged(call, x, compute, dropout);
         if (is_thin({dw, true}))
-            return correlate(call, {dw, true}, scale, x, dy, {}, addend);
+            return thin_product(call, correlate({dw, true}, scale, x, dy, {}, addend));
         product(call, dw, scale, {dy, true}, {x, false}, addend);
     }
 };
@@ -78,10 +72,37 @@ void run(Call &call, void (Linear::*op)() const) {
         Scope scope{call};
         (Linear{call, false}.*op)();
     }
+    ThinProduct whole = as_thin_product(call.op);
+    if (whole.kind != ThinProduct::NONE)
+        return thin_product(call, whole);
     (Linear{call, true}.*op)();
 }
 
 } // namespace
+
+ThinProduct as_thin_product(const NppLaunch &op) {
+    auto in = [&](int index) { return Matrix::of(op.in[index]); };
+    if (op.op != NPP_OP_LINEAR && op.op != NPP_OP_LINEAR_DX && op.op != NPP_OP_LINEAR_DW)
+        return {};
+    Matrix y = Matrix::of(op.out[0]), m = op.op == NPP_OP_LINEAR_DW ? y : in(1);
+    Dropout dropout = Dropout::of(op.attrs, op.in[2]);
+    float scale = op.attrs.scale;
+    bool is_flat = suits_thin_product({m, false});
+    bool is_tall = !dropout.active && suits_thin_product({m, true});
+    if (op.attrs.compute == NPP_F32 || in(op.op == NPP_OP_LINEAR ? 7 : 4).present)
+        return {};
+    if (op.op == NPP_OP_LINEAR)
+        return is_flat && !in(3).present && !in(5).present
+                   ? shrink(y, scale, in(0), dropout, {m, true}, in(6))
+                   : ThinProduct{};
+    if (op.op == NPP_OP_LINEAR_DX)
+        return is_flat   ? expand(y, scale, in(0), {m, false}, dropout, {}, in(3))
+               : is_tall ? shrink(y, scale, in(0), {}, {m, false}, in(3))
+                         : ThinProduct{};
+    return is_flat   ? correlate({y, false}, scale, in(0), in(1), dropout, in(3))
+           : is_tall ? correlate({y, true}, scale, in(1), in(0), {}, in(3))
+                     : ThinProduct{};
+}
 
 void op_linear(Call &call) {
     if (call.op.in[7].present)

@@ -1,7 +1,7 @@
 /* Ops built on sums or maxima: plain sums, argmax and the norms. A norm reads its row more than
  * once, but only the first time from beyond the cache. */
 #include "loops.cuh"
-#include "steps.cuh"
+#include "turn.cuh"
 
 namespace npp {
 namespace {
@@ -112,8 +112,10 @@ struct NormInput {
     }
 };
 
-struct Norm : NormInput {
+/* With TURNS, RoPE follows it. */
+template <bool TURNS> struct Norm : NormInput {
     Matrix y, bias;
+    Turn turn;
 
     template <int W> NPP_DEVICE void at(const Team &team) const {
         float middle = mean<W>(team), squares = 0;
@@ -124,28 +126,41 @@ struct Norm : NormInput {
                 squares += (values.at[i] - middle) * (values.at[i] - middle);
         });
         float scale = inverse_deviation(team, squares);
-        team.columns<W>([&](int64_t col) {
+        auto normalized = [&](int64_t col) {
             Fetched<W> fetched = fetch_optional<W>(weight, 0, col);
             Values<W> values = read<W>(x, team.row, col), factors = weights(fetched);
 #pragma unroll
             for (int i = 0; i < W; i++)
                 values.at[i] = (values.at[i] - middle) * scale * factors.at[i];
+            if constexpr (TURNS)
+                return as_stored(y, values);
             if (bias.present)
                 add(values, read<W>(bias, 0, col));
-            write(y, team.row, col, values);
+            return values;
+        };
+        team.columns<W>([&](int64_t col) {
+            write(y, team.row, col,
+                  TURNS ? turn.apply<W>(team.row, col, normalized) : normalized(col));
         });
     }
 };
 
-/* With c = x - mean and g = dy * weight: dx = scale * (g - mean(g) - c * scale^2 * mean(g * c)). */
-struct NormBack : NormInput {
+/* With c = x - mean and g = dy * weight: dx = scale * (g - mean(g) - c * scale^2 * mean(g * c)).
+ * With TURNS, dy first goes through RoPE. */
+template <bool TURNS> struct NormBack : NormInput {
     Matrix dx, dy, addend;
+    Matrix copy; /* of dx, in another type; may be absent */
+    Turn turn;
 
     template <int W>
     NPP_DEVICE void load(Values<W> &c, Values<W> &g, int64_t row, int64_t col, float middle) const {
         Fetched<W> fetched_x = fetch<W>(x, row, col);
         Fetched<W> fetched_weight = fetch_optional<W>(weight, 0, col);
-        g = read<W>(dy, row, col);
+        auto upstream = [&](int64_t at) { return read<W>(dy, row, at); };
+        if constexpr (TURNS)
+            g = as_stored(dy, turn.apply<W>(row, col, upstream));
+        else
+            g = upstream(col);
         c = decode(x, fetched_x);
         Values<W> factors = weights(fetched_weight);
 #pragma unroll
@@ -178,9 +193,21 @@ struct NormBack : NormInput {
             for (int i = 0; i < W; i++)
                 values.at[i] += scale * (g.at[i] - drift - c.at[i] * along);
             write(dx, team.row, col, values);
+            if (copy.present)
+                write(copy, team.row, col, values);
         });
     }
 };
+
+template <bool TURNS> Norm<TURNS> norm_of(const NppLaunch &op, Turn turn = {}) {
+    NormInput input{Matrix::of(op.in[0]), Matrix::of(op.in[1]), op.attrs.epsilon, op.attrs.center};
+    return {input, Matrix::of(op.out[0]), Matrix::of(op.in[2]), turn};
+}
+
+template <bool TURNS> NormBack<TURNS> norm_back_of(const NppLaunch &op, Turn turn = {}) {
+    NormInput input{Matrix::of(op.in[1]), Matrix::of(op.in[2]), op.attrs.epsilon, op.attrs.center};
+    return {input, Matrix::of(op.out[0]), Matrix::of(op.in[0]), Matrix::of(op.in[3]), {}, turn};
+}
 
 } // namespace
 
@@ -214,14 +241,29 @@ void op_argmax(Call &call) {
 
 void op_norm(Call &call) {
     Matrix x = call.in(0);
-    NormInput input{x, call.in(1), call.op.attrs.epsilon, call.op.attrs.center};
-    each_row(call, Norm{input, call.out(0), call.in(2)}, x.rows, x.cols, x.wide());
+    each_row(call, norm_of<false>(call.op), x.rows, x.cols, x.wide());
 }
 
 void op_norm_back(Call &call) {
     Matrix x = call.in(1);
-    NormInput input{x, call.in(2), call.op.attrs.epsilon, call.op.attrs.center};
-    each_row(call, NormBack{input, call.out(0), call.in(0), call.in(3)}, x.rows, x.cols, x.wide());
+    each_row(call, norm_back_of<false>(call.op), x.rows, x.cols, x.wide());
+}
+
+void norm_then_rope(Call &call, const NppLaunch &rope) {
+    Matrix x = call.in(0);
+    each_row<8>(call, norm_of<true>(call.op, Turn::of(rope)), x.rows, x.cols);
+}
+
+void rope_then_norm_back(Call &call, const NppLaunch &norm_back) {
+    NormBack<true> body = norm_back_of<true>(norm_back, Turn::of(call.op));
+    body.dy.data = call.in(0).data;
+    each_row<8>(call, body, body.x.rows, body.x.cols);
+}
+
+void norm_back_then_cast(Call &call, const NppLaunch &cast) {
+    NormBack<false> body = norm_back_of<false>(call.op);
+    body.copy = Matrix::of(cast.out[0]);
+    each_row(call, body, body.x.rows, body.x.cols, body.x.wide());
 }
 
 } // namespace npp

@@ -6,6 +6,9 @@
 
 namespace npp {
 
+/* kernels.cu: refuses a compute type that the GPU lacks. */
+bool can_compute(const NppCudaContext &context, const NppLaunch &launch, NppError *error);
+
 /* copy.cu */
 void op_fill(Call &call);
 void op_cast(Call &call);
@@ -73,18 +76,6 @@ struct Factor {
 /* gemm.cu: y = scale * a b + addend through cuBLASLt, in the compute type. The matrices may have
  * any types, and the addend may be y. */
 void product(Call &call, Matrix y, float scale, Factor a, Factor b, Matrix addend);
-
-/* thin.cu: products in which one size is an adapter's rank and another is a layer's width. They
- * compute in 16 bits, and m is f32. */
-bool suits_thin_product(Factor adapter); /* as [rank, width] */
-/* y [T, rank] = scale * drop(x) m + addend */
-void shrink(Call &call, Matrix y, float scale, Matrix x, Dropout dropout, Factor m, Matrix addend);
-/* y [T, width] = drop(scale * u m) + bias + addend */
-void expand(Call &call, Matrix y, float scale, Matrix u, Factor m, Dropout dropout, Matrix bias,
-            Matrix addend);
-/* y [rank, width] = scale * u' drop(x) + addend, where y and addend may both be transposed. */
-void correlate(Call &call, Factor y, float scale, Matrix u, Matrix x, Dropout dropout,
-               Matrix addend);
 
 /* routing.cu */
 void op_rank(Call &call);

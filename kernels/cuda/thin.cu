@@ -4,13 +4,16 @@
  * Operands go from global memory straight into mma's registers. A product does not care how its
  * rows, columns and terms are numbered, so they are numbered to give each lane neighbouring values.
  * Lane 4 * g + t is as in primitives.cuh. */
-#include "steps.cuh"
+#include <initializer_list>
+
+#include "thin.cuh"
 
 namespace npp {
 namespace {
 
-constexpr int MAX_RANK = 32; /* beyond it, cuBLASLt with separate passes is quicker */
-constexpr int RANKS = 16;    /* in one mma */
+constexpr int MAX_RANK = 32;  /* beyond it, cuBLASLt with separate passes is quicker */
+constexpr int RANKS = 16;     /* in one mma */
+constexpr int MOST_TERMS = 3; /* of an expansion: those of q, k and v */
 
 template <NppDtype TYPE> struct Thin : Kernel {
     static NPP_SHARED_CODE constexpr bool runs_on(int architecture) {
@@ -24,7 +27,9 @@ template <NppDtype TYPE> struct SplitSum : Thin<TYPE> {
     static constexpr int THREADS = 512, WARPS = THREADS / 32, TERMS = 64;
     Matrix y, addend;
     float scale;
-    int splits; /* each has a matrix like y, and they follow one another */
+    int splits;     /* each has a matrix like y, and they follow one another */
+    int64_t blocks; /* that it needs across the grid, */
+    int height;     /* and down it */
 
     NPP_DEVICE int first_rank() const {
         return blockIdx.y / splits * RANKS;
@@ -62,24 +67,76 @@ template <NppDtype TYPE> struct SplitSum : Thin<TYPE> {
     }
 };
 
-template <typename K>
-void launch_split_sum(Call &call, K kernel, int64_t blocks, int rank, int64_t terms) {
-    constexpr int MOST_BLOCKS = 256; /* so that a plan holds for any GPU of an architecture */
-    int groups = pieces(rank, RANKS);
-    int multiprocessors = lesser(call.context.multiprocessors, MOST_BLOCKS);
-    int64_t rounds = pieces(terms, K::WARPS * K::TERMS);
-    char *room = call.scratch(sizeof(float) * MOST_BLOCKS * K::THREADS);
-    if (rounds >= 4 && blocks > 0)
-        kernel.splits =
-            (int)greater<int64_t>(1, lesser(rounds, multiprocessors / (blocks * groups)));
-    Matrix y = kernel.y, addend = kernel.addend;
-    if (kernel.splits > 1) {
-        kernel.y = {room, y.rows, y.cols, y.cols, NPP_F32, true};
-        kernel.addend = {};
+/* Several such products in one grid. Their blocks take turns, so where they have one wide matrix
+ * they read each part of it at the same time, and all but the first find it in the cache. */
+template <typename K> struct Batch : Kernel {
+    static constexpr int THREADS = K::THREADS;
+    K parts[NPP_CUDA_MOST_FUSED];
+    unsigned count;
+
+    static NPP_SHARED_CODE constexpr bool runs_on(int architecture) {
+        return K::runs_on(architecture);
     }
-    call.launch(kernel, blocks, groups * kernel.splits, sizeof(float) * K::WARPS * K::THREADS);
-    if (kernel.splits > 1)
-        sum_rows(call, y.flat(), kernel.y.reshaped(kernel.splits, y.rows * y.cols), addend.flat());
+
+    NPP_DEVICE void run() const {
+        const K &part = parts[blockIdx.x % count];
+        if (blockIdx.x / count < part.blocks && (int)blockIdx.y < part.height)
+            part.run((int)(blockIdx.x / count));
+    }
+};
+
+/* Adds up the splits of the products that have them: one for each row of the grid. */
+struct AddSplits : Kernel {
+    struct {
+        Matrix y, addend; /* flat */
+        const float *sums;
+        int splits;
+    } parts[NPP_CUDA_MOST_FUSED];
+
+    NPP_DEVICE void run() const {
+        const auto &part = parts[blockIdx.y];
+        int64_t index = (int64_t)blockIdx.x * THREADS + threadIdx.x;
+        if (index >= part.y.cols)
+            return;
+        float sum = 0;
+        for (int split = 0; split < part.splits; split++)
+            sum += part.sums[split * part.y.cols + index];
+        write<1>(part.y, 0, index,
+                 {part.addend.present ? sum + read<1>(part.addend, 0, index).at[0] : sum});
+    }
+};
+
+/* Each part comes with its `height` in groups of ranks. How it is split depends on it alone. */
+template <typename K> void launch_split_sums(Call &call, Batch<K> batch) {
+    constexpr int MOST_BLOCKS = 256; /* so that a plan holds for any GPU of an architecture */
+    constexpr size_t ROOM_BYTES = sizeof(float) * MOST_BLOCKS * K::THREADS;
+    int multiprocessors = lesser(call.context.multiprocessors, MOST_BLOCKS);
+    char *room = call.scratch(NPP_CUDA_MOST_FUSED * ROOM_BYTES);
+    if (!call.running())
+        return;
+    AddSplits additions = {};
+    int64_t blocks = 0, results = 0;
+    int height = 0, split_parts = 0;
+    for (K *part = batch.parts; part < batch.parts + batch.count; part++) {
+        int64_t rounds = pieces(part->terms(), K::WARPS * K::TERMS);
+        if (rounds >= 4 && part->blocks > 0)
+            part->splits = (int)greater<int64_t>(
+                1, lesser(rounds, multiprocessors / (part->blocks * part->height)));
+        if (part->splits > 1) {
+            Matrix y = part->y;
+            char *sums = room + split_parts * ROOM_BYTES;
+            additions.parts[split_parts++] = {y.flat(), part->addend.flat(), (const float *)sums,
+                                              part->splits};
+            results = greater(results, y.rows * y.cols);
+            part->y = {sums, y.rows, y.cols, y.cols, NPP_F32, true};
+            part->addend = {};
+        }
+        part->height *= part->splits;
+        blocks = greater(blocks, part->blocks);
+        height = greater(height, part->height);
+    }
+    call.launch(batch, blocks * batch.count, height, sizeof(float) * K::WARPS * K::THREADS);
+    call.launch(additions, pieces(results, AddSplits::THREADS), split_parts);
 }
 
 template <typename Vector> NPP_DEVICE Vector load_if(bool valid, const void *base, int64_t bytes) {
@@ -95,6 +152,21 @@ template <NppDtype TYPE, bool RANK_MAJOR> struct Shrink : SplitSum<TYPE> {
     const float *m;
     Dropout dropout;
     int width;
+
+    int64_t terms() const {
+        return width;
+    }
+
+    static Shrink of(const ThinProduct &p) {
+        SplitSum<TYPE> sum{{},
+                           p.y,
+                           p.addend,
+                           p.scale * p.dropout.gain,
+                           1,
+                           pieces(p.y.rows, TOKENS),
+                           pieces((int)p.y.cols, RANKS)};
+        return {sum, p.x.data, (const float *)p.m.data, p.dropout, (int)p.x.cols};
+    }
 
     NPP_DEVICE void load_adapter(float (&values)[2][8], int rank, int col) const {
         bool valid = rank < y.cols && col < width;
@@ -112,9 +184,9 @@ template <NppDtype TYPE, bool RANK_MAJOR> struct Shrink : SplitSum<TYPE> {
         }
     }
 
-    NPP_DEVICE void run() const {
+    NPP_DEVICE void run(int block) const {
         int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-        int64_t top = (int64_t)blockIdx.x * TOKENS + g;
+        int64_t top = (int64_t)block * TOKENS + g;
         uint32_t streams[4] = {};
 #pragma unroll
         for (int i = 0; i < 4; i++)
@@ -162,31 +234,38 @@ template <NppDtype TYPE, bool RANK_MAJOR> struct Shrink : SplitSum<TYPE> {
     }
 };
 
-/* A warp makes 32 columns for TOKENS tokens. A lane holds ranks 4t to 4t + 3 of the adapter's
- * columns 4g to 4g + 3, and so ends with columns 8t to 8t + 7 of tokens g and g + 8. */
-template <NppDtype TYPE> struct Expand : Thin<TYPE> {
-    static constexpr int TOKENS = 64, COLUMNS = Kernel::THREADS, GROUPS = MAX_RANK / RANKS;
-    static constexpr int RESIDENT_BLOCKS = 2;
-    Matrix y, bias, addend;
+/* One of the products that an expansion adds up. An absent one has rank 0. */
+struct Term {
     const char *u;
     const float *m;
     Dropout dropout;
     int rank;
     float scale;
     bool rank_major;
+};
 
-    NPP_DEVICE void load_adapter(uint2 (&b)[4], int first_rank, int col) const {
+/* A warp makes 32 columns for TOKENS tokens. A lane holds ranks 4t to 4t + 3 of the adapter's
+ * columns 4g to 4g + 3, and so ends with columns 8t to 8t + 7 of tokens g and g + 8. The registers
+ * have room for one term of any rank, or for MOST_TERMS of one group of ranks. */
+template <NppDtype TYPE, int TERMS> struct Expand : Thin<TYPE> {
+    static constexpr int TOKENS = 64, COLUMNS = Kernel::THREADS;
+    static constexpr int GROUPS = TERMS == 1 ? MAX_RANK / RANKS : 1;
+    static constexpr int RESIDENT_BLOCKS = 2;
+    Matrix y, bias, addend;
+    Term terms[TERMS];
+
+    NPP_DEVICE void load_adapter(uint2 (&b)[4], const Term &term, int first_rank, int col) const {
         float4 v[4];
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            int index =
-                rank_major ? (first_rank + i) * (int)y.cols + col : (col + i) * rank + first_rank;
-            v[i] = load_if<float4>(first_rank < rank && col < y.cols, m, index * 4);
+            int index = term.rank_major ? (first_rank + i) * (int)y.cols + col
+                                        : (col + i) * term.rank + first_rank;
+            v[i] = load_if<float4>(first_rank < term.rank && col < y.cols, term.m, index * 4);
         }
         auto round = [](float p, float q, float r, float s) {
             return uint2{pack<TYPE>(p, q), pack<TYPE>(r, s)};
         };
-        if (rank_major) {
+        if (term.rank_major) {
             b[0] = round(v[0].x, v[1].x, v[2].x, v[3].x);
             b[1] = round(v[0].y, v[1].y, v[2].y, v[3].y);
             b[2] = round(v[0].z, v[1].z, v[2].z, v[3].z);
@@ -198,67 +277,102 @@ template <NppDtype TYPE> struct Expand : Thin<TYPE> {
         }
     }
 
+    /* Part p is group p % GROUPS of term p / GROUPS. */
+    NPP_DEVICE bool has_part(int part) const {
+        return part == 0 || part % GROUPS * RANKS < terms[part / GROUPS].rank;
+    }
+
     NPP_DEVICE void run() const {
+        constexpr int PARTS = TERMS * GROUPS, LINES = 4; /* of 8 tokens, at once */
         int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
         int across = pieces((int)y.cols, COLUMNS);
         int left = blockIdx.x % across * COLUMNS + threadIdx.x / 32 * 32, col = left + 8 * t;
         int64_t first = (int64_t)(blockIdx.x / across) * TOKENS;
         if (left >= y.cols)
             return;
-        uint2 b[GROUPS][4];
+        uint2 b[PARTS][4];
 #pragma unroll
-        for (int group = 0; group < GROUPS; group++)
-            if (group == 0 || group * RANKS < rank)
-                load_adapter(b[group], group * RANKS + 4 * t, left + 4 * g);
+        for (int part = 0; part < PARTS; part++)
+            if (has_part(part))
+                load_adapter(b[part], terms[part / GROUPS], part % GROUPS * RANKS + 4 * t,
+                             left + 4 * g);
 
 #pragma unroll 1
-        for (int64_t top = first; top < lesser(first + TOKENS, y.rows); top += 32) {
-            Fetched<8> old[4] = {};
-            uint2 a[GROUPS][4];
+        for (int64_t top = first; top < lesser(first + TOKENS, y.rows); top += 8 * LINES) {
+            Fetched<8> old[LINES] = {};
+            uint2 a[PARTS][LINES];
 #pragma unroll
-            for (int i = 0; i < 4; i++) {
+            for (int i = 0; i < LINES; i++) {
                 int64_t row = top + 8 * i + g;
                 if (row < y.rows && col < y.cols)
                     old[i] = fetch_optional<8>(addend, row, col);
 #pragma unroll
-                for (int group = 0; group < GROUPS; group++)
-                    a[group][i] = load_if<uint2>(row < y.rows && group * RANKS + 4 * t < rank, u,
-                                                 (row * rank + group * RANKS + 4 * t) * 2);
+                for (int part = 0; part < PARTS; part++) {
+                    const Term &term = terms[part / GROUPS];
+                    int rank = part % GROUPS * RANKS + 4 * t;
+                    a[part][i] = load_if<uint2>(row < y.rows && rank < term.rank, term.u,
+                                                (row * term.rank + rank) * 2);
+                }
             }
 #pragma unroll
-            for (int i = 0; i < 4; i += 2) {
-                float sums[4][4] = {};
+            for (int i = 0; i < LINES; i += 2) {
+                int64_t row = top + 8 * i + g;
+                Values<8> totals[2] = {decode(addend, old[i]), decode(addend, old[i + 1])};
 #pragma unroll
-                for (int group = 0; group < GROUPS; group++) {
-                    const uint2 &upper = a[group][i], &lower = a[group][i + 1];
-                    if (group == 0 || group * RANKS < rank) {
+                for (int term = 0; term < TERMS; term++) {
+                    if (!has_part(term * GROUPS))
+                        continue;
+                    float sums[4][4] = {};
 #pragma unroll
-                        for (int j = 0; j < 4; j++)
-                            mma<TYPE>(sums[j], {upper.x, lower.x, upper.y, lower.y}, b[group][j].x,
-                                      b[group][j].y);
+                    for (int part = term * GROUPS; part < (term + 1) * GROUPS; part++) {
+                        const uint2 &upper = a[part][i], &lower = a[part][i + 1];
+                        if (has_part(part)) {
+#pragma unroll
+                            for (int j = 0; j < 4; j++)
+                                mma<TYPE>(sums[j], {upper.x, lower.x, upper.y, lower.y},
+                                          b[part][j].x, b[part][j].y);
+                        }
                     }
+                    add_term(totals[0], term, row, col, sums, 0);
+                    add_term(totals[1], term, row + 8, col, sums, 2);
                 }
-                finish(top + 8 * i + g, col, sums, 0, old[i]);
-                finish(top + 8 * i + g + 8, col, sums, 2, old[i + 1]);
+#pragma unroll
+                for (int half = 0; half < 2; half++)
+                    if (row + 8 * half < y.rows && col < y.cols)
+                        write(y, row + 8 * half, col, totals[half]);
             }
         }
     }
 
-    NPP_DEVICE void finish(int64_t row, int col, const float (&sums)[4][4], int half,
-                           const Fetched<8> &old) const {
+    /* The total is rounded between terms, as it would be between launches. */
+    NPP_DEVICE void add_term(Values<8> &total, int term, int64_t row, int col,
+                             const float (&sums)[4][4], int half) const {
         if (row >= y.rows || col >= y.cols)
             return;
         Values<8> values;
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            values.at[i] = sums[i % 4][half + i / 4] * scale;
-        if (dropout.active)
-            dropout.apply(values, row, col);
-        if (bias.present)
+            values.at[i] = __fmul_rn(sums[i % 4][half + i / 4], terms[term].scale);
+        if (terms[term].dropout.active)
+            terms[term].dropout.apply(values, row, col);
+        if (TERMS == 1 && bias.present)
             add(values, read<8>(bias, 0, col));
-        if (addend.present)
-            add(values, decode(addend, old));
-        write(y, row, col, values);
+        if (term > 0)
+            total = as_stored(y, total);
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            total.at[i] = __fadd_rn(values.at[i], total.at[i]);
+    }
+
+    static void issue(Call &call, const ThinProduct *products, int count) {
+        Expand kernel{{}, products->y, products->bias, products->addend, {}};
+        for (int i = 0; i < lesser(count, TERMS); i++) {
+            const ThinProduct &p = products[i];
+            kernel.terms[i] = {p.u.data,  (const float *)p.m.data,
+                               p.dropout, (int)p.u.cols,
+                               p.scale,   !p.transposed};
+        }
+        call.launch(kernel, pieces(kernel.y.rows, TOKENS) * pieces(kernel.y.cols, COLUMNS));
     }
 };
 
@@ -272,14 +386,30 @@ template <NppDtype TYPE> struct Correlate : SplitSum<TYPE> {
     int rank, width;
     bool transposed;
 
+    int64_t terms() const {
+        return tokens;
+    }
+
+    static Correlate of(const ThinProduct &p) {
+        int rank = (int)p.u.cols, width = (int)p.x.cols;
+        SplitSum<TYPE> sum{{},
+                           p.y,
+                           p.addend,
+                           p.scale * p.dropout.gain,
+                           1,
+                           pieces(width, COLUMNS),
+                           pieces(rank, RANKS)};
+        return {sum, p.u.data, p.x.data, p.dropout, p.x.rows, rank, width, p.transposed};
+    }
+
     /* The first values of two pairs, or their second values. */
     static NPP_DEVICE uint32_t zip(uint32_t p, uint32_t q, int which) {
         return __byte_perm(p, q, which ? 0x7632 : 0x5410);
     }
 
-    NPP_DEVICE void run() const {
+    NPP_DEVICE void run(int block) const {
         int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-        int left = blockIdx.x * COLUMNS, own_rank = this->first_rank() + 2 * g;
+        int left = block * COLUMNS, own_rank = this->first_rank() + 2 * g;
         /* Past an edge of x, the last values are read again: their results are not stored, or they
          * meet zeros of u. */
         int col = lesser(left + 4 * g, width - 4);
@@ -334,13 +464,23 @@ template <NppDtype TYPE> struct Correlate : SplitSum<TYPE> {
     }
 };
 
-template <NppDtype VALUE> struct Typed { static constexpr NppDtype TYPE = VALUE; };
+template <typename K> void issue_batch(Call &call, const ThinProduct *products, int count) {
+    Batch<K> batch = {};
+    for (batch.count = 0; (int)batch.count < count; batch.count++)
+        batch.parts[batch.count] = K::of(products[batch.count]);
+    launch_split_sums(call, batch);
+}
 
-template <typename Issue> void with_compute_type(const Call &call, Issue issue) {
-    if (call.op.attrs.compute == NPP_BF16)
-        issue(Typed<NPP_BF16>{});
+template <NppDtype TYPE> void issue(Call &call, const ThinProduct *products, int count) {
+    if (products->kind == ThinProduct::EXPAND)
+        (count == 1 ? Expand<TYPE, 1>::issue : Expand<TYPE, MOST_TERMS>::issue)(call, products,
+                                                                                count);
+    else if (products->kind == ThinProduct::CORRELATE)
+        issue_batch<Correlate<TYPE>>(call, products, count);
+    else if (products->transposed)
+        issue_batch<Shrink<TYPE, true>>(call, products, count);
     else
-        issue(Typed<NPP_F16>{});
+        issue_batch<Shrink<TYPE, false>>(call, products, count);
 }
 
 } // namespace
@@ -352,48 +492,26 @@ bool suits_thin_product(Factor adapter) {
            width % 8 == 0 && width <= MAX_WIDTH;
 }
 
-void shrink(Call &call, Matrix y, float scale, Matrix x, Dropout dropout, Factor m, Matrix addend) {
-    Scope scope{call};
-    x = staged(call, x, call.op.attrs.compute);
-    auto *adapter = (const float *)m.matrix.data;
-    auto issue = [&](auto prototype) {
-        using K = decltype(prototype);
-        K kernel{{{}, y, addend, scale * dropout.gain, 1}, x.data, adapter, dropout, (int)x.cols};
-        launch_split_sum(call, kernel, pieces(y.rows, K::TOKENS), (int)y.cols, x.cols);
+bool can_share_launch(const ThinProduct &first, int count, const ThinProduct &next) {
+    if (next.kind != first.kind || count == NPP_CUDA_MOST_FUSED)
+        return false;
+    if (first.kind != ThinProduct::EXPAND)
+        return first.kind == ThinProduct::CORRELATE || next.transposed == first.transposed;
+    auto is_total = [&](const Matrix &x) {
+        return x.present && x.data == first.y.data && x.dtype == first.y.dtype &&
+               x.rows == first.y.rows && x.cols == first.y.cols;
     };
-    with_compute_type(call, [&](auto typed) {
-        if (m.transposed)
-            issue(Shrink<decltype(typed)::TYPE, true>{});
-        else
-            issue(Shrink<decltype(typed)::TYPE, false>{});
-    });
+    return count < MOST_TERMS && is_total(next.y) && is_total(next.addend) &&
+           first.u.cols <= RANKS && next.u.cols <= RANKS;
 }
 
-void expand(Call &call, Matrix y, float scale, Matrix u, Factor m, Dropout dropout, Matrix bias,
-            Matrix addend) {
+void thin_products(Call &call, ThinProduct *products, int count) {
     Scope scope{call};
-    u = staged(call, u, call.op.attrs.compute);
-    auto *adapter = (const float *)m.matrix.data;
-    with_compute_type(call, [&](auto typed) {
-        using K = Expand<decltype(typed)::TYPE>;
-        call.launch(
-            K{{}, y, bias, addend, u.data, adapter, dropout, (int)u.cols, scale, !m.transposed},
-            pieces(y.rows, K::TOKENS) * pieces(y.cols, K::COLUMNS));
-    });
-}
-
-void correlate(Call &call, Factor y, float scale, Matrix u, Matrix x, Dropout dropout,
-               Matrix addend) {
-    Scope scope{call};
-    u = staged(call, u, call.op.attrs.compute);
-    x = staged(call, x, call.op.attrs.compute);
-    int rank = (int)u.cols, width = (int)x.cols;
-    with_compute_type(call, [&](auto typed) {
-        using K = Correlate<decltype(typed)::TYPE>;
-        SplitSum<decltype(typed)::TYPE> sum{{}, y.matrix, addend, scale * dropout.gain, 1};
-        K kernel{sum, u.data, x.data, dropout, x.rows, rank, width, y.transposed};
-        launch_split_sum(call, kernel, pieces(width, K::COLUMNS), rank, x.rows);
-    });
+    NppDtype compute = call.op.attrs.compute;
+    for (ThinProduct *product = products; product < products + count; product++)
+        for (Matrix *operand : {&product->u, &product->x})
+            *operand = operand->present ? staged(call, *operand, compute) : *operand;
+    (compute == NPP_BF16 ? issue<NPP_BF16> : issue<NPP_F16>)(call, products, count);
 }
 
 } // namespace npp

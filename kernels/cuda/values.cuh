@@ -165,6 +165,22 @@ NPP_DEVICE void write(const Matrix &matrix, int64_t row, int64_t col, const Valu
         write_as<NPP_F32>(matrix.data, index, values);
 }
 
+template <NppDtype TYPE, int W> NPP_DEVICE Values<W> rounded_to(Values<W> values) {
+#pragma unroll
+    for (int i = 0; i < W; i += 2) {
+        float2 pair = unpack<TYPE>(pack<TYPE>(values.at[i], values.at[i + 1]));
+        values.at[i] = pair.x, values.at[i + 1] = pair.y;
+    }
+    return values;
+}
+
+/* What would be read back if they were written to the matrix. */
+NPP_DEVICE Values<8> as_stored(const Matrix &matrix, const Values<8> &values) {
+    if (matrix.dtype == NPP_BF16)
+        return rounded_to<NPP_BF16>(values);
+    return matrix.dtype == NPP_F16 ? rounded_to<NPP_F16>(values) : values;
+}
+
 /* One dropout site. */
 struct Dropout {
     const uint32_t *keys = nullptr;

@@ -15,6 +15,7 @@ local core = {}
 ---@field threads integer that the CPU devices of a run divide between them; a GPU's multiprocessors
 ---@field capacity integer
 ---@field bytes integer
+---@field replays integer of CUDA graphs, so far
 ---@field arena_bytes integer the part of `bytes` that is the arena
 ---@field peak_bytes integer
 
@@ -51,6 +52,11 @@ function core.run(jobs, interruptible, meet, times_steps) end
 ---@param device string
 ---@param bytes integer
 function core.reserve_arena(device, bytes) end
+
+---@param device string
+---@param bytes integer more than runs need; a tensor that lacks room takes it back
+---@return boolean was_there_room
+function core.widen_arena(device, bytes) end
 
 function core.release_arenas() end
 
@@ -143,6 +149,7 @@ function core.offloaded_bytes(on_disk) end
 ---@class npp.core.Program
 ---@field profile fun(self): npp.core.Segment[], npp.core.Pool[]
 ---@field arenas fun(self, actions: npp.Action[], micro_batches: integer): table<string, integer>
+---@field dequantized fun(self): table<string, { total: integer, largest: integer }> bytes by device
 ---@field outline fun(self): integer, boolean, string[] signature, crosses ranks, outputs' devices
 ---@field close fun(self)
 

@@ -61,6 +61,7 @@ static void push_device(lua_State *L, const NppDevice *device) {
     set_size(L, "capacity", device->unit->capacity);
     set_size(L, "bytes", device->bytes);
     set_size(L, "arena_bytes", device->arena_bytes);
+    set_size(L, "replays", (size_t)device->unit->replays);
     set_size(L, "peak_bytes", device->peak_bytes);
 }
 
@@ -97,6 +98,13 @@ static int reserve_arena(lua_State *L) {
     return npp_device_reserve(npp_check_device(L, 1), (size_t)luaL_checkinteger(L, 2), 0, &error)
                ? 0
                : npp_bind_raise(L, &error);
+}
+
+/* widen_arena(device, bytes) -> whether there was room. */
+static int widen_arena(lua_State *L) {
+    NppDevice *device = npp_check_device(L, 1);
+    lua_pushboolean(L, npp_device_widen_arena(device, (size_t)luaL_checkinteger(L, 2)));
+    return 1;
 }
 
 static int release_arenas(lua_State *L) {
@@ -146,17 +154,12 @@ static int close_devices(lua_State *L) {
 
 void npp_bind_device(lua_State *L) {
     static const luaL_Reg functions[] = {
-        {"device_count", device_count},
-        {"libraries", libraries},
-        {"device", describe_device},
-        {"open_devices", open_devices},
-        {"link", link_devices},
-        {"reserve_arena", reserve_arena},
-        {"release_arenas", release_arenas},
-        {"reset_peaks", reset_peaks},
-        {"gemm_rate", gemm_rate},
-        {"memory_rate", memory_rate},
-        {NULL, NULL},
+        {"device_count", device_count}, {"libraries", libraries},
+        {"device", describe_device},    {"open_devices", open_devices},
+        {"link", link_devices},         {"reserve_arena", reserve_arena},
+        {"widen_arena", widen_arena},   {"release_arenas", release_arenas},
+        {"reset_peaks", reset_peaks},   {"gemm_rate", gemm_rate},
+        {"memory_rate", memory_rate},   {NULL, NULL},
     };
     luaL_setfuncs(L, functions, 0);
 

@@ -4,6 +4,7 @@
 
 #include "pipeline/executor.h"
 #include "pipeline/outline.h"
+#include "pipeline/tasks.h"
 
 #include <string.h>
 
@@ -152,6 +153,29 @@ static int arenas(lua_State *L) {
     for (int d = 0; d < plan->program->devices.count; d++) {
         lua_pushinteger(L, (lua_Integer)plan->arena_bytes[d]);
         lua_setfield(L, -2, plan->program->devices.items[d].device->name);
+    }
+    return 1;
+}
+
+/* program:dequantized() -> by device, the bytes of its quantized weights in the compute type: their
+ * total, and the largest one's. */
+static int dequantized(lua_State *L) {
+    const NppProgram *program = npp_handle_check(L, PROGRAM, &program_handle);
+    lua_newtable(L);
+    for (int d = 0; d < program->devices.count; d++) {
+        NppError error;
+        NppTasks tasks = {0};
+        bool ok = npp_tasks_expect(&tasks, program, d, &error);
+        npp_tasks_free(&tasks);
+        if (!ok) {
+            return npp_bind_raise(L, &error);
+        }
+        lua_createtable(L, 0, 2);
+        lua_pushinteger(L, (lua_Integer)tasks.total_bytes);
+        lua_setfield(L, -2, "total");
+        lua_pushinteger(L, (lua_Integer)tasks.largest_bytes);
+        lua_setfield(L, -2, "largest");
+        lua_setfield(L, -2, program->devices.items[d].device->name);
     }
     return 1;
 }
@@ -346,8 +370,11 @@ static void release_program(void *program) {
     npp_program_free(program);
 }
 
-static const luaL_Reg methods[] = {
-    {"arenas", arenas}, {"profile", profile}, {"outline", outline}, {NULL, NULL}};
+static const luaL_Reg methods[] = {{"arenas", arenas},
+                                   {"dequantized", dequantized},
+                                   {"profile", profile},
+                                   {"outline", outline},
+                                   {NULL, NULL}};
 static const NppHandleType program_handle = {"program", release_program, methods};
 
 void npp_bind_program(lua_State *L) {

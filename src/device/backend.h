@@ -23,6 +23,7 @@ typedef struct {
     char description[96]; /* for people: the processor, and the kernels chosen for it */
     char address[16];     /* of a GPU: tells it from the others of its machine */
     int threads;          /* that the host's devices in a run divide; a GPU's multiprocessors */
+    uint64_t replays;     /* lists of tasks so far that were replayed from a recording */
 } NppUnit;
 
 /* A run uses `count` devices of one kind, and this device is number `index` among them, from 0.
@@ -30,6 +31,14 @@ typedef struct {
 typedef struct {
     int index, count;
 } NppShare;
+
+/* A launch in a list. */
+typedef struct {
+    NppLaunch launch;
+    bool joins;      /* it waits for the tasks that were set aside */
+    bool is_aside;   /* it follows those before it, and runs beside later ones until one joins */
+    bool is_passing; /* nothing but the next task reads its first result */
+} NppTask;
 
 typedef struct NppEvent NppEvent;
 typedef struct NppWire NppWire;
@@ -84,6 +93,13 @@ struct NppBackend {
     /* The scratch that a launch needs. The views hold no data. */
     size_t (*workspace)(const NppUnit *unit, NppShare share, const NppLaunch *launch);
     bool (*launch)(NppUnit *unit, const NppLaunch *launch, NppError *error);
+
+    /* Launches them all, and later work follows them all. Returns `count`, or else the index of the
+     * one that failed. NULL if on_host. */
+    int (*launch_all)(NppUnit *unit, const NppTask *tasks, int count, NppError *error);
+    /* Called after a run, when every device is idle: the time to allocate for lists of tasks that
+     * keep coming back. NULL if on_host. */
+    void (*rest)(NppUnit *unit);
 
     /* From ordinary host memory, which the caller may reuse at once. */
     bool (*write)(NppUnit *unit, void *data, const void *host, size_t bytes, NppError *error);

@@ -146,6 +146,10 @@ void *npp_device_alloc(NppDevice *device, size_t bytes, NppError *error) {
     void *data = device->remote || has_room(device, bytes, error)
                      ? device->backend->alloc(device->unit, bytes ? bytes : 1, error)
                      : NULL;
+    if (!data && device->is_widened) {
+        npp_device_release_arena(device);
+        return npp_device_alloc(device, bytes, error);
+    }
     if (!data) {
         (void)npp_device_fail(device, error);
         return NULL;
@@ -168,6 +172,7 @@ void npp_device_release_arena(NppDevice *device) {
     npp_device_free(device, device->arena, device->arena_bytes);
     device->arena = NULL;
     device->arena_bytes = 0;
+    device->is_widened = false;
 }
 
 bool npp_device_reserve(NppDevice *device, size_t bytes, int events, NppError *error) {
@@ -191,6 +196,14 @@ bool npp_device_reserve(NppDevice *device, size_t bytes, int events, NppError *e
         }
     }
     return true;
+}
+
+bool npp_device_widen_arena(NppDevice *device, size_t bytes) {
+    NppError ignored;
+    if (bytes > device->arena_bytes) {
+        device->is_widened = npp_device_reserve(device, bytes, 0, &ignored);
+    }
+    return bytes <= device->arena_bytes;
 }
 
 static bool check_local(const NppDevice *device, NppError *error) {

@@ -24,6 +24,7 @@ typedef struct {
     /* Every buffer of a run is an offset in the arena. Runs take turns, so they share it. */
     char *arena;
     size_t arena_bytes;
+    bool is_widened; /* the arena is larger than runs need, and gives way to a tensor */
     NPP_LIST(NppEvent *) events;
 } NppDevice;
 
@@ -48,6 +49,8 @@ void npp_device_free(NppDevice *device, void *data, size_t bytes);
 
 /* Makes sure of an arena of at least `bytes`, whose contents are lost, and of `events` events. */
 bool npp_device_reserve(NppDevice *device, size_t bytes, int events, NppError *error);
+/* Likewise for an arena that runs could do without. False if there is no room for it. */
+bool npp_device_widen_arena(NppDevice *device, size_t bytes);
 void npp_device_release_arena(NppDevice *device);
 
 /* Prepares transfers from one device to another, and names their transport. */

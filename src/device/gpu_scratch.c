@@ -47,7 +47,7 @@ static size_t product(Gpu gpu, NppView y, NppView a, NppView b) {
            gpu.library;
 }
 
-enum { SPLIT_SUM_BYTES = sizeof(float) * 256 * 512 };
+enum { SPLIT_SUM_BYTES = 4 * sizeof(float) * 256 * 512 };
 
 typedef struct {
     Gpu gpu;

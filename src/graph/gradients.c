@@ -12,6 +12,7 @@ typedef struct {
     NppNode node;     /* the forward node that is being differentiated */
     NppId *gradients; /* for each forward value: the sum so far */
     NppId *copies;    /* for each forward value: its recomputed twin, if it has one */
+    int recomputed;   /* the latest group that was */
     NppError *error;
     bool failed; /* once set, nothing more is emitted, so that the rules need no checks */
 } Pass;
@@ -397,11 +398,51 @@ static void recompute(Pass *pass, int last) {
     }
 }
 
+/* Whether the node is an adapter's first product, on a GPU. */
+static bool is_adapter_input(const NppGraph *graph, const NppNode *node) {
+    enum { MOST_RANK = 32 };
+    const NppValue *weight = npp_graph_value(graph, node->in[1]);
+    return node->op == NPP_OP_LINEAR && weight->tensor && weight->needs_gradient &&
+           weight->type.dims[0].size <= MOST_RANK && !node->in[3] && !node->in[5] && !node->in[6] &&
+           !npp_device_is_cpu(graph->stages.items[node->stage]);
+}
+
+/* Adapters that read one input, as those of q, k and v do, are differentiated together, so that a
+ * GPU can serve them with one pass over it and one over its gradient. Returns the nearest such node
+ * before node `n`, or -1. */
+static int earlier_sibling(const NppGraph *graph, int n) {
+    enum { REACH = 8 };
+    const NppNode *node = &graph->nodes.items[n];
+    for (int m = n - 1; m >= 0 && m >= n - REACH && is_adapter_input(graph, node); m--) {
+        const NppNode *other = &graph->nodes.items[m];
+        if (other->in[0] == node->in[0] && other->stage == node->stage &&
+            other->group == node->group && is_adapter_input(graph, other)) {
+            return m;
+        }
+    }
+    return -1;
+}
+
+static void visit(Pass *pass, int n) {
+    pass->node = pass->graph->nodes.items[n];
+    NppId dy = pass->gradients[pass->node.out[0]];
+    if (!dy && pass->node.op == NPP_OP_ATTENTION && pass->gradients[pass->node.out[1]]) {
+        dy = emit(pass, make(NPP_OP_FILL, plain, 0, 0, 0), type_of(pass, pass->node.out[0]));
+    }
+    if (dy && pass->node.group && pass->node.group != pass->recomputed) {
+        pass->recomputed = pass->node.group;
+        recompute(pass, n);
+    }
+    if (dy) {
+        differentiate_node(pass, dy);
+    }
+}
+
 bool npp_graph_differentiate(NppGraph *graph, const NppId *roots, const NppId *seeds, int count,
                              NppError *error) {
     graph->differentiated = true;
     size_t value_count = (size_t)graph->values.count;
-    NppId *tables = npp_zeroed(2 * value_count, sizeof *tables, error);
+    NppId *tables = npp_zeroed(2 * value_count + (size_t)graph->nodes.count, sizeof *tables, error);
     if (!tables) {
         return false;
     }
@@ -414,19 +455,16 @@ bool npp_graph_differentiate(NppGraph *graph, const NppId *roots, const NppId *s
     for (int i = 0; i < count; i++) {
         contribute(&pass, roots[i], seeds[i]);
     }
-    int recomputed = 0;
+    int *siblings = tables + 2 * value_count; /* for each node: a later one that waits for it */
     for (int n = last; n >= 0 && !pass.failed; n--) {
-        pass.node = graph->nodes.items[n];
-        NppId dy = pass.gradients[pass.node.out[0]];
-        if (!dy && pass.node.op == NPP_OP_ATTENTION && pass.gradients[pass.node.out[1]]) {
-            dy = emit(&pass, make(NPP_OP_FILL, plain, 0, 0, 0), type_of(&pass, pass.node.out[0]));
+        int earlier = earlier_sibling(graph, n);
+        if (earlier >= 0) {
+            siblings[earlier] = n;
+            continue;
         }
-        if (dy && pass.node.group && pass.node.group != recomputed) {
-            recomputed = pass.node.group;
-            recompute(&pass, n);
-        }
-        if (dy) {
-            differentiate_node(&pass, dy);
+        visit(&pass, n);
+        for (int m = siblings[n]; m; m = siblings[m]) {
+            visit(&pass, m);
         }
     }
     free(tables);

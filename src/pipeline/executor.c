@@ -10,6 +10,7 @@ typedef struct {
     NppLane *lane;
     const NppJobState *state;
     int micro_batch;
+    const NppStep *end; /* of its steps */
 } Work;
 
 static char *buffer_address(Work work, int buffer) {
@@ -25,8 +26,7 @@ static void *value_address(Work work, NppId value, int buffer) {
     return buffer ? buffer_address(work, buffer) : tensor_of(work, value)->data;
 }
 
-static bool launch_node(Work work, const NppStep *step) {
-    NppLane *lane = work.lane;
+static NppLaunch launch_of(Work work, const NppStep *step) {
     const NppProgram *program = work.state->program;
     const NppNode *node = &program->graph->nodes.items[step->node];
     NppLaunch launch =
@@ -43,9 +43,25 @@ static bool launch_node(Work work, const NppStep *step) {
         launch.workspace = buffer_address(work, step->workspace);
         launch.workspace_bytes = program->buffers.items[step->workspace].bytes;
     }
-    return lane->device->backend->launch(lane->device->unit, &launch, &lane->error) ||
-           npp_fail(&lane->error, "%s (%s): %s", npp_rules[node->op].name, node->where,
-                    lane->error.message);
+    return launch;
+}
+
+/* A GPU gets its launches in lists, which end at any other kind of step, or one that is timed. */
+static bool launch_node(Work work, const NppStep *step) {
+    NppLane *lane = work.lane;
+    const NppDevice *device = lane->device;
+    const NppProgram *program = work.state->program;
+    NppLaunch launch = launch_of(work, step);
+    int failed = -1;
+    if (device->backend->on_host) {
+        failed = device->backend->launch(device->unit, &launch, &lane->error) ? -1 : step->node;
+    } else if (!npp_tasks_add(&lane->tasks, program, step, &launch) || step + 1 == work.end ||
+               step[1].kind != NPP_STEP_LAUNCH || work.state->job.step_stops) {
+        failed = npp_tasks_issue(&lane->tasks, device, &lane->error);
+    }
+    const NppNode *nodes = program->graph->nodes.items;
+    return failed < 0 || npp_fail(&lane->error, "%s (%s): %s", npp_rules[nodes[failed].op].name,
+                                  nodes[failed].where, lane->error.message);
 }
 
 /* The host memory that a step copies to its device; NULL if the sender has done the copying. */
@@ -142,7 +158,7 @@ static bool run_action(NppLane *lane, NppTurn turn) {
     const NppSegment *segment = &state->program->segments[planned->action.segment];
     const NppStep *steps = state->program->steps.items;
     NppTiming *timing = &state->job.timings[turn.action];
-    Work work = {lane, state, planned->action.micro_batch};
+    Work work = {lane, state, planned->action.micro_batch, steps + segment->end_step};
     double *stops = state->job.step_stops;
     size_t row = (size_t)work.micro_batch * (size_t)state->program->steps.count;
     bool ok = true;
@@ -226,5 +242,11 @@ bool npp_run_execute(NppRun *run, bool interruptible, NppError *error) {
         pthread_cond_wait(&run->idle, &run->lock);
     }
     pthread_mutex_unlock(&run->lock);
+    for (int i = 0; !run->failed && i < run->lanes.count; i++) {
+        const NppDevice *device = run->lanes.items[i].device;
+        if (!device->backend->on_host) {
+            device->backend->rest(device->unit);
+        }
+    }
     return !run->failed || npp_fail(error, "%s", run->failure.message);
 }

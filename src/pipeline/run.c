@@ -126,6 +126,10 @@ static bool deal(NppRun *run, int job, int index, NppError *error) {
             }
         }
     }
+    if (!device->backend->on_host &&
+        !npp_tasks_expect(&lane->tasks, state->program, index, error)) {
+        return false;
+    }
     if (state->program->devices.items[index].prefetches && !device->prefetcher) {
         device->prefetcher = npp_prefetcher_new(device->unit, error);
         return device->prefetcher || npp_device_fail(device, error);
@@ -214,6 +218,9 @@ static bool prepare_lane(const NppRun *run, NppLane *lane, NppError *error) {
     int events = count_events(run, lane);
     lane->times = npp_zeroed((size_t)events, sizeof(double *), error);
     return lane->times && npp_device_reserve(device, lane->arena_bytes, events, error) &&
+           (device->backend->on_host ||
+            npp_tasks_start(&lane->tasks, device->arena + lane->arena_bytes,
+                            device->arena_bytes - lane->arena_bytes, error)) &&
            (!lane->tells || device->courier || (device->courier = npp_worker_new(error)));
 }
 
@@ -251,6 +258,7 @@ double npp_run_started(const NppRun *run) {
 void npp_run_free(NppRun *run) {
     for (int i = 0; i < run->lanes.count; i++) {
         free(run->lanes.items[i].turns.items);
+        npp_tasks_free(&run->lanes.items[i].tasks);
         free((void *)run->lanes.items[i].times);
     }
     for (int job = 0; job < run->job_count; job++) {

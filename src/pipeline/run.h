@@ -8,6 +8,7 @@
 #define NPP_RUN_H
 
 #include "pipeline/executor.h"
+#include "pipeline/tasks.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -33,7 +34,8 @@ typedef struct {
     NppShare share;
     size_t arena_bytes;
     NPP_LIST(NppTurn) turns;
-    bool tells; /* another rank waits for one of its actions */
+    bool tells;     /* another rank waits for one of its actions */
+    NppTasks tasks; /* of a GPU */
     int events_used;
     double **times; /* where each event's time goes, once the run is over */
     NppError error; /* of its worker */

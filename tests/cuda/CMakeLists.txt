@@ -32,11 +32,11 @@ add_library(npp_cuda_double SHARED ${double_sources} ${cuda_kernel_sources} ${cu
 target_compile_definitions(npp_cuda_double PRIVATE
   NPP_BUILT_FOR_HOPPER=1 NPP_NCCL_LIBRARY="$<TARGET_SONAME_FILE_NAME:npp_cuda_double>")
 target_link_options(npp_cuda_double PRIVATE
-  LINKER:--no-undefined,--wrap=npp_cuda_launch,-z,nodelete)
+  LINKER:--no-undefined,--wrap=npp_cuda_launch,--wrap=npp_cuda_launch_fused,-z,nodelete)
 target_link_libraries(npp_cuda_double PRIVATE PkgConfig::LUA Threads::Threads ${CMAKE_DL_LIBS})
 
 add_executable(npp_cuda_scenarios scenarios.cpp)
-target_link_libraries(npp_cuda_scenarios PRIVATE npp_cuda_double)
+target_link_libraries(npp_cuda_scenarios PRIVATE npp_cuda_double Threads::Threads)
 
 # One process for each spec, since a process has one simulated machine.
 file(GLOB specs CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} *_spec.lua)

@@ -60,7 +60,8 @@ describe("a step", function()
     "survives a lack of memory at any allocation of a first step",
     cuda.on(GPUS, function()
       local function attempt()
-        return cuda.step("opt-bare", { devices = cuda.names(3), quantize = "nf4" })
+        local options = { devices = cuda.names(3), quantize = "nf4" }
+        return cuda.step("opt-bare", options, { max_dequantized = 0 }) -- it could do without
       end
       local occasion, ok, result = 0, false, nil
       while not ok do

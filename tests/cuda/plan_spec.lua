@@ -7,8 +7,8 @@ local cuda = require "cuda.support"
 local jobs = require "support.jobs"
 local ops = require "npp.ops"
 
-local function test(name, gpus, body)
-  it(name, cuda.on(gpus, body))
+local function test(name, gpus, body, environment)
+  it(name, cuda.on(gpus, body, { environment = environment }))
 end
 
 describe("a plan", function()
@@ -70,6 +70,7 @@ describe("a described GPU", function()
       local map =
         { [""] = 0, ["transformer.h.27"] = "1+cpu", ["transformer.ln_f"] = 1, lm_head = 1 }
       local settings = { devices = devices, device_map = map, quantize = "int8" }
+      settings.max_memory = { [0] = "10GiB", [1] = "10GiB" }
       local model <close> = configs.model("gpt-j-6b", settings, { r = 16, lora_dropout = 0.1 })
       local plan = model:plan {
         max_length = 550,
@@ -77,8 +78,9 @@ describe("a described GPU", function()
         gradient_checkpointing = true,
         max_new_tokens = 64,
       }
+      assert.is_true(plan.devices[1].dequantized_bytes > 1 << 30)
       return { plan.devices[1].phases, plan.devices[2].phases, plan.devices[2].workspace_bytes }
     end
     assert.same(figures "2x80GiB/sm75", figures "cuda:0,cuda:1")
-  end)
+  end, "NPP_DOUBLE_MEBIBYTES=16384")
 end)

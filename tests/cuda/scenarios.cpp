@@ -10,6 +10,7 @@
 #include <map>
 #include <numeric>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "device/backend.h"
@@ -225,6 +226,143 @@ bool blas_alignment(bool right) {
     return queue.pinned[0] == 1 * 0 + 5 * 1 + 9 * 2 + 13 * 3;
 }
 
+/* A capture on a queue that holds 0, 1, 2 and so on, with a second stream to fork to. */
+struct Recording : Queue {
+    cudaStream_t aside = nullptr;
+    cudaEvent_t forked = nullptr, joined = nullptr;
+    cudaGraphExec_t executable = nullptr;
+
+    Recording() : Queue(0) {
+        cudaStreamCreateWithFlags(&aside, cudaStreamNonBlocking);
+        cudaEventCreateWithFlags(&forked, cudaEventDisableTiming);
+        cudaEventCreateWithFlags(&joined, cudaEventDisableTiming);
+        upload();
+        cudaStreamSynchronize(stream);
+    }
+
+    ~Recording() {
+        cudaEventDestroy(forked);
+        cudaEventDestroy(joined);
+    }
+
+    void begin() const {
+        cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal);
+    }
+
+    void reverse_on(cudaStream_t which) const {
+        npp::launch_kernel(reverse, 1, COUNT, BYTES, which, false, {data, true, true});
+    }
+
+    static void order(cudaStream_t first, cudaEvent_t event, cudaStream_t second) {
+        cudaEventRecord(event, first);
+        cudaStreamWaitEvent(second, event, 0);
+    }
+
+    void end(cudaStream_t which) {
+        cudaGraph_t graph = nullptr;
+        cudaStreamEndCapture(which, &graph);
+        cudaGraphInstantiateWithFlags(&executable, graph, 0);
+        cudaGraphDestroy(graph);
+    }
+
+    bool replays() const {
+        cudaGraphLaunch(executable, stream);
+        return holds(COUNT - 1, -1);
+    }
+};
+
+/* The graph reverses the data on its second stream. `meddle` is called during the capture if it is
+ * to be a mistake, and otherwise before it. */
+template <typename Meddle> bool captures(bool right, Meddle meddle) {
+    Recording recording;
+    if (right) {
+        meddle(recording);
+        cudaDeviceSynchronize();
+    }
+    recording.begin();
+    Recording::order(recording.stream, recording.forked, recording.aside);
+    recording.reverse_on(recording.aside);
+    Recording::order(recording.aside, recording.joined, recording.stream);
+    if (!right) {
+        meddle(recording);
+    }
+    recording.end(recording.stream);
+    return recording.holds(0, 1) && recording.replays();
+}
+
+bool captured_wait(bool right) {
+    return captures(right, [](Recording &recording) { cudaStreamSynchronize(recording.aside); });
+}
+
+bool captured_event(bool right) {
+    return captures(right, [](Recording &recording) { cudaEventSynchronize(recording.joined); });
+}
+
+bool captured_allocation(bool right) {
+    return captures(right, [](Recording &) {
+        void *data = nullptr;
+        cudaMalloc(&data, BYTES);
+    });
+}
+
+bool captured_copy(bool right) {
+    return captures(right, [](Recording &recording) { recording.upload(); });
+}
+
+bool outside_event(bool right) {
+    Queue other(0);
+    return captures(right, [&](Recording &recording) {
+        Recording::order(other.stream, recording.forked, recording.stream);
+    });
+}
+
+bool unjoined_fork(bool right) {
+    return captures(right, [](Recording &recording) {
+        recording.reverse_on(recording.aside);
+        recording.reverse_on(recording.aside);
+    });
+}
+
+bool ending_stream(bool right) {
+    Recording recording;
+    recording.begin();
+    recording.reverse_on(recording.stream);
+    Recording::order(recording.stream, recording.forked, recording.aside);
+    recording.end(right ? recording.stream : recording.aside);
+    return recording.replays();
+}
+
+bool ending_thread(bool right) {
+    Recording recording;
+    recording.begin();
+    recording.reverse_on(recording.stream);
+    auto end = [&] { recording.end(recording.stream); };
+    right ? end() : std::thread(end).join();
+    return recording.replays();
+}
+
+bool stale_graph(bool right) {
+    Pair pair;
+    void *data = cuda.alloc(pair.first, BYTES, &error);
+    std::vector<NppTask> tasks(64, {{NPP_OP_FILL}});
+    for (NppTask &task : tasks) {
+        task.launch.out[0] = {data, NPP_F32, true, 1, COUNT};
+    }
+    auto run = [&] {
+        cuda.launch_all(pair.first, tasks.data(), (int)tasks.size(), &error);
+        cuda.finish(pair.first, &error);
+        cuda.rest(pair.first);
+    };
+    while (pair.first->replays == 0) {
+        run();
+    }
+    if (!right) {
+        cuda.free(pair.first, data);
+    }
+    run();
+    return true;
+}
+
 /* Two ranks, the first of which has the data. */
 struct Ranks {
     Queue queues[2];
@@ -312,23 +450,20 @@ bool two_ranks_on_one_gpu(bool right) {
 int main(int count, char **words) {
 #define SCENARIO(name)                                                                             \
     { #name, name }
-    const std::map<std::string, bool (*)(bool)> scenarios = {SCENARIO(event_wait),
-                                                             SCENARIO(source_reuse),
-                                                             SCENARIO(foreign_pointer),
-                                                             SCENARIO(host_pointer),
-                                                             SCENARIO(overrun),
-                                                             SCENARIO(late_copy),
-                                                             SCENARIO(barrier),
-                                                             SCENARIO(copy_wait),
-                                                             SCENARIO(shared_opt_in),
-                                                             SCENARIO(shared_limit),
-                                                             SCENARIO(current_device),
-                                                             SCENARIO(divergent_shuffle),
-                                                             SCENARIO(blas_alignment),
-                                                             SCENARIO(unmatched_send),
-                                                             SCENARIO(unequal_counts),
-                                                             SCENARIO(crossing_sends),
-                                                             SCENARIO(two_ranks_on_one_gpu)};
+    const std::map<std::string, bool (*)(bool)> scenarios = {
+        SCENARIO(event_wait),      SCENARIO(source_reuse),
+        SCENARIO(foreign_pointer), SCENARIO(host_pointer),
+        SCENARIO(overrun),         SCENARIO(late_copy),
+        SCENARIO(barrier),         SCENARIO(copy_wait),
+        SCENARIO(shared_opt_in),   SCENARIO(shared_limit),
+        SCENARIO(current_device),  SCENARIO(divergent_shuffle),
+        SCENARIO(blas_alignment),  SCENARIO(captured_wait),
+        SCENARIO(captured_event),  SCENARIO(captured_allocation),
+        SCENARIO(captured_copy),   SCENARIO(outside_event),
+        SCENARIO(unjoined_fork),   SCENARIO(ending_stream),
+        SCENARIO(ending_thread),   SCENARIO(stale_graph),
+        SCENARIO(unmatched_send),  SCENARIO(unequal_counts),
+        SCENARIO(crossing_sends),  SCENARIO(two_ranks_on_one_gpu)};
     if (count != 3 || !scenarios.count(words[1])) {
         (void)fputs("usage: npp_cuda_scenarios NAME right|wrong\n", stderr);
         return 2;

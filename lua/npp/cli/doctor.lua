@@ -7,6 +7,7 @@ local core = require "npp.core"
 local devices = require "npp.devices"
 local format = require "npp.format"
 local npp = require "npp"
+local steps = require "npp.check.steps"
 
 local doctor = {}
 
@@ -86,6 +87,19 @@ local function check_ops(gpu, stride)
   return #failures == 0
 end
 
+---@param gpu string
+---@return boolean ok
+local function check_steps(gpu)
+  local ran, checks = pcall(steps.check, gpu)
+  local ok = true
+  for _, each in ipairs(ran and checks or { { name = "a model", problem = tostring(checks) } }) do
+    local verdict = each.problem and "FAILED: " .. each.problem or "equals the plain one"
+    print(("%s: a step with %s %s"):format(gpu, each.name, verdict))
+    ok = ok and not each.problem
+  end
+  return ok
+end
+
 ---@param words string[]
 ---@return integer status 0 if all is well
 function doctor.main(words)
@@ -112,6 +126,7 @@ function doctor.main(words)
     local model = core.device(usable[i]).description
     io.write(i == 2 and "\n" or "")
     ok = check_ops(usable[i], (args.quick or seen[model]) and SAMPLE_STRIDE or 1) and ok
+    ok = check_steps(usable[i]) and ok
     seen[model] = true
   end
   print(ok and "\nall checks passed" or "\nsome checks FAILED")

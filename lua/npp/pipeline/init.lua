@@ -6,6 +6,7 @@ local Planner = require "npp.pipeline.planner"
 local Program = require "npp.program"
 local Replicas = require "npp.pipeline.replicas"
 local core = require "npp.core"
+local dequantized = require "npp.pipeline.dequantized"
 local errors = require "npp.errors"
 local format = require "npp.format"
 local losses = require "npp.pipeline.loss"
@@ -55,6 +56,7 @@ Pipeline.OPTIONS = {
   chunks = { "integer", min = 1, max = 16 },
   micro_batch_size = { "integer", min = 1 },
   gradient_checkpointing = { "boolean" },
+  max_dequantized = { "number|string" },
   data_parallel = { "integer", min = 1, max = 256 },
   seed = { "integer", default = 42 },
   dropout = { "boolean", default = true },
@@ -88,6 +90,8 @@ function Pipeline.new(model, settings)
       chunks = settings.chunks or is_interleaved and 2 or 1,
       micro_batch_size = settings.micro_batch_size or whole_batch,
       gradient_checkpointing = settings.gradient_checkpointing,
+      max_dequantized = settings.max_dequantized
+        and options.bytes("max_dequantized", settings.max_dequantized),
     }),
     evaluator = Planner.new(
       model,
@@ -154,6 +158,7 @@ function Pipeline:ready(planner, batch, loss)
   local plan, splits, step = self:prepare(planner, batch, loss)
   plan:check()
   self.model:load_weights()
+  dequantized.reserve(plan)
   local round = self.replicas:prepare(step, splits, plan.schedule)
   round.runner = self.runner
   return round, step:count(round)

@@ -21,6 +21,7 @@ local text = require "npp.pipeline.plan_text"
 ---@field optimizer_bytes integer
 ---@field activation_bytes integer in the arena: micro-batches in flight, and on their way
 ---@field workspace_bytes integer in the arena: what the running stage needs, streamed weights too
+---@field dequantized_bytes integer in the arena of a GPU that can spare them, for its weights
 ---@field cache_bytes integer keys and values, in generation
 ---@field phases table<string, integer> the peaks of loading, training, evaluation and generation
 ---@field peak_bytes integer the highest of those
@@ -46,6 +47,7 @@ local text = require "npp.pipeline.plan_text"
 ---@field is_measured boolean whether that rests on rates that were measured here, or nominal ones
 ---@field warnings string[]
 ---@field advice string[] what would fit, if this does not
+---@field has_dequantized? boolean whether that memory has been decided
 ---@field choices npp.Choices
 ---@field schedule npp.Schedule
 ---@field private warned table<string, true>
@@ -110,7 +112,7 @@ end
 ---@return npp.DevicePlan
 local function new_entry(model, device, used)
   local entry = { device = device, units = {}, blocks = 0, phases = {} }
-  for _, kind in ipairs { "weight", "adapter", "optimizer", "workspace", "cache" } do
+  for _, kind in ipairs { "weight", "adapter", "optimizer", "workspace", "dequantized", "cache" } do
     entry[kind .. "_bytes"] = 0
   end
   entry.budget_bytes = memory.budget(model, device, used)

@@ -125,7 +125,7 @@ function text.of(plan)
   local function add(label, pattern, ...)
     lines[#lines + 1] = ("%-15s" .. pattern):format(label .. ":", ...)
   end
-  add("bars", "# weights, + adapters and optimizer, = activations, - workspace, ~ other phases")
+  add("bars", "# weights, + adapters and optimizer, = activations, - workspace, ~ the rest")
   local replicas = plan.replicas > 1 and (", in each of %d replicas"):format(plan.replicas) or ""
   local schedule = schedules.name(plan.schedule)
   add(
@@ -143,6 +143,15 @@ function text.of(plan)
   )
   if next(plan.offload) then
     add("offloaded", "%s", text.offload(plan))
+  end
+  local spared = {}
+  for _, entry in ipairs(plan.devices) do
+    spared[#spared + 1] = entry.dequantized_bytes > 0
+        and ("%s on %s"):format(format.bytes(entry.dequantized_bytes), entry.device)
+      or nil
+  end
+  if spared[1] then
+    add("dequantized", "%s, in the peak but not needed to fit", table.concat(spared, ", "))
   end
   local source = plan.is_measured and "rates measured here" or "nominal rates"
   add(

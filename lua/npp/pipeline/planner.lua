@@ -5,6 +5,7 @@ local Costs = require "npp.placement.costs"
 local Plan = require "npp.pipeline.plan"
 local Tensor = require "npp.tensor"
 local batching = require "npp.pipeline.batching"
+local dequantized = require "npp.pipeline.dequantized"
 local errors = require "npp.errors"
 local extents = require "npp.pipeline.extents"
 local json = require "npp.json"
@@ -27,6 +28,7 @@ local MOST_ATTEMPTS = 12
 ---@field chunks? integer stages for each device that a policy is to make
 ---@field micro_batch_size? integer rows; nil lets the planner choose
 ---@field gradient_checkpointing? boolean nil: in as few layers as the job needs to fit
+---@field max_dequantized? integer bytes on each GPU
 ---@field has_optimizer? boolean whether to count optimizer state that does not exist yet
 ---@field stays? boolean never to move the model
 ---@field has_company? boolean other jobs' micro-batches fill the pipeline
@@ -433,6 +435,9 @@ function Planner:plan(batch, loss)
   if not plan or not plan.fits then
     plan = self:choose(parts, loss)
     self.moves = plan.fits and self.moves or nil -- the next batch starts afresh
+  end
+  if plan.fits and self.settings.training then
+    dequantized.add(plan, assert(self.step).program, self.settings.max_dequantized)
   end
   return plan, self.splits, assert(self.step)
 end

@@ -6,7 +6,7 @@
 enum { OLDEST_ARCHITECTURE = 75, FIRST_WITH_BF16 = 80, HOPPER = 90 };
 
 /* Kept out of a device's capacity, for the kernels that cuBLASLt loads on first use, NCCL's
- * buffers and the allocator's rounding. */
+ * buffers, the graphs and the allocator's rounding. */
 static const size_t RESERVE_BYTES = (size_t)512 << 20;
 
 static const NppBackend backend;
@@ -55,18 +55,15 @@ static void gpu_close(NppUnit *unit) {
     npp_links_close(gpu);
     (void)cudaSetDevice(unit->index);
     npp_staging_close(gpu);
+    npp_graphs_close(gpu);
     npp_cuda_destroy(&gpu->kernels);
-    if (gpu->produced) {
-        (void)cudaEventDestroy(gpu->produced);
+    cudaEvent_t marks[] = {gpu->produced, gpu->forked, gpu->joined};
+    for (int i = 0; i < 3 && marks[i]; i++) { /* in the order of their making */
+        (void)cudaEventDestroy(marks[i]);
     }
-    if (gpu->upload) {
-        (void)cudaStreamDestroy(gpu->upload);
-    }
-    if (gpu->copy) {
-        (void)cudaStreamDestroy(gpu->copy);
-    }
-    if (gpu->compute) {
-        (void)cudaStreamDestroy(gpu->compute);
+    cudaStream_t streams[] = {gpu->compute, gpu->copy, gpu->upload, gpu->aside};
+    for (int i = 0; i < 4 && streams[i]; i++) {
+        (void)cudaStreamDestroy(streams[i]);
     }
     free(gpu);
 }
@@ -109,7 +106,11 @@ static bool start(NppGpu *gpu, NppError *error) {
     if (!npp_cuda_select(gpu->base.index, error) ||
         !npp_cuda_check(cudaSetDeviceFlags(cudaDeviceScheduleBlockingSync), "use the GPU", error) ||
         !npp_stream_new(&gpu->compute, error) || !npp_stream_new(&gpu->copy, error) ||
-        !npp_stream_new(&gpu->upload, error) || !npp_mark_new(&gpu->produced, error) ||
+        !npp_stream_new(&gpu->upload, error) ||
+        !npp_cuda_check(cudaStreamCreateWithFlags(&gpu->aside, cudaStreamNonBlocking),
+                        "create a stream", error) ||
+        !npp_mark_new(&gpu->produced, error) || !npp_mark_new(&gpu->forked, error) ||
+        !npp_mark_new(&gpu->joined, error) || !npp_graphs_open(gpu, error) ||
         !npp_staging_open(gpu, error) || !npp_cuda_init(&gpu->kernels, gpu->compute, error) ||
         !npp_cuda_check(cudaMemGetInfo(&available, &total), "query the GPU's memory", error)) {
         return false;
@@ -212,6 +213,27 @@ static bool gpu_launch(NppUnit *unit, const NppLaunch *launch, NppError *error) 
            npp_cuda_launch(&((NppGpu *)unit)->kernels, launch, error);
 }
 
+static int gpu_launch_all(NppUnit *unit, const NppTask *tasks, int count, NppError *error) {
+    NppGpu *gpu = (NppGpu *)unit;
+    if (!npp_cuda_select(unit->index, error)) {
+        return 0;
+    }
+    cudaGraphExec_t graph = npp_graphs_find(gpu, tasks, count);
+    if (!graph) {
+        return npp_tasks_issue(gpu, tasks, count, error);
+    }
+    unit->replays++;
+    return npp_cuda_check(cudaGraphLaunch(graph, gpu->compute), "launch a graph", error) ? count
+                                                                                         : 0;
+}
+
+static void gpu_rest(NppUnit *unit) {
+    NppError ignored;
+    if (npp_cuda_select(unit->index, &ignored)) {
+        npp_graphs_capture((NppGpu *)unit);
+    }
+}
+
 static bool gpu_write(NppUnit *unit, void *data, const void *host, size_t bytes, NppError *error) {
     return npp_cuda_select(unit->index, error) &&
            npp_staging_upload((NppGpu *)unit, data, host, bytes, error);
@@ -271,6 +293,8 @@ static const NppBackend backend = {
     .begin = gpu_begin,
     .workspace = gpu_workspace,
     .launch = gpu_launch,
+    .launch_all = gpu_launch_all,
+    .rest = gpu_rest,
     .write = gpu_write,
     .read = gpu_read,
     .send = gpu_send,

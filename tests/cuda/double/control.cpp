@@ -16,9 +16,9 @@ Gpu &check_gpu(lua_State *L, int argument) {
 
 /* inject(gpu, fault, occasion = 1): the fault strikes at that occasion from now; at 0, never. */
 int inject(lua_State *L) {
-    static const char *const names[FAULT_COUNT + 1] = {"zero_links",     "no_peer_access",
-                                                       "refused_launch", "crashed_kernel",
-                                                       "out_of_memory",  "lost_receive"};
+    static const char *const names[FAULT_COUNT + 1] = {
+        "zero_links",    "no_peer_access", "refused_launch", "crashed_kernel",
+        "out_of_memory", "lost_receive",   "refused_graph"};
     Gpu &gpu = check_gpu(L, 1);
     int fault = luaL_checkoption(L, 2, nullptr, names);
     lua_Integer occasion = luaL_optinteger(L, 3, 1);
@@ -33,6 +33,10 @@ int state(lua_State *L) {
     const std::pair<const char *, uint64_t> counts[] = {{"bytes", gpu.used},
                                                         {"allocations", gpu.allocations},
                                                         {"launches", gpu.launches},
+                                                        {"host_launches", gpu.host_launches},
+                                                        {"graph_launches", gpu.graph_launches},
+                                                        {"graphs", gpu.graphs},
+                                                        {"dequantizations", gpu.dequantizations},
                                                         {"host_waits", gpu.host_waits},
                                                         {"peer_copies", gpu.peer_copies},
                                                         {"nccl_sends", gpu.nccl_sends}};

@@ -44,8 +44,10 @@ struct Operand {
     char *fence_begin, *fence_end;
 };
 
-std::vector<Operand> operands_of(const NppLaunch &launch) {
-    std::vector<Operand> operands;
+/* Their fences are found when the op is issued, which in a graph is after its end is recorded. */
+using Operands = std::shared_ptr<std::vector<Operand>>;
+
+void add_operands(std::vector<Operand> &operands, const NppLaunch &launch, bool with_workspace) {
     auto add = [&](void *data, size_t bytes, bool written, const char *what) {
         SIM_REQUIRE(!bytes || (uintptr_t)data % NPP_ALIGNMENT == 0, "%s is misaligned", what);
         if (bytes) {
@@ -64,8 +66,7 @@ std::vector<Operand> operands_of(const NppLaunch &launch) {
                 "an op's result");
         }
     }
-    add(launch.workspace, launch.workspace_bytes, true, "an op's workspace");
-    return operands;
+    add(launch.workspace, with_workspace ? launch.workspace_bytes : 0, true, "an op's workspace");
 }
 
 /* The operands share an arena, whose inside AddressSanitizer knows nothing of. So the bytes around
@@ -85,7 +86,21 @@ void lower_fences(const std::vector<Operand> &operands) {
     }
 }
 
-void begin_op(Stream &stream, const NppLaunch &launch, std::vector<Operand> &operands) {
+/* The kernels multiply up to 8 tokens straight from the codes, and the experts' too. */
+bool dequantizes(const NppLaunch &launch) {
+    const NppView *in = launch.in;
+    bool widens = launch.op == NPP_OP_LINEAR ? !in[7].present && in[0].rows > 8
+                                             : launch.op == NPP_OP_LINEAR_DX && !in[4].present;
+    return launch.op == NPP_OP_CAST ? npp_dtype_is_quantized(in[0].dtype)
+                                    : widens && npp_dtype_is_quantized(in[1].dtype);
+}
+
+void begin_op(Stream &stream, const NppLaunch &launch, const Operands &shared_operands) {
+    if (stream.capture) {
+        return capture_work(stream, [=](Stream &self) { begin_op(self, launch, shared_operands); });
+    }
+    std::vector<Operand> &operands = *shared_operands;
+    gpus()[stream.device].dequantizations += dequantizes(launch);
     issue(stream, 0, [] {}); /* the task that the accesses are counted under */
     for (Operand &operand : operands) {
         touch(stream, stream.device, operand.begin, operand.bytes, operand.written, operand.what);
@@ -101,6 +116,27 @@ void begin_op(Stream &stream, const NppLaunch &launch, std::vector<Operand> &ope
             memset(workspace, 0xff, spoiled);
         }
     });
+}
+
+/* Calls `issue_ops`, which issues the launches as one. */
+template <typename Issue>
+bool watch(const NppCudaContext &context, const NppLaunch *const *launches, int count,
+           Issue issue_ops) {
+    Operands operands = std::make_shared<std::vector<Operand>>();
+    for (int i = 0; i < count; i++) {
+        add_operands(*operands, *launches[i], i == 0);
+    }
+    Call call;
+    Stream &stream = own_stream(context.stream, "an op");
+    begin_op(stream, *launches[0], operands);
+    call.unlock();
+    bool ok = issue_ops();
+    call.lock();
+    issue_task(stream, [operands](Stream &) {
+        lower_fences(*operands);
+        return true;
+    });
+    return ok;
 }
 
 } // namespace
@@ -139,22 +175,21 @@ cudaError_t npp::prepare_kernel(const void *kernel, int shared_bytes) {
 }
 
 /* A kernel's arguments do not say which bytes it uses, but its op does. The linker's --wrap puts
- * this function between the device layer and the kernels. */
+ * these functions between the device layer and the kernels. */
 /* NOLINTBEGIN(bugprone-reserved-identifier) */
 extern "C" decltype(npp_cuda_launch) __real_npp_cuda_launch;
 extern "C" bool __wrap_npp_cuda_launch(NppCudaContext *context, const NppLaunch *launch,
                                        NppError *error) {
-    std::vector<sim::Operand> operands = sim::operands_of(*launch);
-    sim::Call call;
-    sim::Stream &stream = sim::own_stream(context->stream, "an op");
-    sim::begin_op(stream, *launch, operands);
-    call.unlock();
-    bool ok = __real_npp_cuda_launch(context, launch, error);
-    call.lock();
-    sim::issue_task(stream, [operands](sim::Stream &) {
-        sim::lower_fences(operands);
-        return true;
+    return sim::watch(*context, &launch, 1,
+                      [&] { return __real_npp_cuda_launch(context, launch, error); });
+}
+
+extern "C" decltype(npp_cuda_launch_fused) __real_npp_cuda_launch_fused;
+extern "C" bool __wrap_npp_cuda_launch_fused(NppCudaContext *context,
+                                             const NppLaunch *const *launches, int count,
+                                             NppError *error) {
+    return sim::watch(*context, launches, count, [&] {
+        return __real_npp_cuda_launch_fused(context, launches, count, error);
     });
-    return ok;
 }
 /* NOLINTEND(bugprone-reserved-identifier) */

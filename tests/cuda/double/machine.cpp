@@ -85,7 +85,8 @@ int Gpu::max_shared_bytes() const {
 
 bool Gpu::strikes(Fault fault) {
     int64_t &countdown = countdowns[fault];
-    if (countdown == 1 && (fault == ZERO_LINKS || fault == NO_PEER_ACCESS)) {
+    if (countdown == 1 &&
+        (fault == ZERO_LINKS || fault == NO_PEER_ACCESS || fault == REFUSED_GRAPH)) {
         return true;
     }
     return countdown > 0 && --countdown == 0;

@@ -35,7 +35,8 @@ enum Fault {
     REFUSED_LAUNCH, /* a launch returns an error, and the GPU carries on */
     CRASHED_KERNEL, /* a kernel fails as it runs, and the GPU is lost */
     OUT_OF_MEMORY,
-    LOST_RECEIVE, /* an ncclRecv on this GPU never completes */
+    LOST_RECEIVE,  /* an ncclRecv on this GPU never completes */
+    REFUSED_GRAPH, /* lasting: there is no memory to instantiate one */
     FAULT_COUNT
 };
 
@@ -49,7 +50,10 @@ struct Gpu {
     std::map<const void *, int> shared_limits; /* the dynamic shared memory of opted-in kernels */
     int64_t countdowns[FAULT_COUNT] = {};      /* occasions until each fault strikes; 0 if never */
     uint64_t allocations = 0, launches = 0, host_waits = 0, peer_copies = 0, nccl_sends = 0;
-    double busy_seconds = 0; /* in kernels */
+    uint64_t host_launches = 0, graph_launches = 0; /* the first are of kernels or of graphs */
+    uint64_t graphs = 0;                            /* that are instantiated now */
+    uint64_t dequantizations = 0;                   /* of whole matrices */
+    double busy_seconds = 0;                        /* in kernels */
 
     int max_shared_bytes() const;
     /* Counts an occasion for the fault. */
@@ -60,6 +64,8 @@ struct Gpu {
 using Knowledge = std::vector<uint64_t>;
 
 struct Stream;
+struct Capture;
+struct CapturedMark;
 
 /* A place in a stream, as an event remembers it. */
 struct Moment {
@@ -83,6 +89,7 @@ struct Stream {
     uint64_t issued = 0, done = 0;
     Knowledge knowledge; /* of a task issued now */
     double time = 0;
+    std::shared_ptr<Capture> capture; /* while it takes part in one */
 };
 
 struct Access {
@@ -125,6 +132,7 @@ void touch(Stream &stream, int device, const void *data, size_t bytes, bool writ
            const char *what);
 
 /* streams.cpp */
+void learn(Knowledge &knowledge, const Knowledge &news);
 Stream &new_stream(int device);
 Stream &live_stream(cudaStream_t handle);
 /* Likewise, and it must be the current device's. */
@@ -135,7 +143,7 @@ void issue_task(Stream &stream, std::function<bool(Stream &)> run);
 /* Work that takes this long, and that a crashed GPU skips. */
 void issue(Stream &stream, double seconds, std::function<void()> work);
 /* Likewise for a kernel, ours or cuBLASLt's. */
-cudaError_t issue_kernel(Stream &stream, double seconds, std::function<void()> work);
+cudaError_t issue_kernel(Stream &stream, double seconds, const std::function<void()> &work);
 std::shared_ptr<Moment> record(Stream &stream);
 void wait(Stream &stream, const std::shared_ptr<Moment> &moment);
 /* Runs the stream's first `position` tasks and what they wait for. False if one is blocked. */
@@ -147,6 +155,18 @@ void host_wait(Call &call, const Moment &moment);
 void host_wait_device(Call &call, int device);
 /* When the work that has run so far ended. */
 double latest_time();
+bool has_work_in_flight();
+
+/* graphs.cpp. The first three are for a stream that captures, or joins a capture by waiting. */
+/* Each launch of the graph calls `work` with the stream that then stands for this one. */
+void capture_work(Stream &stream, std::function<void(Stream &)> work);
+std::shared_ptr<CapturedMark> capture_record(Stream &stream);
+void capture_wait(Stream &stream, const CapturedMark &mark);
+/* For calls that CUDA cannot capture, and for those that must not be replayed: copies from the
+ * staging ring, host functions, and NCCL's, whose peer would have to replay too. */
+void forbid_in_capture(const Stream &stream, const char *what);
+/* For what CUDA calls potentially unsafe. */
+void forbid_beside_capture(const char *what);
 
 } // namespace sim
 

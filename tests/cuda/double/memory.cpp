@@ -29,6 +29,7 @@ void check_owner(const Allocation *allocation, int device, const char *what) {
 } // namespace
 
 void *allocate(size_t bytes, int device) {
+    forbid_beside_capture("allocating");
     void *data = nullptr;
     if (posix_memalign(&data, ALIGNMENT, bytes) != 0) {
         return nullptr;
@@ -41,6 +42,7 @@ void *allocate(size_t bytes, int device) {
 }
 
 void release(void *data, int device) {
+    forbid_beside_capture("freeing");
     Allocation *allocation = find_allocation(data);
     check_owner(allocation, device, "the memory to free");
     SIM_REQUIRE(allocation->begin == data, "the memory to free is inside an allocation");
@@ -68,6 +70,10 @@ void touch(Stream &stream, int device, const void *data, size_t bytes, bool writ
            const char *what) {
     if (bytes == 0) {
         return;
+    }
+    if (stream.capture) {
+        return capture_work(stream,
+                            [=](Stream &self) { touch(self, device, data, bytes, writes, what); });
     }
     Allocation *allocation = find_allocation(data);
     check_owner(allocation, device, what);

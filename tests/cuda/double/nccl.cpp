@@ -183,6 +183,7 @@ ncclResult_t call_half(bool sends, void *data, size_t count, ncclDataType_t type
     SIM_REQUIRE(type == ncclUint8, "only bytes are simulated");
     SIM_REQUIRE(peer >= 0 && peer < communicator.ranks, "there is no rank %d", peer);
     Stream &queue = live_stream(stream);
+    forbid_in_capture(queue, "NCCL");
     SIM_REQUIRE(queue.device == communicator.device,
                 "the communicator of device %d is given a stream of device %d", communicator.device,
                 queue.device);

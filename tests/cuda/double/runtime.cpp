@@ -11,7 +11,8 @@ using namespace sim;
 struct CUevent_st {
     int device;
     bool timed;
-    std::shared_ptr<Moment> moment; /* the latest record */
+    std::shared_ptr<Moment> moment;         /* the latest record, */
+    std::shared_ptr<CapturedMark> captured; /* unless that was in a capture */
 };
 
 namespace {
@@ -38,6 +39,7 @@ cudaError_t outcome(int device) {
 
 cudaError_t issue_copy(Stream &stream, void *target, int target_device, const void *source,
                        int source_device, size_t bytes, bool zeros) {
+    forbid_in_capture(stream, "a copy");
     if (gpus()[stream.device].crashed) {
         return outcome(stream.device);
     }
@@ -255,9 +257,15 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t *pStream, unsigned flags) {
     return outcome(current_device());
 }
 
+/* The clock lets all streams run at once, so a priority changes nothing. */
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *pStream, unsigned flags, int) {
+    return cudaStreamCreateWithFlags(pStream, flags);
+}
+
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
     Call call;
     Stream &queue = live_stream(stream);
+    forbid_in_capture(queue, "cudaStreamDestroy");
     queue.destroyed = true;
     return outcome(queue.device);
 }
@@ -265,6 +273,8 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     Call call;
     Stream &queue = live_stream(stream);
+    forbid_in_capture(queue, "cudaStreamSynchronize");
+    forbid_beside_capture("cudaStreamSynchronize");
     host_wait(call, *record(queue));
     return outcome(queue.device);
 }
@@ -272,6 +282,8 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
     Call call;
     Stream &queue = live_stream(stream);
+    forbid_in_capture(queue, "cudaStreamQuery");
+    forbid_beside_capture("cudaStreamQuery");
     if (!advance(queue, queue.issued)) {
         return cudaErrorNotReady;
     }
@@ -284,7 +296,10 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
     Call call;
     SIM_REQUIRE(flags == 0, "wait flags %#x are not simulated", flags);
     Stream &queue = own_stream(stream, "cudaStreamWaitEvent");
-    if (event->moment) {
+    if (event->captured) {
+        capture_wait(queue, *event->captured);
+    } else if (event->moment) {
+        SIM_REQUIRE(!queue.capture, "a capture waits for an event from outside it");
         wait(queue, event->moment);
     }
     return outcome(queue.device);
@@ -294,6 +309,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t fn, void *userData) {
     Call call;
     Stream &queue = own_stream(stream, "cudaLaunchHostFunc");
+    forbid_in_capture(queue, "cudaLaunchHostFunc");
     issue(queue, HOST_FUNCTION_SECONDS, [=] { fn(userData); });
     return outcome(queue.device);
 }
@@ -318,12 +334,15 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     Stream &queue = own_stream(stream, "cudaEventRecord");
     SIM_REQUIRE(event->device == queue.device, "an event of device %d is recorded on device %d",
                 event->device, queue.device);
-    event->moment = record(queue);
+    event->captured = queue.capture ? capture_record(queue) : nullptr;
+    event->moment = queue.capture ? nullptr : record(queue);
     return outcome(queue.device);
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     Call call;
+    SIM_REQUIRE(!event->captured, "the host waits for an event that was recorded in a capture");
+    forbid_beside_capture("cudaEventSynchronize");
     if (std::shared_ptr<Moment> moment = event->moment) {
         host_wait(call, *moment);
     }

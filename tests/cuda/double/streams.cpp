@@ -25,13 +25,6 @@ double idle_time = 0; /* when nothing was last in flight */
 thread_local double thread_time = 0;
 thread_local bool resuming = true; /* has issued nothing since it last waited */
 
-void learn(Knowledge &knowledge, const Knowledge &news) {
-    knowledge.resize(std::max(knowledge.size(), news.size()));
-    for (size_t i = 0; i < news.size(); i++) {
-        knowledge[i] = std::max(knowledge[i], news[i]);
-    }
-}
-
 bool knows(const Knowledge &knowledge, size_t stream, uint64_t position) {
     return stream < knowledge.size() && knowledge[stream] >= position;
 }
@@ -41,7 +34,29 @@ std::chrono::duration<double> patience() {
     return std::chrono::duration<double>(seconds ? strtod(seconds, nullptr) : 30);
 }
 
+void start_kernel(Stream &stream, double seconds, const std::function<void()> &work) {
+    if (stream.capture) {
+        return capture_work(stream, [=](Stream &self) { start_kernel(self, seconds, work); });
+    }
+    Gpu &gpu = gpus()[stream.device];
+    gpu.launches++;
+    issue(stream, seconds, [&gpu, seconds, work] {
+        gpu.busy_seconds += seconds;
+        gpu.crashed = gpu.strikes(CRASHED_KERNEL);
+        if (!gpu.crashed) {
+            work();
+        }
+    });
+}
+
 } // namespace
+
+void learn(Knowledge &knowledge, const Knowledge &news) {
+    knowledge.resize(std::max(knowledge.size(), news.size()));
+    for (size_t i = 0; i < news.size(); i++) {
+        knowledge[i] = std::max(knowledge[i], news[i]);
+    }
+}
 
 Stream &new_stream(int device) {
     streams.push_back({streams.size(), device});
@@ -73,6 +88,9 @@ bool is_ordered(const Stream &stream, size_t other, uint64_t position) {
 }
 
 void issue_task(Stream &stream, std::function<bool(Stream &)> run) {
+    if (stream.capture) {
+        return capture_work(stream, [run](Stream &self) { issue_task(self, run); });
+    }
     if (std::exchange(resuming, false)) {
         thread_time = std::max(thread_time, idle_time);
     }
@@ -90,7 +108,7 @@ void issue(Stream &stream, double seconds, std::function<void()> work) {
     });
 }
 
-cudaError_t issue_kernel(Stream &stream, double seconds, std::function<void()> work) {
+cudaError_t issue_kernel(Stream &stream, double seconds, const std::function<void()> &work) {
     Gpu &gpu = current_gpu();
     if (gpu.crashed) {
         return status_of(gpu);
@@ -98,14 +116,8 @@ cudaError_t issue_kernel(Stream &stream, double seconds, std::function<void()> w
     if (gpu.strikes(REFUSED_LAUNCH)) {
         return fail(cudaErrorLaunchOutOfResources);
     }
-    gpu.launches++;
-    issue(stream, seconds, [&gpu, seconds, work = std::move(work)] {
-        gpu.busy_seconds += seconds;
-        gpu.crashed = gpu.strikes(CRASHED_KERNEL);
-        if (!gpu.crashed) {
-            work();
-        }
-    });
+    gpu.host_launches += !stream.capture;
+    start_kernel(stream, seconds, work);
     return cudaSuccess;
 }
 
@@ -168,8 +180,7 @@ void host_wait(Call &call, const Moment &moment) {
     learn(host_knowledge, moment.knowledge);
     thread_time = std::max(thread_time, moment.time);
     resuming = true;
-    if (std::all_of(streams.begin(), streams.end(),
-                    [](auto &each) { return each.tasks.empty(); })) {
+    if (!has_work_in_flight()) {
         idle_time = latest_time();
     }
 }
@@ -177,10 +188,17 @@ void host_wait(Call &call, const Moment &moment) {
 /* By index: other threads may add streams while this one is blocked. */
 void host_wait_device(Call &call, int device) {
     for (size_t i = 0; i < streams.size(); i++) {
+        SIM_REQUIRE(streams[i].device != device || !streams[i].capture,
+                    "the host waits for a GPU on which a stream is capturing");
         if (streams[i].device == device && !host_has_seen(i, streams[i].issued)) {
             host_wait(call, *record(streams[i]));
         }
     }
+}
+
+bool has_work_in_flight() {
+    return std::any_of(streams.begin(), streams.end(),
+                       [](const Stream &each) { return !each.tasks.empty(); });
 }
 
 double latest_time() {

@@ -4,6 +4,7 @@ local Graph = require "npp.graph"
 local core = require "npp.core"
 local cuda = require "cuda.support"
 local expect = require "support.expect"
+local files = require "npp.files"
 local fixtures = require "support.fixtures"
 local npp = require "npp"
 local shell = require "support.shell"
@@ -19,7 +20,7 @@ end
 
 local function checkpoint(layers)
   local folder = shell.scratch()
-  steps.write(folder, layers)
+  steps.write(folder, { num_hidden_layers = layers })
   return folder
 end
 
@@ -111,6 +112,15 @@ describe("a steady step", function()
     assert.equal(77, launches(3, plain) - launches(2, plain))
     assert.equal(58, launches(3, fused) - launches(2, fused))
   end)
+end)
+
+describe("a layer of Qwen3-0.6B", function()
+  test("has the launches and moves the bytes that the docs give", "90", function()
+    local output, status = shell.run(shell.npplua .. " tests/cuda/count.lua qwen3-0.6b")
+    assert.equal(0, status, output)
+    local row = assert(output:match "\n(| qwen3%-0%.6b .-|)\n", output)
+    assert.matches(row, files.read "docs/cuda-kernels.md", 1, true)
+  end, "NPP_DOUBLE_DRY=1 NPP_DOUBLE_MEBIBYTES=80000")
 end)
 
 describe("fused launches", function()

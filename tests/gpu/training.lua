@@ -1,6 +1,6 @@
 -- Training on a real GPU, for scripts/gpu-check.sh. It needs no Lua package.
 --
---   npplua tests/gpu/training.lua [reference] [stages] [precision] [quick]
+--   npplua tests/gpu/training.lua [SECTION...]    by default: reference, stages and precision
 package.path = "tests/?.lua;" .. package.path
 local fixtures = require "support.fixtures"
 local npp = require "npp"
@@ -144,6 +144,55 @@ function SECTIONS.precision()
       end
       return worst
     end)
+  end
+end
+
+-- The doctor's checks of a step, with kernels long enough for a missing wait to show.
+function SECTIONS.mechanisms()
+  local sizes = { hidden_size = 1024, intermediate_size = 3072, head_dim = 128 }
+  sizes.num_attention_heads, sizes.num_key_value_heads = 8, 4
+  for _, check in ipairs(require("npp.check.steps").check(GPUS[1], sizes, 2048)) do
+    report(check.name .. " against the plain path", 0, function()
+      return check.problem and error(check.problem, 0) or 0
+    end)
+  end
+end
+
+function SECTIONS.offload()
+  for _, name in ipairs { "gpt2-int8", "llama-nf4" } do
+    local case = fixtures.cases[name]
+    for _, storage in ipairs { "cpu", "disk" } do
+      report(("%s, streamed from %s, against resident weights"):format(name, storage), 0, function()
+        local pipeline = { micro_batch_size = 1, gradient_checkpointing = storage == "disk" }
+        local map = { [""] = GPUS[1] .. "+" .. storage }
+        return fixtures.assert_step(
+          step(case, { devices = { GPUS[1] } }, pipeline),
+          step(case, { devices = { GPUS[1] }, device_map = map }, pipeline),
+          0
+        )
+      end)
+    end
+  end
+end
+
+-- Every family and head against transformers + peft. $NPP_FAMILY narrows them by a pattern.
+function SECTIONS.families()
+  local families, pattern = require "support.families", os.getenv "NPP_FAMILY" or ""
+  for _, case in ipairs(families.cases) do
+    for _, variant in ipairs(case.name:find(pattern) and case.variants or {}) do
+      local quantize = variant.name ~= "float" and variant.name or nil
+      local ok, problem = pcall(function()
+        local model <close> = families.model(case, { devices = { GPUS[1] }, quantize = quantize })
+        families.assert_reference(case, variant, model)
+        if not quantize then
+          families.assert_generations(case, model)
+        end
+      end)
+      failures = failures + (ok and 0 or 1)
+      print(
+        ("%-6s %s %s %s"):format(ok and "ok" or "FAILED", case.title, variant.name, problem or "")
+      )
+    end
   end
 end
 

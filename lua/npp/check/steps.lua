@@ -18,6 +18,7 @@ local CONFIG = {
   vocab_size = 64,
   hidden_size = 32,
   intermediate_size = 64,
+  num_hidden_layers = 2,
   num_attention_heads = 2,
   num_key_value_heads = 1,
   head_dim = 16,
@@ -28,15 +29,14 @@ steps.UNTIL_REPLAY = 3
 
 ---A random checkpoint. No two weights are alike, or one could stand in for another unnoticed.
 ---@param folder string
----@param layers integer
-function steps.write(folder, layers)
-  local config, tensors, seed = tables.merge(CONFIG, { num_hidden_layers = layers }), {}, 0
+---@param sizes? table fields of its config
+function steps.write(folder, sizes)
+  local config, tensors, seed = tables.merge(CONFIG, sizes or {}), {}, 0
   for _, unit in ipairs(models.build(config).units) do
     for _, parameter in ipairs(unit.parameters) do
       local shape = parameter.shape
       seed = seed + 1
-      local bytes =
-        core.random(core.size_of("f32", shape) // 4, seed, true, #shape == 1 and 1 or 0.1)
+      local bytes = core.random(core.size_of("f32", shape) // 4, seed, true, (shape[2] or 1) ^ -0.5)
       tensors[parameter.name] = {
         dtype = "f32",
         shape = shape,
@@ -81,7 +81,7 @@ end
 ---@param number integer of the step, which decides the dropout masks
 ---@return string bytes of the loss and of every gradient, which are then cleared
 function steps.outcome(pipeline, rows, number)
-  pipeline.steps = number
+  pipeline.steps, pipeline.loss_scale.value = number, 256
   local parts, tensors = { string.pack("d", pipeline:step(rows)) }, {}
   for i, parameter in ipairs(pipeline.model:trainable()) do
     parts[i + 1], tensors[i] = parameter.grad:bytes(), parameter.tensor
@@ -114,16 +114,19 @@ end
 ---@field problem? string
 
 ---@param gpu string
+---@param sizes? table fields of the model's config
+---@param length? integer of its rows
 ---@return npp.MechanismCheck[]
-function steps.check(gpu)
+function steps.check(gpu, sizes, length)
+  length = length or 12
   local folder = os.tmpname()
   local _ <close> = scope.on_exit(function()
     files.remove(folder)
   end)
   files.remove(folder)
-  steps.write(folder, 2)
+  steps.write(folder, sizes)
   local model <close> = steps.model(folder, { devices = { gpu } })
-  local rows, checks = steps.rows(2, 12, 1), {}
+  local rows, checks = steps.rows(2, length, 1), {}
   local expected = steps.plain_outcome(model, rows, 0)
 
   ---@param prepare fun(pipeline: npp.Pipeline): string? says why the mechanism is not in use
@@ -151,7 +154,7 @@ function steps.check(gpu)
   if os.getenv "NPP_CUDA_GRAPHS" ~= "0" then
     check("CUDA graphs", nil, function(pipeline)
       for number = 1, steps.UNTIL_REPLAY do -- so that the replay meets other ids and masks
-        steps.outcome(pipeline, steps.rows(2, 12, number + 1), number)
+        steps.outcome(pipeline, steps.rows(2, length, number + 1), number)
       end
       local before = core.device(gpu).replays
       steps.outcome(pipeline, rows, 1)

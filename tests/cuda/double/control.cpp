@@ -37,6 +37,7 @@ int state(lua_State *L) {
                                                         {"graph_launches", gpu.graph_launches},
                                                         {"graphs", gpu.graphs},
                                                         {"dequantizations", gpu.dequantizations},
+                                                        {"moved_bytes", gpu.moved_bytes},
                                                         {"host_waits", gpu.host_waits},
                                                         {"peer_copies", gpu.peer_copies},
                                                         {"nccl_sends", gpu.nccl_sends}};

@@ -95,12 +95,57 @@ bool dequantizes(const NppLaunch &launch) {
                                     : widens && npp_dtype_is_quantized(in[1].dtype);
 }
 
-void begin_op(Stream &stream, const NppLaunch &launch, const Operands &shared_operands) {
+struct Tally {
+    uint64_t dequantizations, moved_bytes;
+};
+
+/* Each buffer counts once as it is read and once as it is written, unless the launches only pass it
+ * among themselves. A large product's own traffic hides behind its arithmetic, and does not count.
+ */
+Tally tally_of(const NppLaunch *const *launches, int count) {
+    std::map<const void *, size_t> read, written;
+    auto size = [](const NppView &view) {
+        return view.present ? npp_matrix_bytes(view.dtype, view.rows, view.cols) : 0;
+    };
+    Tally tally = {dequantizes(*launches[0]), 0};
+    for (int i = 0; i < count; i++) {
+        const NppLaunch &launch = *launches[i];
+        const NppView &w = launch.in[1];
+        bool is_large = (launch.op == NPP_OP_LINEAR || launch.op == NPP_OP_LINEAR_DX) &&
+                        std::min(w.rows, w.cols) > 64;
+        if (is_large && tally.dequantizations) {
+            tally.moved_bytes += size(w) + npp_matrix_bytes(launch.attrs.compute, w.rows, w.cols);
+        }
+        if (is_large && (launch.op == NPP_OP_LINEAR_DX || !launch.in[3].present)) {
+            continue;
+        }
+        for (const NppView *view = launch.in + (is_large ? 2 : 0); view < std::end(launch.in);
+             view++) {
+            if (view->present && !written.count(view->data)) {
+                read[view->data] = size(*view);
+            }
+        }
+        for (const NppView &view : launch.out) {
+            written[view.data] = launch.op == NPP_OP_ROPE && i + 1 < count ? 0 : size(view);
+        }
+    }
+    for (const auto *buffers : {&read, &written}) {
+        for (auto [data, bytes] : *buffers) {
+            tally.moved_bytes += bytes;
+        }
+    }
+    return tally;
+}
+
+void begin_op(Stream &stream, const NppLaunch &launch, const Operands &shared_operands,
+              Tally tally) {
     if (stream.capture) {
-        return capture_work(stream, [=](Stream &self) { begin_op(self, launch, shared_operands); });
+        return capture_work(stream,
+                            [=](Stream &self) { begin_op(self, launch, shared_operands, tally); });
     }
     std::vector<Operand> &operands = *shared_operands;
-    gpus()[stream.device].dequantizations += dequantizes(launch);
+    gpus()[stream.device].dequantizations += tally.dequantizations;
+    gpus()[stream.device].moved_bytes += tally.moved_bytes;
     issue(stream, 0, [] {}); /* the task that the accesses are counted under */
     for (Operand &operand : operands) {
         touch(stream, stream.device, operand.begin, operand.bytes, operand.written, operand.what);
@@ -128,7 +173,7 @@ bool watch(const NppCudaContext &context, const NppLaunch *const *launches, int 
     }
     Call call;
     Stream &stream = own_stream(context.stream, "an op");
-    begin_op(stream, *launches[0], operands);
+    begin_op(stream, *launches[0], operands, tally_of(launches, count));
     call.unlock();
     bool ok = issue_ops();
     call.lock();

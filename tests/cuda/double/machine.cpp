@@ -2,7 +2,8 @@
  *
  *   NPP_DOUBLE_GPUS       their architectures, as "75,75,90"; "" is a machine without a driver
  *   NPP_DOUBLE_MEBIBYTES  the memory of each
- *   CUDA_VISIBLE_DEVICES  which of them the program sees, by index */
+ *   NPP_DOUBLE_DRY        if set, work is checked and counted but not done, so it can be of any
+ * size CUDA_VISIBLE_DEVICES  which of them the program sees, by index */
 #include "machine.h"
 
 #include <unistd.h>
@@ -90,6 +91,11 @@ bool Gpu::strikes(Fault fault) {
         return true;
     }
     return countdown > 0 && --countdown == 0;
+}
+
+bool is_dry() {
+    static const bool dry = getenv("NPP_DOUBLE_DRY");
+    return dry;
 }
 
 /* The machine's parts are never destroyed: the program may use them until it exits. */

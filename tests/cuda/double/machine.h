@@ -53,7 +53,8 @@ struct Gpu {
     uint64_t host_launches = 0, graph_launches = 0; /* the first are of kernels or of graphs */
     uint64_t graphs = 0;                            /* that are instantiated now */
     uint64_t dequantizations = 0;                   /* of whole matrices */
-    double busy_seconds = 0;                        /* in kernels */
+    uint64_t moved_bytes = 0; /* by ops, but for the operands of large products */
+    double busy_seconds = 0;  /* in kernels */
 
     int max_shared_bytes() const;
     /* Counts an occasion for the fault. */
@@ -114,6 +115,7 @@ struct Call : std::unique_lock<std::mutex> {
 };
 
 /* machine.cpp */
+bool is_dry();
 std::vector<Gpu> &gpus();
 int &current_device(); /* of this thread */
 /* The current device, which gets its context here, as in the real runtime. */

@@ -34,7 +34,7 @@ void *allocate(size_t bytes, int device) {
     if (posix_memalign(&data, ALIGNMENT, bytes) != 0) {
         return nullptr;
     }
-    if (device != PINNED) {
+    if (device != PINNED && !is_dry()) {
         memset(data, POISON, bytes);
     }
     allocations()[(char *)data] = {(char *)data, bytes, device};

@@ -19,6 +19,7 @@ namespace {
 
 /* Few, so that the loops of kernels that size their grid by it take several turns. */
 constexpr int MULTIPROCESSORS = 4;
+constexpr int DRY_MULTIPROCESSORS = 132; /* an H100's */
 constexpr size_t MAX_PEERS = 8;
 
 bool has_driver() {
@@ -113,7 +114,7 @@ cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attr, int device) 
     } else if (attr == cudaDevAttrComputeCapabilityMinor) {
         *value = gpu.architecture % 10;
     } else if (attr == cudaDevAttrMultiProcessorCount) {
-        *value = MULTIPROCESSORS;
+        *value = is_dry() ? DRY_MULTIPROCESSORS : MULTIPROCESSORS;
     } else if (attr == cudaDevAttrMaxSharedMemoryPerBlockOptin) {
         *value = gpu.max_shared_bytes();
     } else {

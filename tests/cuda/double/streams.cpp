@@ -100,7 +100,7 @@ void issue_task(Stream &stream, std::function<bool(Stream &)> run) {
 
 void issue(Stream &stream, double seconds, std::function<void()> work) {
     issue_task(stream, [seconds, work = std::move(work)](Stream &self) {
-        if (!gpus()[self.device].crashed) {
+        if (!gpus()[self.device].crashed && !is_dry()) {
             work();
         }
         self.time += seconds;

@@ -436,7 +436,7 @@ function Planner:plan(batch, loss)
     plan = self:choose(parts, loss)
     self.moves = plan.fits and self.moves or nil -- the next batch starts afresh
   end
-  if plan.fits and self.settings.training then
+  if plan.fits and self.settings.training and not self.settings.has_company then
     dequantized.add(plan, assert(self.step).program, self.settings.max_dequantized)
   end
   return plan, self.splits, assert(self.step)

@@ -16,6 +16,7 @@ local PARTS = {
   { name = "optimizer", field = "optimizer_bytes", colour = 3 },
   { name = "activations", field = "activation_bytes", colour = 4 },
   { name = "workspace", field = "workspace_bytes", colour = 6 },
+  { name = "dequantized weights", field = "dequantized_bytes", colour = 5 },
   { name = "more, to load, evaluate or generate", colour = 7 },
 }
 

@@ -167,6 +167,7 @@ end
 
 ---@class npp.Recording
 ---@field extents table<string, integer> the most tokens, rows and targets of a micro-batch
+---@field batch_rows? integer of the whole batch, for a loss that compares them
 ---@field training? boolean
 ---@field dropout? boolean
 ---@field recompute? boolean|table<string, true> all blocks, or those named

@@ -1,6 +1,7 @@
 -- Losses. A loss is a Lua function, recorded once for all micro-batches, that returns terms as
 -- (sum, count). Each sum is divided by its count over the whole step, so the split cannot matter.
 local Additivity = require "npp.pipeline.additivity"
+local Coupling = require "npp.pipeline.coupling"
 local Pass = require "npp.nn.pass"
 local Program = require "npp.program"
 local Tensor = require "npp.tensor"
@@ -23,6 +24,7 @@ local TEMPERATURE = { "number", default = 1, min = 1e-6 }
 ---@field private logprobs? npp.Tensor
 ---@field package predicted? npp.Tensor
 ---@field package kept table<string, npp.Tensor>
+---@field package coupling npp.Coupling
 local Output = {}
 Output.__index = Output
 
@@ -109,6 +111,21 @@ function Output:of_member(values, member)
     return row - part.member + member
   end)
   return values:reshape({ "rows", 1 }):gather(index):reshape { "rows" }
+end
+
+---A loss that compares the rows of the whole batch, however that is split. All that learns must
+---reach `compare` through `values`.
+---@param values npp.Tensor[] each [rows, width]
+---@param compare fun(...: npp.Tensor): npp.Tensor, npp.Tensor? is given each of them as
+---  [n, width], for the batch's n rows; returns their losses [n], and perhaps figures [n, any]
+---@return npp.Tensor sum to be returned with the count "rows"
+---@return npp.Tensor? figures [rows, any]
+function Output:over_batch(values, compare)
+  local is_list = type(values) == "table" and not Tensor.is(values) and values[1]
+  errors.check(is_list, "over_batch takes a list of tensors, and a function")
+  options.value("over_batch: the function", compare, { "function", required = true })
+  local losses, figures = self.coupling:record(self.pass, values, compare)
+  return losses:sum(), figures
 end
 
 ---What the model's value head gives where each target is predicted.
@@ -233,7 +250,10 @@ end
 ---@field private compile fun(places: table<string, string>): npp.Step
 ---@field private own? integer how many terms are the loss's own, if the layers add others
 ---@field private shares integer
----@field counter? npp.Program a first pass: the counts that are tensors, and then the pass's shares
+---@field coupling npp.Coupling
+---@field private only_couples boolean whether the first pass serves nothing else, in training
+---@field counter? npp.Program a first pass: the counts that are tensors, the pass's shares, and the
+---  coupled values
 local Step = {}
 Step.__index = Step
 
@@ -278,6 +298,7 @@ function loss.compile(model, loss_function, settings)
     local output =
       setmetatable({ hidden = state.hidden, net = model.net, state = state, pass = pass }, Output)
     graph.observer, output.kept = Additivity.new(), {}
+    output.coupling = Coupling.new(settings.batch_rows or 1)
     local sums, counts = read_terms(table.pack(loss_function(output)), graph)
     local computed, seeds, learns, own = {}, {}, false, #counts
     for _, term in ipairs(pass.terms) do
@@ -290,6 +311,8 @@ function loss.compile(model, loss_function, settings)
     local step = { counts = counts, own = #counts > own and own or nil }
     step.shares = step.own and #pass.shares or 0
     table.move(pass.shares, 1, step.shares, #computed + 1, computed)
+    step.coupling, step.only_couples = output.coupling, settings.training and #computed == 0
+    table.move(step.coupling.values, 1, #step.coupling.values, #computed + 1, computed)
     step.counter = #computed > 0 and graph:compile(computed, true) or nil
     step.row_losses = graph.observer.row_losses
     local of_rows = settings.training and step.row_losses:record(sums, counts, own) or {}
@@ -376,7 +399,12 @@ end
 ---@param round npp.Round
 ---@return npp.Counts counts over the whole batch
 function Step:count(round)
-  local outputs = self.counter and round:run "counter" or {}
+  local is_whole = self.only_couples and #round.splits == 1 and #round.splits[1] == 1
+  local outputs = {}
+  if self.counter and not is_whole then
+    outputs = round:run "counter"
+    self.coupling:gather(round, outputs)
+  end
   local computed, totals = Program.totals(outputs), { own = self.own }
   self:share_totals(round, outputs)
   for i, count in ipairs(self.counts) do

@@ -58,6 +58,7 @@ local Plan = { __name = "plan", __tostring = text.of }
 Plan.__index = Plan
 
 ---@class npp.PlannedJob
+---@field first_pass? npp.Program
 ---@field split npp.MicroBatch[]
 ---@field devices npp.Group the first replica's
 ---@field replicas integer
@@ -220,6 +221,9 @@ function Plan.new(model, program, job)
   local arenas, norms = program:arenas(#job.split, job.schedule), dora.program(model, model.adapter)
   taps.add_bytes(program, #job.split, arenas)
   local before = norms and norms:arenas(1) or {} -- what runs before each step, in the same arena
+  for device, bytes in pairs(job.first_pass and job.first_pass:arenas(#job.split) or {}) do
+    before[device] = math.max(before[device] or 0, bytes)
+  end
   for _, entry in ipairs(self.devices) do
     entry.activation_bytes = arenas[entry.device] - entry.workspace_bytes
     arenas[entry.device] = math.max(arenas[entry.device], before[entry.device] or 0)

@@ -123,6 +123,12 @@ function Planner:exact(parts, loss)
   local tokens = math.max(choices.tokens, batching.of(all).tokens)
   -- A user's loss is recorded for every step: it may read variables that have changed.
   local is_stale = version ~= self.version or loss ~= losses.default or self.loss ~= loss
+  local rows = 0
+  for _, shard in ipairs(self.shards) do
+    rows = rows + #shard
+  end
+  local coupling = self.step and self.step.coupling
+  is_stale = is_stale or coupling ~= nil and coupling.values[1] ~= nil and coupling.rows ~= rows
   local earlier = self.step and not is_stale and tokens <= self.tokens and self.extents or nil
   local capacities, is_grown = extents.needed(model.net, all, tokens, earlier or choices.streams)
   choices.streams = next(model.net.streams) and capacities
@@ -130,6 +136,7 @@ function Planner:exact(parts, loss)
     self:close()
     self.step = losses.compile(model, loss, {
       extents = capacities,
+      batch_rows = rows,
       training = settings.training,
       dropout = settings.dropout,
       recompute = tables.set(choices.recompute),
@@ -143,6 +150,7 @@ function Planner:exact(parts, loss)
     end
     self.plans[#split] = Plan.new(model, self.step.program, {
       split = split,
+      first_pass = self.step.counter,
       devices = self:devices(),
       replicas = settings.replicas.count,
       tokens = self.tokens,

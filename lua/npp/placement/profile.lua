@@ -40,6 +40,7 @@ function profile.record(model, job, device, tokens, recompute)
     )
   local step <close> = losses.compile(model, job.loss, {
     extents = extents.typical(model.net, parts, tokens),
+    batch_rows = #parts,
     training = job.training,
     dropout = job.dropout,
     recompute = recompute,

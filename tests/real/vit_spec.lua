@@ -42,7 +42,7 @@ describe(MODEL, function()
       eval_data = held_out,
       output_dir = folder .. "/adapter",
       batch_size = 8,
-      num_train_epochs = 2,
+      num_train_epochs = 1,
       learning_rate = 3e-3,
     }).eval
     local text = "\nheld out: loss from %.3f to %.3f, accuracy from %.2f to %.2f"

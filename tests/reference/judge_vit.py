@@ -42,7 +42,7 @@ def judge(folder, *files):
 
     torch.set_grad_enabled(False)
     pictures = [ImageOps.exif_transpose(Image.open(file)).convert("RGB") for file in files]
-    processor = tf.ViTImageProcessorPil.from_pretrained(MODEL)
+    processor = tf.ViTImageProcessor.from_pretrained(MODEL)
     pixels = processor(pictures, return_tensors="pt")
     large = processor(pictures[:1], size=dict(height=320, width=448), return_tensors="pt")
     model = tf.ViTForImageClassification.from_pretrained(MODEL)

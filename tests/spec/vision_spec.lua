@@ -1,4 +1,5 @@
 -- Image models as users drive them. Their numbers are checked in families_spec.lua.
+local errors = require "npp.errors"
 local expect = require "support.expect"
 local families = require "support.families"
 local files = require "npp.files"
@@ -130,6 +131,29 @@ describe("an image model", function()
       numbers.assert_near(alone, families.logits(model, rows), 1e-5, "logits")
     end)
   end
+
+  it("skips BiT's layers at random in training, each row by itself", function()
+    local case, losses = families.cases["vit-hybrid-preactivation"], {}
+    local still = { hidden_dropout_prob = 0, attention_probs_dropout_prob = 0 }
+    local model <close> = fixtures.model(families.edited(case.name, still))
+    model:add_lora {}
+    local pipeline <close> = npp.pipeline(model)
+    for _ = 1, 12 do
+      losses[pipeline:step { case.rows[1] }] = true
+    end
+    assert.equal(2, #errors.names(losses)) -- only its second layer has a rate
+    assert.is_nil(losses[pipeline:evaluate { case.rows[1] }]) -- one that runs counts for more
+  end)
+
+  it("computes in 16 bits, with its weights on disk", function()
+    local case = families.cases["vit-hybrid"]
+    local options = { dtype = "f16", device_map = { [""] = "disk" } }
+    local model <close> =
+      families.model(case, fixtures.merge(options, { offload_folder = shell.scratch() }))
+    local expected = families.reference(case, case.variants[1])
+    numbers.assert_near(expected.logits, families.logits(model, case.rows), 0.02, "logits")
+    assert.near(expected.loss, fixtures.step(model, case.rows, { dropout = false }).loss, 0.02)
+  end)
 
   it("is planned from config.json alone, as it then runs", function()
     local folder = shell.scratch()

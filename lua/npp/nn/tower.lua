@@ -73,7 +73,7 @@ function tower.block(unit, settings)
   end
   own.first_norm = unit:layer_norm(names.first_norm, width, settings.epsilon)
   for _, key in ipairs(names.qkv and { "qkv" } or { "q", "k", "v" }) do
-    linear(key, width, #key * attention_width)
+    linear(key, width, (names.qkv and 3 or 1) * attention_width)
   end
   local attend = unit:attention("attention", {
     heads = settings.heads,

@@ -37,7 +37,7 @@ CASES = [
     ),
     hybrid(
         "vit-hybrid-preactivation",
-        dict(depths=[1, 1, 1], hidden_act="silu", out_features=["stage2"]),
+        dict(depths=[1, 1, 1], hidden_act="silu", drop_path_rate=0.8, out_features=["stage2"]),
         (24, 2, 3),
         (16, 20),
         target_modules=["key"],

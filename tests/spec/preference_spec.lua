@@ -275,6 +275,25 @@ describe("rewards", function()
     assert.equal("assistant", seen.completions[2][1].role)
   end)
 
+  it("of an encoder are for the text in its own tokens, special ones included", function()
+    local model <close> = with_text():add_lora { r = 2 }
+    local judge, texts, generate = nil, {}, model.generate
+    fixtures.warnings(function()
+      local task = { task = "sequence_classification", num_labels = 1, dtype = "f32" }
+      judge = npp.load(require("support.heads").folder(), task)
+    end)
+    local _ <close> = judge
+    rawset(model, "generate", function(...)
+      local results = generate(...)
+      texts[1] = "The sky is"
+        .. model.tokenizer:decode(results[1].ids, { skip_special_tokens = true })
+      return results
+    end)
+    local data = npp.data.from({ "The sky is" }, { model = model, form = "prompt" })
+    local _, output = train("ppo", model, { data = data, batch_size = 1, reward_model = judge })
+    expect.near(judge:logits(texts[1]):item(), runs.log(output)[1]["objective/scores"], 1e-4)
+  end)
+
   it("of a classifier are its logits for the label", function()
     local model <close> = with_text():add_lora { r = 2 }
     local judge <close> =
@@ -330,6 +349,18 @@ describe("pairs", function()
     expect.failure(function()
       npp.data.load(path, merge(settings, { limit = 2 }))
     end, "pairs.csv, line 3", "'rejected' is missing")
+  end)
+
+  it("that are whole chats do not get their question twice", function()
+    local _, tokenizer = npp.load(tiny.with_tokenizer())
+    local settings =
+      { tokenizer = tokenizer, max_length = 99, chat_template = preferences.INPUTS.template }
+    local function chat(answer)
+      return { { role = "user", content = "Sky?" }, { role = "assistant", content = answer } }
+    end
+    local whole = { prompt = "Sky?", chosen = chat "Blue", rejected = chat "Red" }
+    local parted = { prompt = { whole.chosen[1] }, chosen = "Blue", rejected = "Red" }
+    assert.equal(load({ parted }, settings):fingerprint(), load({ whole }, settings):fingerprint())
   end)
 
   it("are never parted, whatever the split", function()

@@ -103,6 +103,8 @@
 ---@field data_parallel? integer replicas that share each batch
 ---@field seed? integer of dropout, and in npp.train of the order of the rows; default 42
 ---@field dropout? boolean false turns all dropout off; default true
+---@field max_dequantized? number|string on a GPU, the most memory that a step spends on keeping
+---  weights dequantized, as in "2GiB"; without it, half of what is free
 
 ---@class npp.PlanOptions: npp.PipelineOptions
 ---@field max_length integer tokens in a row

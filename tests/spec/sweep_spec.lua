@@ -90,6 +90,16 @@ describe("each trial of a sweep equals its run alone", function()
     sweeps.assert_alone(results, model, options)
   end)
 
+  it("with offloaded weights, and in f16 with a loss scale of its own", function()
+    local map = { [""] = "cpu:0+disk", ["model.layers.1"] = "cpu:1+disk", ["model.norm"] = "cpu:1" }
+    local model <close> = sweeps.model { device_map = map, offload_folder = shell.scratch() }
+    local options = { model = model, fp16 = true, max_steps = 3 }
+    local lora = fixtures.merge(sweeps.LORA, { use_dora = true })
+    local results = sweeps.run(fixtures.merge(options, { lora = lora, grid = { r = { 2, 3 } } }))
+    assert.equal(2, results.together)
+    sweeps.assert_alone(results, model, options, lora)
+  end)
+
   it("when they differ in type, schedule or replicas, and so take turns", function()
     local trials = { { bf16 = true }, {}, { schedule = "gpipe" }, { data_parallel = 2 }, { r = 3 } }
     local model <close> = sweeps.model()
@@ -203,7 +213,7 @@ describe("a trial that goes wrong", function()
       grid = { r = { 2, 3, 4, 5, 6 } },
       callbacks = { { on_step_end = spoil } },
     }
-    assert.equal(5, results.bundled)
+    assert.equal(4, results.bundled)
     assert.same({ "done", "diverged", "done", "failed", "done" }, column(results, "status"))
     assert.same({ 2, 4 }, { results.trials[4].number, results.trials[5].number })
     assert.matches("step 5: the loss is not finite", results.by_number[2].message)
@@ -282,6 +292,20 @@ describe("the search", function()
     assert.same({ 7, 4, 2, 2, 2 }, runs.column(results.trials, "steps"))
     assert.same({ "stopped", "stopped", "stopped", "done", "stopped" }, column(results, "status"))
     sweeps.assert_alone(results, model, options)
+  end)
+
+  it("recalls the next best if halving's winner fails", function()
+    local function fail(run)
+      assert(number_of(run) ~= 3 or run.step < 2)
+    end
+    local results = sweeps.run {
+      grid = { learning_rate = { 1e-5, 1e-3, 1e-2 } },
+      halving = { min_steps = 1 },
+      max_steps = 3,
+      eval_data = npp.data.from(tiny.rows(10)),
+      callbacks = { { on_step_end = fail } },
+    }
+    assert.same({ "stopped", "done", "failed" }, column(results, "status"))
   end)
 
   it("asks a function, which may wait for results, and ranks by any metric", function()

@@ -188,13 +188,14 @@ function Crew:start(order)
   end
 end
 
----Trials whose micro-batches together are no larger than one that uses the weights well.
+---Trials whose micro-batches are small even together. Beyond half the size that one job would
+---choose, a bundle saves a few percent of the time for twice the activations.
 ---@private
 ---@param width integer the most in a group
 ---@return npp.RunningTrial[][]
 function Crew:candidates(width)
   local most, lists, open = batching.token_range(self.model:used_devices()).most, {}, {}
-  most = most * (next(self.trials[1].plan.offloaded) and 8 or 1)
+  most = most // 2 * (next(self.trials[1].plan.offloaded) and 8 or 1)
   for _, trial in ipairs(self.trials) do
     if trial.member then
       local list, tokens = open[trial.member.dropout], trial.plan.tokens

@@ -30,11 +30,24 @@ function ranking.of(state)
   return trials
 end
 
+---If all that went on have come to nothing, the best that was stopped goes on to its end.
+---@param state npp.SweepState
+---@return boolean has_changed
+local function recall(state)
+  local best = ranking.of(state)[1]
+  if not best or best.status ~= "stopped" then
+    return false
+  end
+  state.round = state.round + 1
+  best.status, best.round, best.score, best.limit = "waiting", state.round, nil, nil
+  return true
+end
+
 ---Ends a round in which no trial is left to run: the best go on for `factor` times as many steps in
 ---all, or the very best to its end, and the others stop.
 ---@param state npp.SweepState
 ---@param factor integer
----@return boolean has_changed false if no trial was paused
+---@return boolean has_changed false if the sweep is over
 function ranking.halve(state, factor)
   local scored, entrants, has_paused = {}, 0, false
   for _, trial in ipairs(state.trials) do
@@ -44,7 +57,7 @@ function ranking.halve(state, factor)
     end
   end
   if not has_paused then
-    return false
+    return recall(state)
   end
   table.sort(scored, function(a, b)
     return is_better(state, a, b)

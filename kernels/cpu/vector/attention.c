@@ -91,6 +91,7 @@ static void attend_strip(const Meeting *meeting, Range strip) {
                        false, scratch->scores, SCORE_STRIDE);
     }
 
+    look_to_next_strip(&attention->q, block);
     if (HAS_BF16 && paired) {
         weigh_strip(meeting, strip, cols, true);
     } else {

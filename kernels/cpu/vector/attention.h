@@ -113,6 +113,18 @@ INLINE Vec shaped_scores(const NppScoring *scoring, NppSpan span, Vec products, 
     return vec_select(seen, scores, vec_splat(-INFINITY));
 }
 
+/* Asks for the strip of rows after `block`. One head's rows lie too far apart for the processor to
+ * foresee. */
+INLINE void look_to_next_strip(const Matrix *matrix, Block block) {
+    int64_t size = element_bytes(matrix->dtype);
+    uintptr_t row = (uintptr_t)matrix_at(matrix, block.row + block.rows, block.col).data;
+    for (int64_t r = 0; r < STRIP_ROWS; r++, row += (uintptr_t)(matrix->stride * size)) {
+        for (int64_t i = 0; i < block.cols * size; i += CACHE_LINE) {
+            prefetch((const char *)row + i); /* harmless past the end */
+        }
+    }
+}
+
 /* c [rows, cols] = left * panels over the first `depth` elements, or += that. */
 INLINE void multiply_block(const Attention *attention, Left left, const Panels *panels,
                            int64_t rows, int64_t cols, int64_t depth, bool accumulate, float *c,

@@ -8,10 +8,11 @@
 
 enum {
     QUERIES = 8 * STRIP_ROWS,
-    KEYS = 128,
+    KEYS = 256,
+    SWEPT_KEYS = 128, /* in a task of each of the two sweeps */
     SWEPT_QUERIES = 256,
     SCORE_STRIDE = KEYS + 16,
-    SUM_FLOATS = 800 << 10,
+    SUM_FLOATS = 720 << 10,
     CACHED_FLOATS = 128 << 10, /* about as many sums as stay in a core's cache */
 };
 
@@ -232,6 +233,7 @@ static void meet_strip(const Meeting *meeting, Range strip, int64_t padded) {
     Left left = npp_left_along(&attention->q, block, paired, scratch->left);
     multiply_block(attention, left, &meeting->key_panels, block.rows, cols, attention->size, false,
                    scratch->products, SCORE_STRIDE);
+    look_to_next_strip(&attention->q, block);
     left = npp_left_along(&task->job->d_o, block, paired, scratch->left);
     multiply_block(attention, left, &meeting->value_panels, block.rows, cols, attention->size,
                    false, scratch->gradients, SCORE_STRIDE);
@@ -243,6 +245,7 @@ static void meet_strip(const Meeting *meeting, Range strip, int64_t padded) {
         int64_t row = strip.begin - meeting->queries.begin;
         left = (Left){scratch->slopes + row * SCORE_STRIDE, SCORE_STRIDE, 1};
     }
+    look_to_next_strip(&task->job->d_o, block);
     if (task->makes_dq) {
         multiply_block(attention, left, &meeting->keys_across, block.rows, attention->size, cols,
                        true, dq_of(task, meeting->head, strip.begin), attention->stride);
@@ -393,7 +396,7 @@ static void sweep_keys(const Job *job, int64_t kv_head, int64_t part, Scratch *s
     Range heads = group_of(attention, kv_head);
     for (int64_t i = 0; i < attention->span_count; i++) {
         NppSpan span = attention->spans[i];
-        Range keys = block_in_part(span.first_key, span.keys, part, KEYS);
+        Range keys = block_in_part(span.first_key, span.keys, part, SWEPT_KEYS);
         run(&(Task){job, span, heads, {0, span.queries}, keys, false, true, false, scratch});
     }
 }
@@ -404,7 +407,7 @@ static void sweep_queries(const Job *job, int64_t head, int64_t part, Scratch *s
         NppSpan span = attention->spans[i];
         Range queries = block_in_part(span.first_query, span.queries, part, SWEPT_QUERIES);
         if (queries.begin < queries.end) {
-            Range keys = {first_visible(attention, span, queries.begin, KEYS),
+            Range keys = {first_visible(attention, span, queries.begin, SWEPT_KEYS),
                           visible_keys(attention, span, queries.end - 1, (Range){0, span.keys})};
             run(&(Task){job, span, {head, head + 1}, queries, keys, true, false, false, scratch});
         }
@@ -412,7 +415,7 @@ static void sweep_queries(const Job *job, int64_t head, int64_t part, Scratch *s
 }
 
 static int64_t key_parts(const Attention *attention) {
-    return divide_up(attention->launch->in[2].rows, KEYS);
+    return divide_up(attention->launch->in[2].rows, SWEPT_KEYS);
 }
 
 /* Of one key head that takes two sweeps. */

@@ -23,7 +23,11 @@ static void copy_sum(Cursor to, Cursor from, Cursor addend, int64_t count) {
     } else if (from.dtype == to.dtype) {
         memcpy(to.data, from.data, bytes);
     } else {
-        for (int64_t i = 0; i < count; i += LANES) {
+        int64_t i = 0;
+        for (; from.dtype == NPP_F32 && i + PAIRED_LANES <= count; i += PAIRED_LANES) {
+            vec_write_two(to, i, vec_read_whole(from, i), vec_read_whole(from, i + LANES));
+        }
+        for (; i < count; i += LANES) {
             vec_write(to, i, count, vec_read(from, i, count));
         }
     }

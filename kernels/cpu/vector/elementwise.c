@@ -215,20 +215,37 @@ KERNEL(binary) {
 
 /* ---- Dropout and AdamW ---- */
 
-static void dropout_row(const NppLaunch *launch, int64_t row) {
-    enum { PART = 1024 };
-    _Alignas(Vec) float kept[PART];
-    Matrix x = npp_matrix_of(&launch->in[0]);
-    x.dropout = npp_dropout_of(&launch->attrs, &launch->in[1]);
-    Cursor addend = optional_at(&launch->in[2], row, 0), y = row_of(&launch->out[0], row);
-    for (int64_t col = 0; col < x.stride; col += PART) {
-        int64_t end = least(col + PART, x.stride);
-        npp_matrix_read(&x, (Block){row, col, 1, end - col}, false, kept, PART);
-        for (int64_t c = col; c < end; c += LANES) {
-            vec_write(y, c, end,
-                      vec_load(kept + c - col) * x.dropout.gain +
-                          vec_read_or(ANY_DTYPE, addend, c, end, 0));
+/* `from` and `to` are the types of x and of y and the addend, as in vec_read_as. */
+INLINE void dropout_row_as(NppDtype from, NppDtype to, const NppLaunch *launch, int64_t row) {
+    Dropout dropout = npp_dropout_of(&launch->attrs, &launch->in[1]);
+    Cursor x = row_of(&launch->in[0], row), y = row_of(&launch->out[0], row);
+    Cursor addend = optional_at(&launch->in[2], row, 0);
+    Bits counter = dropout.keys ? dropout_counter(&dropout, row, 0) : (Bits){0};
+    for (int64_t col = 0, end = launch->in[0].cols; col < end; col += PAIRED_LANES) {
+        Bits random = vec_mix(counter + (uint32_t)(col / 2) * NPP_GOLDEN);
+        UNROLLED for (int half = 0; half < 2; half++) {
+            int64_t c = col + (int64_t)half * LANES;
+            if (c < end) {
+                Vec kept = vec_drop(vec_read_as(from, x, c, end), random, half, dropout.threshold);
+                vec_write_as(to, y, c, end,
+                             kept * dropout.gain + vec_read_or(to, addend, c, end, 0));
+            }
         }
+    }
+}
+
+/* A layer's output on its way to the residual stream, and its gradient, get loops of their own. */
+static void dropout_row(const NppLaunch *launch, int64_t row) {
+    NppDtype from = launch->in[0].dtype, to = launch->out[0].dtype;
+    bool is_usual = launch->in[0].cols % LANES == 0 && is_absent_or(&launch->in[2], to);
+    if (is_usual && from == NPP_BF16 && to == NPP_F32) {
+        dropout_row_as(NPP_BF16, NPP_F32, launch, row);
+    } else if (is_usual && from == NPP_F32 && to == NPP_BF16) {
+        dropout_row_as(NPP_F32, NPP_BF16, launch, row);
+    } else if (is_usual && from == NPP_F32 && to == NPP_F32) {
+        dropout_row_as(NPP_F32, NPP_F32, launch, row);
+    } else {
+        dropout_row_as(ANY_DTYPE, ANY_DTYPE, launch, row);
     }
 }
 

@@ -34,8 +34,6 @@ Matrix npp_matrix_from(Matrix matrix, int64_t row) {
 
 /* ---- Dropout ---- */
 
-typedef uint16_t Halves __attribute__((vector_size(4 * LANES)));
-
 Dropout npp_dropout_of(const NppAttrs *attrs, const NppView *keys) {
     if (!keys->present) {
         return (Dropout){.gain = 1};
@@ -46,25 +44,16 @@ Dropout npp_dropout_of(const NppAttrs *attrs, const NppView *keys) {
 
 void npp_dropout_apply(const Dropout *dropout, Block block, bool paired, Cell *cells,
                        int64_t stride) {
-    if (!dropout->keys) {
-        return;
-    }
     uint32_t threshold = dropout->threshold;
-    for (int64_t r = 0; r < block.rows; r++, cells += stride) {
+    for (int64_t r = 0; dropout->keys && r < block.rows; r++, cells += stride) {
         Bits counter = dropout_counter(dropout, block.row + r, block.col);
-        for (int64_t c = 0; c < block.cols; c += PAIRED_LANES, counter += LANES * NPP_GOLDEN) {
-            Bits random = vec_mix(counter); /* 16 bits for each of PAIRED_LANES columns */
-            if (HAS_BF16 && paired) {
-                Halves keeps = (Halves)((Halves)random >= (uint16_t)threshold);
-                vec_store(cells + c / 2, (Vec)((Halves)vec_load(cells + c / 2) & keeps));
-                continue;
+        for (int64_t c = 0; c < block.cols; c += PAIRED_LANES) {
+            Cell *first = cells + cells_for(c, paired), *second = first + LANES;
+            vec_store(first, drop_cells(vec_load(first), counter, 0, threshold, paired));
+            if (!paired && c + LANES < block.cols) {
+                vec_store(second, drop_cells(vec_load(second), counter, LANES, threshold, false));
             }
-            UNROLLED for (int64_t i = 0; i < PAIRED_LANES; i += LANES) {
-                if (c + i < block.cols) {
-                    vec_store(cells + c + i, vec_drop(vec_load(cells + c + i), random,
-                                                      (int)(i / LANES), threshold));
-                }
-            }
+            counter += LANES * NPP_GOLDEN;
         }
     }
 }
@@ -108,18 +97,35 @@ static void read_ragged(const Matrix *matrix, Block block, bool paired, Cell *ce
     }
 }
 
+/* The columns are whole vectors of floats, so the last vector of cells may be half full. */
 INLINE void read_floats(const Matrix *matrix, NppDtype dtype, Block block, bool paired, Cell *cells,
                         int64_t stride) {
     Cursor row = cursor_at(matrix->data, dtype, block.row * matrix->stride + block.col);
     int64_t row_bytes = matrix->stride * element_bytes(dtype);
     for (int64_t r = 0; r < block.rows; r++, row.data += row_bytes) {
         Cell *to = cells + r * stride;
-        for (int64_t c = 0; c < block.cols; c += span_of(paired), to += LANES) {
-            if (paired && dtype == NPP_BF16) {
-                vec_store(to, vec_load(row.data + 2 * c));
-            } else {
-                vec_store(to, to_cells(vec_read_whole(row, c),
-                                       vec_read_whole(row, paired ? c + LANES : c), paired));
+        int64_t c = 0;
+        for (; c + span_of(paired) <= block.cols; c += span_of(paired), to += LANES) {
+            vec_store(to, float_cells(row, c, paired));
+        }
+        if (c < block.cols) {
+            vec_store(to, to_cells(vec_read_whole(row, c), vec_zero(), paired));
+        }
+    }
+}
+
+/* An adapter's input: cells already, in whole pairs of vectors, and under dropout. */
+INLINE void read_dropped(const Matrix *matrix, Block block, bool paired, Cell *cells,
+                         int64_t stride) {
+    uint32_t threshold = matrix->dropout.threshold;
+    for (int64_t r = 0; r < block.rows; r++, cells += stride) {
+        const Cell *from = (const Cell *)matrix_at(matrix, block.row + r, block.col).data;
+        Bits counter = dropout_counter(&matrix->dropout, block.row + r, block.col);
+        for (int64_t c = 0; c < block.cols; c += PAIRED_LANES, counter += LANES * NPP_GOLDEN) {
+            UNROLLED for (int64_t i = 0; i < PAIRED_LANES; i += span_of(paired)) {
+                int64_t at = cells_for(c + i, paired);
+                vec_store(cells + at,
+                          drop_cells(vec_load(from + at), counter, i, threshold, paired));
             }
         }
     }
@@ -176,8 +182,16 @@ INLINE void read_4bit(const Matrix *shared, Block block, bool paired, Cell *cell
 
 INLINE void read_block(const Matrix *matrix, Block block, bool paired, Cell *cells,
                        int64_t stride) {
+    if (matrix->dropout.keys && matrix->dtype == cell_dtype(paired) &&
+        block.cols % PAIRED_LANES == 0) {
+        read_dropped(matrix, block, paired, cells, stride);
+        return;
+    }
     int64_t span = span_of(paired);
     Block whole = {block.row, block.col, block.rows, block.cols / span * span};
+    if (npp_dtype_is_float(matrix->dtype) && block.cols % LANES == 0) {
+        whole.cols = block.cols;
+    }
     if (matrix->dtype == NPP_F32) {
         read_floats(matrix, NPP_F32, whole, paired, cells, stride);
     } else if (matrix->dtype == NPP_BF16) {
@@ -195,6 +209,7 @@ INLINE void read_block(const Matrix *matrix, Block block, bool paired, Cell *cel
         Block rest = {block.row, block.col + whole.cols, block.rows, block.cols - whole.cols};
         read_ragged(matrix, rest, paired, cells + cells_for(whole.cols, paired), stride);
     }
+    npp_dropout_apply(&matrix->dropout, block, paired, cells, stride);
 }
 
 void npp_matrix_read(const Matrix *matrix, Block block, bool paired, Cell *cells, int64_t stride) {
@@ -203,5 +218,4 @@ void npp_matrix_read(const Matrix *matrix, Block block, bool paired, Cell *cells
     } else {
         read_block(matrix, block, false, cells, stride);
     }
-    npp_dropout_apply(&matrix->dropout, block, paired, cells, stride);
 }

@@ -80,6 +80,15 @@ INLINE Vec vec_drop(Vec x, Bits random, int half, uint32_t threshold) {
 #endif
 }
 
+/* Likewise for the vector of cells at column `col` of a row whose counter starts at column 0. */
+INLINE Vec drop_cells(Vec cells, Bits counter, int64_t col, uint32_t threshold, bool paired) {
+    typedef uint16_t Halves __attribute__((vector_size(4 * LANES)));
+    Bits random = vec_mix(counter + (uint32_t)col / PAIRED_LANES * LANES * NPP_GOLDEN);
+    return HAS_BF16 && paired
+               ? (Vec)((Halves)cells & (Halves)((Halves)random >= (uint16_t)threshold))
+               : vec_drop(cells, random, (col & LANES) != 0, threshold);
+}
+
 INLINE bool is_paired(NppDtype compute) {
     return HAS_BF16 && compute == NPP_BF16;
 }
@@ -106,6 +115,14 @@ INLINE Vec to_cells(Vec first, Vec second, bool paired) {
 #endif
     (void)second, (void)paired;
     return first;
+}
+
+INLINE Vec float_cells(Cursor row, int64_t col, bool paired) {
+    if (paired && row.dtype == NPP_BF16) {
+        return vec_load(row.data + 2 * col);
+    }
+    return to_cells(vec_read_whole(row, col), vec_read_whole(row, paired ? col + LANES : col),
+                    paired);
 }
 
 INLINE Vec int8_cells(const int8_t *codes, float scale, bool paired) {

@@ -41,8 +41,8 @@ Panels npp_panels_along(const Matrix *matrix, Block block, bool paired, Cell *bu
     _Alignas(Vec) Cell stage[STAGE_ROWS * STAGE_CELLS];
     int64_t per_cell = paired ? 2 : 1;
     Panels panels = {buffer, round_up(cells_for(block.cols, paired), LANES),
-                     round_up(block.rows, LANES)};
-    if (npp_pack_weights(matrix, block, false, paired, buffer)) {
+                     round_up(block.rows, LANES), 0};
+    if (npp_pack_direct(matrix, block, false, paired, buffer)) {
         return panels;
     }
     for (int64_t r = 0; r < block.rows; r += LANES) {
@@ -99,8 +99,8 @@ Panels npp_panels_across(const Matrix *matrix, Block block, bool paired, Cell *b
     _Alignas(Vec) Cell stage[STAGE_ROWS * STAGE_CELLS];
     int64_t stage_cols = paired ? 2 * STAGE_CELLS : STAGE_CELLS;
     Panels panels = {buffer, round_up(cells_for(block.rows, paired), LANES),
-                     round_up(block.cols, LANES)};
-    if (npp_pack_weights(matrix, block, true, paired, buffer)) {
+                     round_up(block.cols, LANES), 0};
+    if (npp_pack_direct(matrix, block, true, paired, buffer)) {
         return panels;
     }
     for (int64_t r = 0; r < block.rows; r += STAGE_ROWS) {

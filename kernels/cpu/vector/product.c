@@ -4,8 +4,9 @@
 #include "launch.h"
 
 enum {
-    COL_UNIT = PAIRED_LANES, /* blocks start on whole vectors of cells */
+    COL_UNIT = 32, /* blocks start on whole vectors of cells, and whole runs of codes */
     ROW_UNIT = 4,
+    THIN_COLS = 32,
     TASK_COLS = 2048,
     /* Laying out one column of b costs about as much as this many rows of arithmetic on it. */
     PACKING_ROWS = 16,
@@ -46,7 +47,33 @@ INLINE void write_rows(const Product *product, Block block, const float *sums, i
     }
 }
 
+static void write_transposed(const Product *product, Block block, const float *sums,
+                             int64_t stride) {
+    int64_t end = block.row + block.rows;
+    for (int64_t r = 0; r < block.rows; r += LANES) {
+        for (int64_t c = 0; c < block.cols; c += LANES) {
+            Vec square[LANES];
+            UNROLLED for (int i = 0; i < LANES; i++) {
+                square[i] = vec_load(sums + least(r + i, block.rows - 1) * stride + c);
+            }
+            vec_transpose(square);
+            for (int64_t i = 0; i < least(LANES, block.cols - c); i++) {
+                Vec y = square[i] * product->scale;
+                if (product->addend.data) {
+                    y += vec_read(matrix_at(&product->addend, block.col + c + i, 0), block.row + r,
+                                  end);
+                }
+                vec_write(matrix_at(&product->result, block.col + c + i, 0), block.row + r, end, y);
+            }
+        }
+    }
+}
+
 void npp_product_finish(const Product *product, Block block, float *sums, int64_t stride) {
+    if (product->is_transposed) {
+        write_transposed(product, block, sums, stride);
+        return;
+    }
     npp_dropout_apply(&product->dropout, block, false, sums, stride);
     NppDtype dtype = product->result.dtype;
     bool is_usual = block.cols % LANES == 0 && product->bias.dtype == NPP_F32 &&
@@ -177,5 +204,12 @@ KERNEL(linear_dw) {
     Term term = {npp_matrix_of(dy), npp_matrix_of(x), true, true, dy->rows};
     term.b.dropout = npp_dropout_of(&launch->attrs, &launch->in[2]);
     Product product = product_for(launch, term, &launch->in[3]);
+    if (x->cols <= THIN_COLS && dy->cols > x->cols && !launch->in[4].present) {
+        /* The wide factor is quicker to read as panels than as the left operand. */
+        product.terms[0] = (Term){term.b, term.a, true, true, term.depth};
+        product.rows = x->cols;
+        product.cols = dy->cols;
+        product.is_transposed = true;
+    }
     run(&product, launch, &launch->in[4], cpu);
 }

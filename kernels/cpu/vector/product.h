@@ -23,6 +23,7 @@ typedef struct {
     Cursor bias;   /* data is NULL if absent */
     Matrix addend; /* likewise; it may be the result */
     Matrix result;
+    bool is_transposed; /* of the addend and the result; there is then no bias or dropout */
 } Product;
 
 #define npp_product_run PER_ISA(npp_product_run)

@@ -136,11 +136,24 @@ static void fetch_round(const Round *round) {
     look_ahead(&lookaheads[NEXT_CODES]);
 }
 
+/* Whether b is better left where it is: it has a panel's layout, or too few rows would use a copy.
+ */
+static bool stays_in_place(const Product *product, const Term *term, Block block) {
+    return term->b_across && !product->paired && holds_cells(&term->b, false) &&
+           block.cols % LANES == 0 && (term->b.stride <= PANEL_COLS || product->is_transposed);
+}
+
 static void pack_panels(const Product *product, Round *round, Cell *buffer) {
     for (Piece *piece = round->pieces; piece < round->pieces + round->count; piece++) {
-        const Term *term = piece->term;
-        piece->panels = (term->b_across ? npp_panels_across : npp_panels_along)(
-            &term->b, b_block(round, piece), product->paired, buffer);
+        const Matrix *b = &piece->term->b;
+        Block block = b_block(round, piece);
+        if (stays_in_place(product, piece->term, block)) {
+            piece->panels = (Panels){(const Cell *)matrix_at(b, block.row, block.col).data,
+                                     round_up(block.rows, LANES), block.cols, b->stride};
+            continue;
+        }
+        piece->panels = (piece->term->b_across ? npp_panels_across : npp_panels_along)(
+            b, block, product->paired, buffer);
         buffer += piece->panels.steps * piece->panels.cols;
     }
 }
@@ -158,7 +171,7 @@ static void pack_left(const Product *product, Round *round, int64_t row, int64_t
 
 /* Whether the tiles can write the result themselves. */
 static bool has_outlet(const Product *product, Block block) {
-    return block.cols % LANES == 0 && suits_outlet(product->result.dtype) &&
+    return !product->is_transposed && block.cols % LANES == 0 && suits_outlet(product->result.dtype) &&
            suits_outlet(product->addend.dtype);
 }
 
@@ -188,7 +201,7 @@ static void multiply_strip(const Product *product, Round *round, Block strip, in
                      .outlet = round->is_last && has_outlet(product, strip) ? &outlet : NULL,
                      .lookaheads = looks_ahead ? round->lookaheads : NULL};
     npp_tiles_multiply(&piece->left, &piece->panels, &extent, sums, stride);
-    if (round->is_last && !extent.outlet) {
+    if (round->is_last && !extent.outlet && !product->is_transposed) {
         npp_product_finish(product, strip, sums, stride);
     }
 }
@@ -198,15 +211,19 @@ static void run_round(const Product *product, Round *round, Scratch *scratch) {
     Block block = round->block;
     int64_t stride = round_up(block.cols, LANES);
 
-    bool keeps_sums = !round->is_first || !round->is_last;
-    for (int64_t r = 0; r < block.rows; r += STRIP_ROWS) {
-        if (r % LEFT_ROWS == 0) {
-            pack_left(product, round, block.row + r, least(LEFT_ROWS, block.rows - r),
-                      scratch->left);
+    bool keeps_sums = !round->is_first || !round->is_last || product->is_transposed;
+    int64_t packed = round->pieces[0].term->a_across ? LEFT_ROWS : STRIP_ROWS; /* rows at once */
+    for (int64_t r = 0, left_row = 0; r < block.rows; r += STRIP_ROWS) {
+        if (left_row == 0) {
+            pack_left(product, round, block.row + r, least(packed, block.rows - r), scratch->left);
         }
         Block strip = {block.row + r, block.col, least(STRIP_ROWS, block.rows - r), block.cols};
-        multiply_strip(product, round, strip, r % LEFT_ROWS,
+        multiply_strip(product, round, strip, left_row,
                        scratch->sums + (keeps_sums ? r * stride : 0), stride);
+        left_row = left_row + STRIP_ROWS < packed ? left_row + STRIP_ROWS : 0;
+    }
+    if (round->is_last && product->is_transposed) {
+        npp_product_finish(product, block, scratch->sums, stride);
     }
 }
 

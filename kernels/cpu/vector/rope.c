@@ -29,7 +29,8 @@ static void copy_rest(const NppLaunch *launch, int64_t row) {
     }
 }
 
-static void rope_row(const NppLaunch *launch, int64_t row) {
+/* `known` is the type of x and y, as in vec_read_as. */
+INLINE void rope_row_as(NppDtype known, const NppLaunch *launch, int64_t row) {
     const NppView *table = &launch->in[1];
     int64_t pairs = table->cols / 2, cols = launch->in[0].cols,
             head_size = cols / launch->attrs.heads;
@@ -40,12 +41,24 @@ static void rope_row(const NppLaunch *launch, int64_t row) {
         sine = launch->attrs.inverse ? -sine : sine;
         for (int64_t first = 0; first < cols; first += head_size) {
             int64_t second = first + pairs, end = second + pairs;
-            Vec a = vec_read(x, first + i, second), b = vec_read(x, second + i, end);
-            vec_write(y, first + i, second, vec_fma(a, cosine, -(b * sine)));
-            vec_write(y, second + i, end, vec_fma(b, cosine, a * sine));
+            Vec a = vec_read_as(known, x, first + i, second), b = vec_read_as(known, x, second + i, end);
+            vec_write_as(known, y, first + i, second, vec_fma(a, cosine, -(b * sine)));
+            vec_write_as(known, y, second + i, end, vec_fma(b, cosine, a * sine));
         }
     }
     copy_rest(launch, row);
+}
+
+static void rope_row(const NppLaunch *launch, int64_t row) {
+    NppDtype dtype = launch->in[0].dtype;
+    bool is_usual = launch->in[1].cols % PAIRED_LANES == 0 && launch->out[0].dtype == dtype;
+    if (is_usual && dtype == NPP_BF16) {
+        rope_row_as(NPP_BF16, launch, row);
+    } else if (is_usual && dtype == NPP_F32) {
+        rope_row_as(NPP_F32, launch, row);
+    } else {
+        rope_row_as(ANY_DTYPE, launch, row);
+    }
 }
 
 static void interleaved_row(const NppLaunch *launch, int64_t row) {

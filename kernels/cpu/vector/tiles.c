@@ -41,11 +41,10 @@ INLINE Vec multiply_add(Vec a, Vec b, Vec sum, bool paired) {
 INLINE void add_steps(Sums sums, Tile tile, const Left *left, int64_t first_row,
                       const Panels *panels, int64_t first_step, int64_t end_step) {
     int64_t row_stride = left->row_stride, step_stride = left->step_stride;
-    int64_t width =
-        tile.vectors == TILE_VECTORS ? PANEL_COLS : least(PANEL_COLS, panels->cols - tile.col);
+    int64_t width = panels->stride ? panels->stride : least(PANEL_COLS, panels->cols - tile.col);
     const Cell *cells =
         left->cells + (first_row + tile.row) * row_stride + first_step * step_stride;
-    const Cell *panel = panels->cells + tile.col * panels->steps + first_step * width;
+    const Cell *panel = panels->cells + tile.col * (panels->stride ? 1 : panels->steps) + first_step * width;
     for (int64_t step = end_step - first_step; step > 0; step--) {
         Vec b[TILE_VECTORS];
         EACH_VECTOR(tile) {
@@ -172,17 +171,18 @@ typedef void TileFunction(const Job *job, int64_t row, int64_t col);
 #define NAME(rows, vectors, paired)                                                                \
     [paired][(vectors)-1][rows] = tile_##rows##_##vectors##_##paired,
 
-#define HEIGHTS(EACH, vectors, paired)                                                             \
-    EACH(1, vectors, paired)                                                                       \
-    EACH(2, vectors, paired) EACH(4, vectors, paired) EACH(6, vectors, paired)
+// clang-format off
+#define HEIGHTS(EACH, vectors, paired) \
+    EACH(1, vectors, paired) EACH(2, vectors, paired) EACH(4, vectors, paired) \
+    EACH(6, vectors, paired)
+#define NARROW(EACH, paired) HEIGHTS(EACH, 1, paired) HEIGHTS(EACH, 2, paired) EACH(12, 1, paired)
 #if LANES == 16
-#define SHAPES(EACH, paired)                                                                       \
-    HEIGHTS(EACH, 1, paired)                                                                       \
-    HEIGHTS(EACH, 2, paired) HEIGHTS(EACH, 3, paired) HEIGHTS(EACH, 4, paired) EACH(12, 1, paired) \
-        EACH(12, 2, paired)
+#define SHAPES(EACH, paired) \
+    NARROW(EACH, paired) HEIGHTS(EACH, 3, paired) HEIGHTS(EACH, 4, paired) EACH(12, 2, paired)
 #else
-#define SHAPES(EACH, paired) HEIGHTS(EACH, 1, paired) HEIGHTS(EACH, 2, paired) EACH(12, 1, paired)
+#define SHAPES NARROW
 #endif
+// clang-format on
 #if HAS_BF16
 #define TILES(EACH) SHAPES(EACH, 0) SHAPES(EACH, 1)
 #else

@@ -26,13 +26,14 @@ typedef struct {
 typedef struct {
     const Cell *cells;
     int64_t steps, cols;
+    int64_t stride; /* if not 0, the panels lie side by side in a matrix with this stride */
 } Panels;
 
 #define npp_left_along PER_ISA(npp_left_along)
 #define npp_left_across PER_ISA(npp_left_across)
 #define npp_panels_along PER_ISA(npp_panels_along)
 #define npp_panels_across PER_ISA(npp_panels_across)
-#define npp_pack_weights PER_ISA(npp_pack_weights)
+#define npp_pack_direct PER_ISA(npp_pack_direct)
 #define npp_tiles_multiply PER_ISA(npp_tiles_multiply)
 
 /* Each buffer has room for the block's cells, with both counts padded to whole vectors. The block
@@ -43,7 +44,7 @@ Panels npp_panels_along(const Matrix *matrix, Block block, bool paired, Cell *bu
 Panels npp_panels_across(const Matrix *matrix, Block block, bool paired, Cell *buffer);
 
 /* The quick way of those last two. It says whether it could take the block. */
-bool npp_pack_weights(const Matrix *matrix, Block block, bool across, bool paired, Cell *buffer);
+bool npp_pack_direct(const Matrix *matrix, Block block, bool across, bool paired, Cell *buffer);
 
 /* Memory that will be needed soon: `rows` runs of `bytes`. Each tile asks for a few of its lines.
  */

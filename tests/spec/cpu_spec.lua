@@ -95,6 +95,33 @@ describe("a CPU device", function()
     assert.matches("attention_back", alone)
     assert.equal(alone, output_of(code, settings))
   end)
+
+  -- One thread takes the heads of each group in turn. Six take a group each, and share the seventh.
+  it("gives the same gradients of attention however it divides the heads", function()
+    local code = [[
+      local operands, ops = require "npp.check.operands", require "npp.ops"
+      for _, compute in ipairs { "f32", "bf16" } do
+        local function floats(heads, seed)
+          local x = operands.make(operands.floats { 259, heads * 128 }, seed)
+          return x:cast(compute)
+        end
+        local q, k, v = floats(21, 1), floats(7, 2), floats(7, 3)
+        local spans = operands.make(operands.given({ 0, 259, 0, 259 }, "i32", { 1, 4 }), 4)
+        local attrs = { compute = compute, heads = 21, kv_heads = 7, scale = 0.1, causal = true }
+        local o, lse = ops.apply("attention", { q, k, v, spans }, attrs)
+        local inputs = { q, q, k, v, o, lse, spans }
+        for _, result in ipairs { ops.apply("attention_back", inputs, attrs) } do
+          local bytes, digest = result:bytes(), 0
+          for at = 1, #bytes, 8 do
+            digest = digest * 1000003 + string.unpack("i8", bytes, at)
+          end
+          print(digest)
+        end
+      end]]
+    local alone = output_of(code, SIX_CORES .. "NPP_NUM_THREADS=1")
+    assert.matches(("%d%d+\n%-?"):rep(6), alone)
+    assert.equal(alone, output_of(code, SIX_CORES))
+  end)
 end)
 
 describe("a linear layer on the CPU equals the sum of its parts", function()

@@ -80,7 +80,8 @@ INLINE void pack_along(const Matrix *matrix, NppDtype kind, bool paired, Block b
                 UNROLLED for (int i = 0; i < LANES; i++) {
                     runs[i] = run_at(matrix, kind, paired, values, block.row + panel + r + i,
                                      block.col + c);
-                    look_past(&runs[i], bytes_of(2L * RUN, kind, paired), bytes_of(RUN, kind, paired));
+                    look_past(&runs[i], bytes_of(2L * RUN, kind, paired),
+                              bytes_of(RUN, kind, paired));
                 }
                 Cell *to = buffer + panel * steps + cells_for(c, paired) * width + r;
                 for (int64_t col = 0; col < RUN; col += span_of(paired)) {

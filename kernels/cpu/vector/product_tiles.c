@@ -171,8 +171,8 @@ static void pack_left(const Product *product, Round *round, int64_t row, int64_t
 
 /* Whether the tiles can write the result themselves. */
 static bool has_outlet(const Product *product, Block block) {
-    return !product->is_transposed && block.cols % LANES == 0 && suits_outlet(product->result.dtype) &&
-           suits_outlet(product->addend.dtype);
+    return !product->is_transposed && block.cols % LANES == 0 &&
+           suits_outlet(product->result.dtype) && suits_outlet(product->addend.dtype);
 }
 
 static void multiply_strip(const Product *product, Round *round, Block strip, int64_t left_row,

@@ -41,7 +41,8 @@ INLINE void rope_row_as(NppDtype known, const NppLaunch *launch, int64_t row) {
         sine = launch->attrs.inverse ? -sine : sine;
         for (int64_t first = 0; first < cols; first += head_size) {
             int64_t second = first + pairs, end = second + pairs;
-            Vec a = vec_read_as(known, x, first + i, second), b = vec_read_as(known, x, second + i, end);
+            Vec a = vec_read_as(known, x, first + i, second),
+                b = vec_read_as(known, x, second + i, end);
             vec_write_as(known, y, first + i, second, vec_fma(a, cosine, -(b * sine)));
             vec_write_as(known, y, second + i, end, vec_fma(b, cosine, a * sine));
         }

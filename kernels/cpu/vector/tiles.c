@@ -44,7 +44,8 @@ INLINE void add_steps(Sums sums, Tile tile, const Left *left, int64_t first_row,
     int64_t width = panels->stride ? panels->stride : least(PANEL_COLS, panels->cols - tile.col);
     const Cell *cells =
         left->cells + (first_row + tile.row) * row_stride + first_step * step_stride;
-    const Cell *panel = panels->cells + tile.col * (panels->stride ? 1 : panels->steps) + first_step * width;
+    const Cell *panel =
+        panels->cells + tile.col * (panels->stride ? 1 : panels->steps) + first_step * width;
     for (int64_t step = end_step - first_step; step > 0; step--) {
         Vec b[TILE_VECTORS];
         EACH_VECTOR(tile) {

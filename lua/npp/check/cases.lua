@@ -334,6 +334,14 @@ add_layer({ 530, 70, 140 }, { compute = "f16", w = "int8", bias = "f16", frozen 
 add_layer({ 1, 600, 576 }, { compute = "bf16", w = "int8", rank = 16, frozen = true })
 add_layer({ 7, 21, 1096 }, { compute = "f16", w = "int8", addend = "apart", frozen = true })
 add_layer({ 40, 72, 24 }, { compute = "f16", rank = 32, bias = "f16", addend = "apart" })
+-- Round sizes, which tiles finish in their registers; the last of their panels is a narrow one.
+for _, compute in ipairs { "f32", "bf16" } do
+  add_layer({ 22, 16, 96 }, { compute = compute, w = "f32", dropout = 0.2, addend = "reused" })
+  add_layer({ 22, 112, 16 }, { compute = compute, w = "f32", scale = 2, addend = "apart" })
+  for _, w in ipairs { "nf4_double", "int8", "bf16" } do
+    add_layer({ 15, 48, 96 }, { compute = compute, w = w, rank = 4, scale = 2, frozen = true })
+  end
+end
 -- Adapters whose sums are long enough for a GPU to split among its blocks.
 add_layer({ 3100, 12, 40 }, { compute = "bf16", w = "f32", dropout = 0.1, addend = "reused" })
 add_layer({ 5, 20, 3080 }, { compute = "f16", w = "f32", dropout = 0.1, addend = "apart" })
@@ -434,6 +442,7 @@ for c, compute in ipairs(FLOATS) do
   end
 end
 add_attention({ 50 }, { 2, 1, 16 }, "f32", { sharpness = 8 })
+add_attention({ 20 }, { 1, 1, 8 }, "f32", { sharpness = -40 })
 add_attention({ 140 }, { 1, 1, 64 }, "f16")
 add_attention({ 270, 128 }, { 2, 1, 64 }, "bf16")
 add_attention({ 530 }, { 1, 1, 16 }, "f32", { dropout = 0.1 })

@@ -1,6 +1,7 @@
 -- On GPUs, whose queues run as late as their events allow, a sweep's trials are the CPU's runs.
 local core = require "npp.core"
 local cuda = require "cuda.support"
+local npp = require "npp"
 local runs = require "support.runs"
 local sweeps = require "support.sweeps"
 
@@ -30,6 +31,26 @@ describe("a sweep on GPUs", function()
         return core.device("cuda:0").peak_bytes
       end
       assert.equal(peak(0), peak(nil))
+    end)
+  )
+
+  it(
+    "keeps to max_memory, dequantized weights included",
+    cuda.on("86", function()
+      local lora = { r = 64, target_modules = "all-linear" }
+      local alone <close> = sweeps.model({ devices = { "cuda:0" } }):add_lora(lora)
+      local entry = alone:plan({ batch_size = 4, micro_batch_size = 2, max_length = 15 }).devices[1]
+      local each = entry.adapter_bytes + entry.optimizer_bytes
+      local limit = entry.peak_bytes - entry.dequantized_bytes + each * 21 // 10
+      alone:close()
+      local model <close> =
+        sweeps.model { devices = { "cuda:0" }, max_memory = { ["cuda:0"] = limit } }
+      local grid = { lora_seed = { 1, 2, 3, 4 } }
+      local results = sweeps.run { model = model, lora = lora, grid = grid, max_steps = 2 }
+      assert.same({ 3, "done" }, { results.together, results.trials[4].status })
+      for _, use in ipairs(npp.memory()) do
+        assert(use.device ~= "cuda:0" or use.peak_bytes <= limit, use.peak_bytes - limit)
+      end
     end)
   )
 end)

@@ -158,7 +158,9 @@ function Pipeline:ready(planner, batch, loss)
   local plan, splits, step = self:prepare(planner, batch, loss)
   plan:check()
   self.model:load_weights()
-  dequantized.reserve(plan)
+  if not self.runner then -- which knows what the other jobs leave over
+    dequantized.reserve(plan)
+  end
   local round = self.replicas:prepare(step, splits, plan.schedule)
   round.runner = self.runner
   return round, step:count(round)

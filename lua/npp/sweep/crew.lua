@@ -6,6 +6,8 @@ local Slots = require "npp.pipeline.slots"
 local Stream = require "npp.pipeline.stream"
 local Trial = require "npp.sweep.trial"
 local batching = require "npp.pipeline.batching"
+local core = require "npp.core"
+local dequantized = require "npp.pipeline.dequantized"
 local devices = require "npp.devices"
 local tables = require "npp.tables"
 
@@ -81,16 +83,20 @@ function Crew:plan_beside(trial, needs)
     end
     local resident = entry.weight_bytes + entry.adapter_bytes + entry.optimizer_bytes
     local slots, scratch = Slots.bytes(needs, device), needs.scratch[device] or 0
-    local alone = entry.peak_bytes - (entry.dequantized_bytes or 0) -- which give way
+    local alone = 0
+    for phase, bytes in pairs(entry.phases) do
+      alone = math.max(alone, bytes - (phase == "training" and entry.dequantized_bytes or 0))
+    end
     local peak = others + math.max(alone, resident + slots + scratch)
+    local spared = math.max(math.min(entry.dequantized_bytes, (entry.budget_bytes - peak) // 2), 0)
     entries[i] = tables.merge(entry, {
       adapter_bytes = entry.adapter_bytes + others // 2,
       optimizer_bytes = entry.optimizer_bytes + others // 2,
       activation_bytes = slots,
       workspace_bytes = scratch,
-      dequantized_bytes = 0,
-      peak_bytes = peak,
-      headroom_bytes = entry.budget_bytes - peak,
+      dequantized_bytes = spared,
+      peak_bytes = peak + spared,
+      headroom_bytes = entry.budget_bytes - peak - spared,
     })
   end
   return entries
@@ -141,7 +147,10 @@ end
 ---Finishes the steps that are in flight, and frees their memory.
 function Crew:clear()
   self:drain()
-  self.stream:release()
+  if self.stream.slots or #self.trials > 1 then
+    self.stream:release()
+    core.release_arenas() -- they may have been widened for fewer trials
+  end
 end
 
 ---@private
@@ -302,6 +311,11 @@ function Crew:reserve()
   if self:fits() then
     self:run_stream(function(stream)
       stream:reserve(needs)
+      for _, entry in ipairs(self:plan_beside(self.trials[1], needs)) do
+        if entry.dequantized_bytes > 0 then
+          core.widen_arena(entry.device, entry.workspace_bytes + entry.dequantized_bytes)
+        end
+      end
     end)
   end
   if self.stream.slots and #self.trials > self.most_together then
@@ -317,6 +331,9 @@ function Crew:run_steps()
     self:clear()
     for _, trial in ipairs(self.trials) do
       trial.request = nil
+    end
+    if #self.trials == 1 then
+      dequantized.reserve(self.trials[1].plan)
     end
     self.most_together = math.max(self.most_together, 1)
     return

@@ -12,9 +12,10 @@ enum { NPP_MAX_DEVICES = 256 };
 
 typedef struct {
     char name[24];
-    int rank;     /* that owns it */
-    bool remote;  /* that is another rank: here it has no memory, no worker and no events */
-    bool borrows; /* the unit, from the same GPU's other name */
+    int rank;        /* that owns it */
+    bool remote;     /* that is another rank: here it has no memory, no worker and no events */
+    bool borrows;    /* the unit, from the same GPU's other name */
+    bool is_widened; /* its arena is larger than runs need, and gives way to a tensor */
     const NppBackend *backend;
     NppUnit *unit;
     NppWorker *worker;
@@ -24,7 +25,6 @@ typedef struct {
     /* Every buffer of a run is an offset in the arena. Runs take turns, so they share it. */
     char *arena;
     size_t arena_bytes;
-    bool is_widened; /* the arena is larger than runs need, and gives way to a tensor */
     NPP_LIST(NppEvent *) events;
 } NppDevice;
 

@@ -1,12 +1,14 @@
 -- What a GPU does to a step beyond its ops: it fuses launches, dequantizes weights ahead and keeps
 -- them, and replays graphs. Each is in fact used, and none changes a bit.
 local Graph = require "npp.graph"
+local Tensor = require "npp.tensor"
 local core = require "npp.core"
 local cuda = require "cuda.support"
 local expect = require "support.expect"
 local files = require "npp.files"
 local fixtures = require "support.fixtures"
 local npp = require "npp"
+local ops = require "npp.ops"
 local shell = require "support.shell"
 local steps = require "npp.check.steps"
 
@@ -137,6 +139,32 @@ describe("fused launches", function()
       other:add_lora { r = rank, target_modules = "all-linear", init_lora_weights = false }
       assert_plain(other, steps.rows(1, 37, 1))
     end
+  end)
+
+  test("have them where long sums are split among blocks, each in its own way", "86", function()
+    local function random(columns, seed)
+      local bytes = core.random(3100 * columns, seed, true, 1)
+      return Tensor.from_bytes(bytes, "cuda:0", "f32", { 3100, columns }):cast "bf16"
+    end
+    local factors, totals = {}, {}
+    for i, width in ipairs { 32, 64, 160 } do -- in four parts, in two, and whole
+      factors[i] = { random(16, i), random(width, 10 + i) }
+      totals[i] = npp.full({ 16, width }, i, { device = "cuda:0" })
+    end
+    local function add(i, into)
+      local operands = { factors[i][1], factors[i][2], [4] = totals[i] }
+      return (ops.apply("linear_dw", operands, { compute = "bf16", dtype = "f32", into = into }))
+    end
+    local expected = { add(1):bytes(), add(2):bytes(), add(3):bytes() }
+    local graph <close> = Graph.new "cuda:0"
+    graph:record(function()
+      for i, total in ipairs(totals) do
+        add(i, { total })
+      end
+    end)
+    local program <close> = graph:compile()
+    assert.equal(2, during(program.run, program).launches)
+    assert.same(expected, { totals[1]:bytes(), totals[2]:bytes(), totals[3]:bytes() })
   end)
 
   test("give the CPU's gradients", "90", function()

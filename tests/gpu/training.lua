@@ -151,7 +151,7 @@ end
 function SECTIONS.mechanisms()
   local sizes = { hidden_size = 1024, intermediate_size = 3072, head_dim = 128 }
   sizes.num_attention_heads, sizes.num_key_value_heads = 8, 4
-  for _, check in ipairs(require("npp.check.steps").check(GPUS[1], sizes, 2048)) do
+  for _, check in ipairs(require("npp.check.steps").check(GPUS[1], sizes, 4096)) do
     report(check.name .. " against the plain path", 0, function()
       return check.problem and error(check.problem, 0) or 0
     end)

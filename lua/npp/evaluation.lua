@@ -11,6 +11,7 @@ local metrics = require "npp.metrics"
 local options = require "npp.options"
 local rouge = require "npp.metrics.rouge"
 local scorers = require "npp.metrics.scorers"
+local word_errors = require "npp.metrics.word_errors"
 
 local evaluation = {}
 
@@ -62,7 +63,7 @@ function evaluation.read(caller, given, data_name)
   Dataset.check(settings.data, ("%s: option '%s'"):format(caller, data_name), model)
   local names, wanted, task, own = settings.metrics, {}, model.net.task, head_scorer(model)
   local choices = own and own.names
-    or { "accuracy", "perplexity", task.generates and "rouge" or nil }
+    or { "accuracy", "perplexity", table.unpack(task.generates and { "rouge", "wer" } or {}) }
   local built_in = { "string", required = true, choices = choices }
   for _, name in pairs(type(names) == "table" and names or { names }) do
     wanted[options.value(caller .. ": option 'metrics'", name, built_in)] = true
@@ -78,7 +79,7 @@ function evaluation.read(caller, given, data_name)
   settings.scores_text = settings.compute_metrics and settings.predict_with_generate
   settings.scores_ids = settings.compute_metrics and not settings.predict_with_generate
   settings.predicts = own ~= nil or wanted.accuracy or settings.scores_ids
-  if wanted.rouge or settings.scores_text then
+  if wanted.rouge or wanted.wer or settings.scores_text then
     settings.generation = answers.settings(caller, model, settings.data, settings.generation_config)
   end
   return settings
@@ -89,6 +90,13 @@ end
 function evaluation.names(settings)
   local names = settings.metrics.rouge and { table.unpack(rouge.NAMES) }
     or { table.unpack(settings.head_figures or {}) }
+  table.move(
+    word_errors.NAMES,
+    1,
+    settings.metrics.wer and #word_errors.NAMES or 0,
+    #names + 1,
+    names
+  )
   names[#names + 1] = "loss"
   names[#names + 1] = settings.gives_perplexity and "perplexity" or nil
   names[#names + 1] = settings.metrics.accuracy and "accuracy" or nil
@@ -191,7 +199,7 @@ end
 ---@param settings table
 ---@param results table
 local function generate(settings, results)
-  local sums, count, score = {}, 0, scorer(settings, results)
+  local sums, count, edits, score = {}, 0, {}, scorer(settings, results)
   each_batch(settings, "generating", settings.batch_size, function(batch, is_last)
     local texts = answers.generate(settings.model, batch, settings.generation)
     for i, prediction in ipairs(settings.metrics.rouge and texts.predictions or {}) do
@@ -201,12 +209,18 @@ local function generate(settings, results)
       end
       count = count + 1
     end
+    for i, prediction in ipairs(settings.metrics.wer and texts.predictions or {}) do
+      word_errors.add(edits, prediction, texts.references[i])
+    end
     if settings.scores_text then
       score(texts, is_last)
     end
   end)
   for name, sum in pairs(sums) do
     results[name] = sum / count
+  end
+  for name, rate in pairs(word_errors.rates(edits)) do
+    results[name] = results[name] or rate
   end
 end
 

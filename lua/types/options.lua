@@ -8,6 +8,7 @@
 
 ---@alias npp.TaskName string
 ---| "causal_lm" | "seq2seq_lm" | "masked_lm" | "sequence_classification" | "token_classification"
+---| "speech_seq2seq" | "audio_classification"
 ---| "question_answering" | "multiple_choice" | "image_classification"
 
 ---@alias npp.RateSchedule
@@ -133,7 +134,7 @@
 
 ---@class npp.MetricOptions: npp.RougeOptions
 ---@field loss? npp.Loss your own: a function of the model's output that returns a sum and a count
----@field metrics? "accuracy"|"rouge"|string[] what to evaluate beside the loss
+---@field metrics? "accuracy"|"rouge"|"wer"|string[] what to evaluate beside the loss
 ---@field compute_metrics? function is given the predictions and labels, and returns numbers by name
 ---@field batch_eval_metrics? boolean calls compute_metrics(batch, is_last) for each batch
 ---@field predict_with_generate? boolean gives the metrics generated text, not predicted ids

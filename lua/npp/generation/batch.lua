@@ -13,7 +13,7 @@ local FIXED_COST = { cpu = 8, cuda = 64, offloaded = 1024 }
 ---What starts and ends as one: a sequence, or the beams of a search.
 ---@class npp.RowGroup
 ---@field places integer that it needs in the cache
----@field source_ids? integer[]
+---@field source_length? integer those that it needs in the cache of the sources
 ---@field rows npp.Sequence[] that run now
 ---@field finish_reason? string
 ---@field start fun(self: npp.RowGroup, cache_start: integer, source_start?: integer)
@@ -27,7 +27,7 @@ local FIXED_COST = { cpu = 8, cuda = 64, offloaded = 1024 }
 ---@return boolean placed
 local function admit(group, cache)
   local start = cache:take(group, group.places)
-  local source_start = cache.sources and cache.sources:take(group, #group.source_ids)
+  local source_start = cache.sources and cache.sources:take(group, group.source_length)
   if not start or cache.sources and not source_start then
     cache:vacate(group)
     return false

@@ -44,7 +44,7 @@ function Search.new(results, settings, model)
     settings = settings,
     net = model.net,
     tokenizer = model.tokenizer,
-    source_ids = first.source_ids,
+    source_length = first.source_length,
     prompt_length = first.prompt_length,
     places = first.places * settings.num_beams,
     finish_reason = first.finish_reason,

@@ -61,7 +61,7 @@ function Cache:read(layer, pass)
     local list, query = {}, 0
     for _, part in ipairs(micro_batch.parts) do
       local row, count = part.row, part.last - part.first + 1
-      table.move({ query, count, row.source_start, #row.source_ids }, 1, 4, #list + 1, list)
+      table.move({ query, count, row.source_start, row.source_length }, 1, 4, #list + 1, list)
       query = query + count
     end
     return list

@@ -20,14 +20,14 @@ end
 
 ---Records it, and allocates nothing.
 ---@param model npp.Model
----@param sources npp.Row[] all that will be given to it
+---@param sources npp.Sequence[] all that will be given to it
 ---@param rows integer the most that the cache holds at once
 ---@param chunk integer short sources run together, up to so many tokens
 ---@return npp.Encoder
 function Encoder.new(model, sources, rows, chunk)
   local net, lengths, extents = model.net, {}, {}
   for i, row in ipairs(sources) do
-    lengths[i] = #row.source_ids
+    lengths[i] = row.source_length
     for name, length in pairs(part_of(row, net).lengths) do
       extents[name] = math.max(extents[name] or 1, length)
     end

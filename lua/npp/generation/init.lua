@@ -196,6 +196,19 @@ local function result_of(prompt, sequence, settings, has_text)
   return messages
 end
 
+---@alias npp.Completer fun(model: npp.Model, list: npp.Prompt[], settings: table): npp.Sequence[]
+
+---@param model npp.Model
+---@param list npp.Prompt[]
+---@param settings table
+---@param memory? npp.GenerationMemory
+---@return npp.Sequence[] sequences that have ended
+function generation.complete(model, list, settings, memory)
+  local sequences = start_sequences(model, list, settings)
+  run(model, sequences, settings, memory)
+  return sequences
+end
+
 ---Continues a prompt, or each of a list of them.
 ---@param model npp.Model
 ---@param given string|table text, ids or messages, or a list of those
@@ -205,6 +218,9 @@ end
 function generation.generate(model, given, settings, memory)
   model:check_open()
   model:follow_map()
+  if model.net.task.generate then
+    return model.net.task.generate(model, given, settings, generation.complete)
+  end
   settings = settings_of.read(CALLER, model, settings)
   local is_list, list = not prompts.kind(given), {}
   if is_list then
@@ -215,9 +231,8 @@ function generation.generate(model, given, settings, memory)
     list[i] = prompts.read(model, (is_list and given or { given })[i], i, label, settings)
   end
   prompts.check_options(list, CALLER, settings)
-  local sequences, results = start_sequences(model, list, settings), {}
-  run(model, sequences, settings, memory)
-  for _, sequence in ipairs(sequences) do
+  local results = {}
+  for _, sequence in ipairs(generation.complete(model, list, settings, memory)) do
     local index = sequence.prompt
     local result = result_of(list[index], sequence, settings, model.tokenizer ~= nil)
     if settings.num_return_sequences > 1 then
@@ -248,9 +263,11 @@ function generation.bytes(model, shape)
   local first = has_source and 1 or shape.prompt_length
   local length = first + math.max(shape.max_new_tokens, 1) - 1
   local job = { lengths = {}, prompt_tokens = shape.rows * first, beams = shape.num_beams }
+  job.prompt_tokens = model.net.task.generate and shape.rows * length or job.prompt_tokens
   job.is_plain, job.sources = not shape.do_sample and job.beams == 1, has_source and {} or nil
-  local source = has_source
-    and { input_ids = { 0 }, source_ids = rows.filled(shape.prompt_length, 0) }
+  local source = model.net:sample_floats() --[[@as npp.Sequence]]
+  source.source_length = model.net.usual_length or shape.prompt_length
+  source.input_ids, source.source_ids = { 0 }, rows.filled(shape.prompt_length, 0)
   for i = 1, shape.rows do
     job.lengths[i] = job.beams * math.min(length, model.net.max_length or length)
     table.insert(job.sources or {}, source)

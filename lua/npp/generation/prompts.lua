@@ -16,6 +16,8 @@ local DEFAULT_NEW_TOKENS = 20
 ---@field index integer
 ---@field ids integer[] for an encoder-decoder, those that its decoder starts with
 ---@field source_ids? integer[] and then the prompt's own
+---@field source_length? integer what its encoder makes of those, or of `inputs`
+---@field inputs? table more fields for its row, such as `input_features`
 ---@field longest integer the most tokens that it may get to
 ---@field stops table<integer, boolean>
 ---@field is_answer boolean what follows is a new message
@@ -106,6 +108,7 @@ function prompts.read(model, given, index, label, settings)
     index = index,
     ids = ids,
     source_ids = source_ids,
+    source_length = source_ids and #source_ids,
     -- The last token is never fed back, so it needs no position.
     longest = math.min(longest, (model.net.max_length or (1 << 24)) + 1),
     stops = stops,

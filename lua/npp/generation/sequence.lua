@@ -1,5 +1,6 @@
 -- One row while it is being generated: its tokens, its text, and when it ends.
 local random = require "npp.random"
+local tables = require "npp.tables"
 
 -- The tokens before the new ones decide their spacing, and a stop string may begin among them.
 local CONTEXT_TOKENS = 32
@@ -38,9 +39,10 @@ function Sequence.new(prompt, sample, seed, settings, tokenizer)
   for _, id in ipairs(prompt.source_ids or prompt.ids) do -- and not its place in the batch
     key = random.mix(key, id)
   end
-  return setmetatable({
+  local self = {
     input_ids = table.move(prompt.ids, 1, #prompt.ids, 1, {}),
     source_ids = prompt.source_ids,
+    source_length = prompt.source_length,
     prompt = prompt.index,
     given = prompt.given,
     sample = sample,
@@ -55,7 +57,8 @@ function Sequence.new(prompt, sample, seed, settings, tokenizer)
     settings = settings,
     tokenizer = tokenizer,
     is_answer = prompt.is_answer,
-  }, Sequence)
+  }
+  return setmetatable(prompt.inputs and tables.merge(prompt.inputs, self) or self, Sequence)
 end
 
 ---@param cache_start integer

@@ -275,7 +275,11 @@ function settings.read(caller, model, given)
       errors.raise(text, caller, name, name)
     end
   end
-  local checked = options.check(caller, known, settings.OPTIONS)
+  local checked = options.check(
+    caller,
+    known,
+    options.join(settings.OPTIONS, model.net.task.generation_options or {})
+  )
   for name, option in pairs(CONFIGURED) do
     if given[name] == nil and not (name == "max_new_tokens" and given.max_length) then
       checked[name] = options.value(("generation_config: '%s'"):format(name), config[name], option)

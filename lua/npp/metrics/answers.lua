@@ -12,16 +12,20 @@ local answers = {}
 
 ---@param model npp.Model
 ---@param batch npp.Row[]
----@return integer[][] prompts
+---@param settings table
+---@return any[] prompts
 ---@return integer[][] references
-local function split(model, batch)
+local function split(model, batch, settings)
   local prompts, references = {}, {}
   for _, part in ipairs(micro_batches.parts(batch, model, 0)) do
     local first, length = part.targets[1], 0
     while first and part.targets[length + 1] == first + length do
       length = length + 1
     end
-    if first and part.row.source_ids then
+    if first and model.net.task.question then
+      prompts[#prompts + 1], references[#references + 1] =
+        model.net.task.question(part, model, settings)
+    elseif first and part.row.source_ids then
       prompts[#prompts + 1], references[#references + 1] = part.row.source_ids, part.labels
     elseif first then
       local ids, labels = part.row.input_ids, part.row.labels or part.row.input_ids
@@ -90,7 +94,7 @@ function answers.settings(caller, model, data, given)
   if not settings.max_new_tokens and not settings.max_length and not has_limit then
     settings.max_new_tokens = 1
     for batch in data:batches(256) do
-      for _, reference in ipairs(select(2, split(model, batch))) do
+      for _, reference in ipairs(select(2, split(model, batch, settings))) do
         settings.max_new_tokens = math.max(settings.max_new_tokens, #reference)
       end
     end
@@ -106,6 +110,9 @@ end
 function answers.job(model, settings, longest)
   local checked = generation_settings.read("generation_config", model, settings)
   local ahead = checked.decoder_input_ids and #checked.decoder_input_ids - 1 or 0
+  if model.net.task.generate and model.net.usual_length then -- each row starts in its own way
+    checked.max_new_tokens, ahead = model.net.max_length, 0
+  end
   return {
     prompt_length = longest,
     max_new_tokens = checked.max_new_tokens and checked.max_new_tokens + ahead
@@ -119,7 +126,7 @@ end
 ---@param settings table from `answers.settings`
 ---@return table<string, any[]> lists what compute_metrics is given
 function answers.generate(model, batch, settings)
-  local prompts, references = split(model, batch)
+  local prompts, references = split(model, batch, settings)
   local generated = prompts[1] and model:generate(prompts, settings) or {}
   local function decoded(lists)
     local texts = {}

@@ -2,6 +2,7 @@
 local errors = require "npp.errors"
 local options = require "npp.options"
 local rouge = require "npp.metrics.rouge"
+local word_errors = require "npp.metrics.word_errors"
 
 local metrics = {}
 
@@ -49,6 +50,22 @@ function metrics.rouge(predictions, references, settings)
     end
   end
   return means
+end
+
+---The error rates of transcripts, by words and by characters.
+---@param predictions string[]
+---@param references string[]
+---@return table<string, number> rates wer, cer and normalized_wer; 0 is perfect
+function metrics.wer(predictions, references)
+  check_lists("npp.metrics.wer", predictions, references)
+  errors.check(#predictions > 0, "npp.metrics.wer: the lists are empty")
+  local totals = {}
+  for i, prediction in ipairs(predictions) do
+    options.value(("npp.metrics.wer: prediction %d"):format(i), prediction, TEXT)
+    options.value(("npp.metrics.wer: reference %d"):format(i), references[i], TEXT)
+    word_errors.add(totals, prediction, references[i])
+  end
+  return word_errors.rates(totals)
 end
 
 ---@param predictions any[]

@@ -55,6 +55,7 @@ end
 ---@field first_position? integer of a learnt table; default 2, as fairseq kept rows for padding
 ---@field positions? fun(config: table, unit: npp.Unit, stream: string): npp.Positions
 ---@field attention_bias? boolean default: true
+---@field key_bias? boolean false if only the keys have none
 ---@field shift? fun(config: table, labels: integer[]): integer[]
 ---@field self_attention? npp.PartMaker its `name` is "self_attn"
 ---@field feed_forward? npp.PartMaker its `name` is ""
@@ -70,16 +71,16 @@ end
 ---@param config table
 ---@param unit npp.Unit
 ---@param name string
----@param bias? boolean default: true
+---@param settings npp.BartSettings
 ---@return npp.Linear q
 ---@return npp.Linear k
 ---@return npp.Linear v
 ---@return npp.Linear out
-local function projections(config, unit, name, bias)
-  local width, inward = config.d_model, { bias = bias ~= false }
+local function projections(config, unit, name, settings)
+  local width, inward = config.d_model, { bias = settings.attention_bias ~= false }
   local outward = { bias = inward.bias, dropout = config.dropout }
   return unit:linear(name .. ".q_proj", width, width, inward),
-    unit:linear(name .. ".k_proj", width, width, inward),
+    unit:linear(name .. ".k_proj", width, width, settings.key_bias ~= false and inward or nil),
     unit:linear(name .. ".v_proj", width, width, inward),
     unit:linear(name .. ".out_proj", width, width, outward)
 end
@@ -116,7 +117,7 @@ end
 ---@param unit npp.Unit
 ---@param layer npp.Layer
 ---@param settings npp.BartSettings
-local function block(config, unit, layer, settings)
+function bart.block(config, unit, layer, settings)
   local parts, norms, names = {}, {}, settings.names or {}
   local function add(part, norm)
     table.insert(norms, unit:layer_norm(norm, config.d_model, bart.EPSILON))
@@ -125,7 +126,7 @@ local function block(config, unit, layer, settings)
 
   local attention = settings.self_attention and settings.self_attention(unit, "self_attn", layer)
   if not attention then
-    local q, k, v, out = projections(config, unit, "self_attn", settings.attention_bias)
+    local q, k, v, out = projections(config, unit, "self_attn", settings)
     local attend = unit:attention("self_attn", bart.attention_settings(config, layer))
     function attention(x, residual)
       return out(attend(q(x), k(x), v(x)), { residual = residual })
@@ -134,7 +135,7 @@ local function block(config, unit, layer, settings)
   add(attention, "self_attn_layer_norm")
   if layer.is_decoder then -- a decoder that stands alone has these weights too, and never runs them
     local name = names.cross or "encoder_attn"
-    local q, k, v, out = projections(config, unit, name, settings.attention_bias)
+    local q, k, v, out = projections(config, unit, name, settings)
     local attend = unit.net.streams.source
       and seq2seq.cross_attention(unit, name, bart.attention_settings(config, layer), k, v)
     add(attend and function(x, residual, state, pass)
@@ -206,14 +207,14 @@ local function stack(config, net, is_decoder, settings)
   end)
   for index = 0, (is_decoder and config.decoder_layers or config.encoder_layers) - 1 do
     local layer = { index = index, is_decoder = is_decoder, stream = stream }
-    block(config, net:unit(name .. ".layers." .. index), layer, settings)
+    bart.block(config, net:unit(name .. ".layers." .. index), layer, settings)
   end
   if settings.final_norm then
     norm(settings.final_norm)
   end
 end
 
-local ALIASES = {
+bart.ALIASES = {
   hidden_size = "d_model",
   num_attention_heads = "encoder_attention_heads",
   num_hidden_layers = "encoder_layers",
@@ -224,7 +225,7 @@ local ALIASES = {
 ---@param net npp.Net
 ---@param settings npp.BartSettings
 function bart.body(config, net, settings)
-  fields.follow_aliases(config, ALIASES)
+  fields.follow_aliases(config, bart.ALIASES)
   local padding = config.pad_token_id
   if net.task.name == "causal_lm" then
     local tokens =

@@ -16,6 +16,11 @@ local errors = require "npp.errors"
 ---@field data string the module whose class prepares its rows
 ---@field peft_type? string PEFT's `task_type`
 ---@field generates? boolean
+---@field generate? fun(model: npp.Model, given: any, options: table?, complete: npp.Completer): any
+---  model:generate, where a prompt is more than tokens
+---@field generation_options? table<string, npp.Option> those that it adds
+---@field question? fun(part: npp.Part, model: npp.Model, options: table): any, integer[] a row's
+---  prompt for that, and the ids of its reference
 ---@field perplexity? boolean whether its loss is the logarithm of one
 ---@field draws_targets? boolean whether they depend on `key`: on the seed and the step
 ---@field has_labels? boolean whether its head has an output for each of the config's labels
@@ -46,6 +51,8 @@ local CLASSES = {
   multiple_choice = { "ForMultipleChoice$", "DoubleHeadsModel$" },
   image_classification = { "ForImageClassification$", "ForImageClassificationWithTeacher$" },
   masked_image_modeling = { "ForMaskedImageModeling$" },
+  speech_seq2seq = { "ForConditionalGeneration$" },
+  audio_classification = { "ForAudioClassification$" },
   entity_classification = { "ForEntityClassification$" },
   entity_pair_classification = { "ForEntityPairClassification$" },
   entity_span_classification = { "ForEntitySpanClassification$" },

@@ -31,9 +31,11 @@ local function read_source(row, model, label)
     errors.raise("%s is packed, or has 'position_ids'; an encoder-decoder takes neither", label)
   end
   local read = tables.merge(row)
-  local source = { input_ids = row.input_ids, attention_mask = row.attention_mask }
-  read.source_ids = read_side(source, model, label).input_ids
-  errors.check(#read.source_ids > 0, label .. " has no tokens for the encoder")
+  if not model.net.task.takes_floats then
+    local source = { input_ids = row.input_ids, attention_mask = row.attention_mask }
+    read.source_ids = read_side(source, model, label).input_ids
+    errors.check(#read.source_ids > 0, label .. " has no tokens for the encoder")
+  end
   read.attention_mask, read.decoder_attention_mask, read.decoder_input_ids = nil, nil, nil
   return read, label
 end

@@ -284,7 +284,19 @@ local by_name = {
     describe = describe_t5,
     frame = parts.always("A eos", "A eos B eos"),
   },
-  WhisperTokenizer = { roles = parts.roles "bos=END eos=END unk=END", keeps_name = true },
+  WhisperTokenizer = {
+    roles = parts.roles "bos=END eos=END unk=END",
+    file = "vocab.json",
+    files = { "normalizer.json" },
+    keeps_name = true,
+    describe = describe_gpt2,
+    frame = function(_, id_of)
+      local own = { start_token = "<|startoftranscript|>", untimed_token = "<|notimestamps|>" }
+      return parts.template("start untimed A eos", "start untimed A B1 eos1", function(role)
+        return id_of(role, own[role])
+      end)
+    end,
+  },
   SeamlessM4TTokenizer = { roles = {}, keeps_name = true },
   BloomTokenizer = { roles = parts.roles "bos=<s> eos=</s> unk=<unk> pad=<pad>" },
   XLMRobertaTokenizer = {

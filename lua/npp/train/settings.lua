@@ -225,6 +225,7 @@ local function read_best(settings)
       metric:find "loss$"
       or metric:find "perplexity$"
       or metric:find "%f[%a]m[sa]e$"
+      or metric:find "%f[%a][wc]er$"
     )
   end
   if settings.plateau then

@@ -9,7 +9,6 @@ local options = require "npp.options"
 local records = require "npp.data.records"
 local rows = require "npp.data.rows"
 local settings_of = require "npp.generation.settings"
-local tables = require "npp.tables"
 
 local speech = {}
 

@@ -398,13 +398,13 @@ static void recompute(Pass *pass, int last) {
     }
 }
 
-/* Whether the node is an adapter's first product, on a GPU. */
+/* Whether the node is an adapter's first product, in 16 bits on a GPU. */
 static bool is_adapter_input(const NppGraph *graph, const NppNode *node) {
     enum { MOST_RANK = 32 };
     const NppValue *weight = npp_graph_value(graph, node->in[1]);
     return node->op == NPP_OP_LINEAR && weight->tensor && weight->needs_gradient &&
            weight->type.dims[0].size <= MOST_RANK && !node->in[3] && !node->in[5] && !node->in[6] &&
-           !npp_device_is_cpu(graph->stages.items[node->stage]);
+           node->attrs.compute != NPP_F32 && !npp_device_is_cpu(graph->stages.items[node->stage]);
 }
 
 /* Adapters that read one input, as those of q, k and v do, are differentiated together, so that a

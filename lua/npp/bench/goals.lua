@@ -32,7 +32,8 @@ local TEXT_STEPS = 7
 local function ratio(field, unit, digits)
   local number = ("%%.%df"):format(digits or 0)
   return function(a, b)
-    local padding = a.padding and (", %.0f%% of its batches padding"):format(100 * a.padding) or ""
+    local padding = a.padding and ("; %.0f%% of the peer's are padding"):format(100 * a.padding)
+      or ""
     return a[field] / b[field],
       ("%s / %s %s%s"):format(number:format(a[field]), number:format(b[field]), unit, padding)
   end

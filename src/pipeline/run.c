@@ -227,7 +227,8 @@ static bool prepare_lane(const NppRun *run, NppLane *lane, NppError *error) {
 }
 
 NppRun *npp_run_new(const NppJob *jobs, int count, bool with_ranks, NppError *error) {
-    NppRun *run = npp_zeroed(1, sizeof *run, error);
+    NppRun *run =
+        check_legs(jobs, count, with_ranks, error) ? npp_zeroed(1, sizeof *run, error) : NULL;
     if (!run) {
         return NULL;
     }
@@ -237,7 +238,7 @@ NppRun *npp_run_new(const NppJob *jobs, int count, bool with_ranks, NppError *er
     run->with_ranks = with_ranks;
     run->jobs = npp_zeroed((size_t)count, sizeof *run->jobs, error);
     run->job_count = run->jobs ? count : 0;
-    bool ok = run->jobs && check_legs(jobs, count, with_ranks, error);
+    bool ok = run->jobs != NULL;
     for (int job = 0; ok && job < count; job++) {
         run->jobs[job].job = jobs[job];
         ok = !jobs[job].plan || add_job(run, job, error);

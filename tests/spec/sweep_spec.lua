@@ -197,6 +197,19 @@ describe("a sweep's stream", function()
   end)
 end)
 
+describe("npplua bench --sweep", function()
+  it("measures a sweep beside its trials in turn", function()
+    local command = "%s bench %s --sweep --same-map --quantize nf4 --length 8 --steps 2 --json"
+    local output, status = shell.run(command:format(shell.npplua, tiny.path "llama"))
+    assert.equal(0, status, output)
+    local first, second = output:match "({[^\n]*})\n({[^\n]*})\n$"
+    local in_turn, together = json.decode(first, "a line"), json.decode(second, "a line")
+    assert.same({ "in turn", 8 }, { in_turn.stack, together.together })
+    assert.same(in_turn.device_map, together.device_map)
+    assert(together.busy["cpu:0"] > 0 and together.busy["cpu:0"] <= 1)
+  end)
+end)
+
 describe("a trial that goes wrong", function()
   it("is marked, and those that share its micro-batches are unharmed", function()
     local function spoil(run)

@@ -13,8 +13,11 @@ local sweep = {}
 local function measure(args, job)
   local results = {}
   for _ = 1, args.rounds do
-    for i, in_turn in ipairs { true, false } do
-      local figures = launch.ours("trials", tables.merge(job, { in_turn = in_turn }))
+    for i = 2, 1, -1 do
+      local in_turn = i == 1
+      local map = in_turn and args.same_map and results[2].device_map or nil
+      local figures =
+        launch.ours("trials", tables.merge(job, { in_turn = in_turn, device_map = map }))
       figures.stack, figures.base = in_turn and "in turn" or "sweep", job.base
       results[i] = results[i] and results[i].seconds < figures.seconds and results[i] or figures
     end

@@ -18,6 +18,7 @@ local LORA = { lora_alpha = 32, lora_dropout = 0.05 }
 ---@field base string
 ---@field dtype string
 ---@field devices string[]
+---@field device_map? table<string, string>
 ---@field batch integer
 ---@field length integer
 ---@field steps integer of each trial
@@ -70,8 +71,10 @@ end
 ---@return table figures
 return function(job)
   local quantize = job.base ~= "float" and job.base or nil
-  local model <close> =
-    npp.load(job.model, { quantize = quantize, dtype = job.dtype, devices = job.devices })
+  local model <close> = npp.load(
+    job.model,
+    { quantize = quantize, dtype = job.dtype, devices = job.devices, device_map = job.device_map }
+  )
   local folder = ("%s/npplua-sweep-%d"):format(files.scratch_folder(), core.process_id())
   local _ <close> = scope.on_exit(function()
     files.remove(folder)
@@ -108,7 +111,7 @@ return function(job)
   end
   figures.seconds, figures.compute = core.clock() - started, model.dtype
   figures.busy = busy_from(trace.actions, warm + 1)
-  figures.blocks = {}
+  figures.blocks, figures.device_map = {}, tables.merge(model.applied_map)
   for _, unit in ipairs(model.net.units) do
     figures.blocks[unit.device] = (figures.blocks[unit.device] or 0)
       + (#unit.modules > 1 and 1 or 0)

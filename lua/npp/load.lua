@@ -144,6 +144,9 @@ return function(name, settings, awaits_adapter)
   local quantize = quantized_type(wanted, quantization)
   local tokenizer = settings.tokenizer and tokenizers.load(source) or nil
   local processor = media.of_model(source, config, family, settings.processor)
+  if processor and net.takes_processor_size then
+    net:fit_samples(processor:usual_shape())
+  end
   local checkpoint = settings.weights and Checkpoint.open(source, family, quantization)
     or Checkpoint.assume(source, config, net, quantization)
   local new = new_weights.make(net, checkpoint, settings)
@@ -154,7 +157,7 @@ return function(name, settings, awaits_adapter)
   find_weights(net, checkpoint, quantization ~= nil)
   net.carried = net.carried or family.carried
   local carried = checkpoint:take_under(net.carried or {})
-  local unused = checkpoint:unclaimed(family.unused)
+  local unused = checkpoint:unclaimed(net.unused or family.unused)
   if #unused > 0 then
     errors.warn("%s: config.json has no use for %d weights, such as '%s'", name, #unused, unused[1])
   end

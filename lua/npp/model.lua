@@ -4,6 +4,7 @@ local Pass = require "npp.nn.pass"
 local Progress = require "npp.progress"
 local core = require "npp.core"
 local dora = require "npp.lora.dora"
+local embeddings = require "npp.prediction.embeddings"
 local errors = require "npp.errors"
 local export = require "npp.export"
 local format = require "npp.format"
@@ -66,6 +67,7 @@ local Model = {
   hook = hooks.add,
   activations = hooks.activations,
   predict = prediction.predict,
+  embed = embeddings.embed,
 }
 Model.__index = Model
 for name, method in pairs(placed) do

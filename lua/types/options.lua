@@ -10,6 +10,8 @@
 ---| "causal_lm" | "seq2seq_lm" | "masked_lm" | "sequence_classification" | "token_classification"
 ---| "speech_seq2seq" | "audio_classification"
 ---| "question_answering" | "multiple_choice" | "image_classification"
+---| "contrastive" | "text_embedding" | "image_embedding" | "object_detection"
+---| "image_segmentation" | "one_shot_segmentation"
 
 ---@alias npp.RateSchedule
 ---| "linear" | "cosine" | "constant" | "constant_with_warmup" | "cosine_with_restarts"
@@ -388,6 +390,8 @@
 ---@field source? string the column that an encoder reads
 ---@field target? string the column that its decoder learns
 ---@field prefix? string goes before each source
+---@field prompt_image? string the column of the picture that shows what to mark
+---@field queries? string the column of the texts to seek in a picture
 ---@field max_target_length? integer longer targets are cut
 
 ---@class npp.RowOptions: npp.ColumnOptions, npp.RecordOptions
@@ -405,6 +409,9 @@
 ---@class npp.DataOptions: npp.RowOptions, npp.FileOptions
 
 ---@class npp.PredictOptions: npp.ColumnOptions
+---@field candidate_labels? string[] the texts to choose among, or to seek in a picture
+---@field hypothesis_template? string around each of those, which stands at {}
+---@field threshold? number the score above which a pixel is marked, or an object is found
 ---@field top_k? integer how many tokens to offer for each mask
 ---@field max_answer_len? integer the most tokens in an answer
 ---@field handle_impossible_answer? boolean lets a question have no answer

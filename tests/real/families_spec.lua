@@ -14,7 +14,7 @@ local ONLY = os.getenv "NPP_CASES" or "" -- a Lua pattern for "GROUP/CASE:"
 local function train_and_save(case)
   local model <close>, folder = families.model(case), shell.scratch()
   local optimizer <close> = npp.optim.adamw(model:trainable(), { learning_rate = 1e-2 })
-  fixtures.step(model, case.rows)
+  fixtures.step(model, case.rows, nil, families.loss_of(model))
   optimizer:step()
   model:save_adapter(folder .. "/adapter")
   model:save_merged(folder .. "/merged", { dtype = "f32", verbose = false })

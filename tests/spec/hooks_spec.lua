@@ -128,11 +128,13 @@ describe("a hook", function()
   local function check(case)
     local model <close> = families.model(case)
     local pipeline <close> = npp.pipeline(model)
-    local expected, unread = pipeline:evaluate(case.rows), {}
+    local loss = families.loss_of(model)
+    local expected, unread = pipeline:evaluate(case.rows, loss), {}
     local seen, hook = gathering(model, "*")
-    assert.equal(expected, pipeline:evaluate(case.rows), case.name)
+    assert.equal(expected, pipeline:evaluate(case.rows, loss), case.name)
     for _, path in ipairs(hook.paths) do
       local is_idle = path:find "shared$" or path:find "contact_head" or path:find "luke.pooler"
+      is_idle = is_idle or path == "owlvit.visual_projection"
       unread[path] = not is_idle and not path:find "expert_%d" or nil
     end
     for _, reading in ipairs(seen) do

@@ -57,6 +57,10 @@ describe("ranks", function()
     launch.assert_done(4, "tests/ranks/results.lua")
   end)
 
+  it("compare all their rows in a contrastive loss", function()
+    launch.assert_done(2, "tests/ranks/contrastive.lua")
+  end)
+
   it("do so on random maps, and train tied weights and DoRA to the best checkpoint", function()
     launch.assert_done(3, "tests/ranks/maps.lua " .. shell.scratch())
   end)

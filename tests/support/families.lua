@@ -12,6 +12,7 @@ local numbers = require "support.numbers"
 local pages = require "support.pages"
 local scope = require "npp.scope"
 local shell = require "support.shell"
+local towers = require "npp.tasks.towers"
 
 local ROOT = fixtures.root .. "families/"
 
@@ -74,6 +75,15 @@ function families.model(case, options)
   local model = families.base(case, options)
   model:load_adapter(case.folder .. "/adapter", { trainable = true })
   return model
+end
+
+-- Where transformers has no loss, the reference was given this one.
+function families.loss_of(model)
+  return model.net.task.loss == towers.no_loss
+      and function(output)
+        return ((output:logits() - 0.25) ^ 2):sum(), "targets"
+      end
+    or nil
 end
 
 -- The reference's logits, loss and gradients, for one of `case.variants`.
@@ -148,7 +158,7 @@ function families.assert_reference(case, variant, model)
   local expected = families.reference(case, variant)
   local logits = families.logits(model, case.rows)
   numbers.assert_near(expected.logits, logits, families.TOLERANCE, "logits")
-  local actual = fixtures.step(model, case.rows, { dropout = false })
+  local actual = fixtures.step(model, case.rows, { dropout = false }, families.loss_of(model))
   families.assert_step(expected, actual, families.TOLERANCE)
 end
 
@@ -165,7 +175,12 @@ end
 -- A step with dropout on, as one micro-batch on one CPU device.
 function families.whole_step(case)
   local model <close> = families.model(case)
-  return fixtures.step(model, case.rows, { schedule = "naive", gradient_checkpointing = false })
+  return fixtures.step(
+    model,
+    case.rows,
+    { schedule = "naive", gradient_checkpointing = false },
+    families.loss_of(model)
+  )
 end
 
 -- Raises unless that step, cut over three devices that hold nothing else, gives `expected`, and
@@ -181,11 +196,12 @@ function families.assert_split(case, devices, head, expected)
   core.reset_peaks()
   local options = { micro_batch_size = head == 1 and 1 or 2, gradient_checkpointing = head == 1 }
   local pipeline <close> = npp.pipeline(model, options)
-  local plan, peaks = pipeline:plan(case.rows), {}
+  local plan, peaks = pipeline:plan(case.rows, families.loss_of(model)), {}
   local optimizer <close> = npp.optim.adamw(model:trainable())
   local actual = {}
   local _, failure = fixtures.warnings(function() -- of too few micro-batches
-    actual.loss, actual.gradients = pipeline:step(case.rows), fixtures.gradients(model)
+    actual.loss, actual.gradients =
+      pipeline:step(case.rows, families.loss_of(model)), fixtures.gradients(model)
   end)
   assert(not failure, failure)
   families.assert_step(expected, actual, 2e-5)

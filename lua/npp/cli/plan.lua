@@ -96,7 +96,7 @@ local function make_plan(args)
     double_quant = args.double_quant,
     dtype = args.dtype,
   })
-  args.length = args.length or model.net.usual_length or 512
+  args.length = args.length or model.net.usual_length or model.net.text_length or 512
   local targets = args.targets == "all-linear" and args.targets
     or args.targets and arguments.list(args.targets)
   model:add_lora { r = args.rank, lora_dropout = args.dropout, target_modules = targets }

@@ -84,6 +84,8 @@ local function locate(preparer, record, role)
   return path, columns.find(record, name) or name
 end
 
+named.locate = locate
+
 ---@param preparer npp.HeadPreparer
 ---@param record table
 ---@return table[] windows the fields from its files: once, or for each window of a long sound

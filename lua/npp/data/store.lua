@@ -101,6 +101,7 @@ function Store:add_any(row, length)
   for _, name in ipairs(Values.INPUTS) do
     hash = row[name] and digest_floats(hash, row[name]) or hash
   end
+  hash = row.conditional_pixel_values and digest_floats(hash, row.conditional_pixel_values) or hash
   length = length or Store.length(row)
   self.entries:append(ENTRY:pack(length, length, 0, hash, self.values:put(Values.freeze(row))))
   self.count, self.tokens = self.count + 1, self.tokens + length

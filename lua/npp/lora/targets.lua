@@ -227,7 +227,9 @@ end
 ---@param model npp.Model
 ---@param config npp.LoraConfig
 function targets.complete(model, config)
-  local defaults = next(config.target_parameters or {}) and {} or model.family.lora_targets
+  local defaults = next(config.target_parameters or {}) and {}
+    or model.net.lora_targets
+    or model.family.lora_targets
   config.target_modules = config.target_modules
     or type(defaults) == "table" and { table.unpack(defaults) }
     or defaults

@@ -136,6 +136,12 @@ function Processor:audio(path, settings)
   return self:windows(path, settings)[1]
 end
 
+---@return integer[]? shape of what it makes of a square picture
+function Processor:usual_shape()
+  local made = self.maker:make({ height = 512, width = 512, work_bytes = 0 }, {})
+  return made.pixel_values and made.pixel_values.shape
+end
+
 ---Tells it of a batch that a plan is to cover.
 ---@param batch npp.Row[]
 function Processor:expect(batch)

@@ -82,6 +82,36 @@ function scorers.classes(config)
   return (kinds[config.problem_type] or single_label)(config)
 end
 
+---How often a picture's likeliest text in its batch is its own, and the reverse.
+function scorers.retrieval()
+  local texts, images, count = 0, 0, 0
+  return {
+    names = { "image_to_text_accuracy", "text_to_image_accuracy" },
+    add = function(best, own)
+      texts, images = texts + (best.text == own and 1 or 0), images + (best.image == own and 1 or 0)
+      count = count + 1
+    end,
+    figures = function()
+      return classes.share(texts, count), classes.share(images, count)
+    end,
+  }
+end
+
+---Intersection over union: of all the pixels together, and the mean of the pictures' own.
+function scorers.overlap()
+  local both, either, shares, count = 0, 0, 0, 0
+  return {
+    names = { "iou", "mean_iou" },
+    add = function(pixels)
+      both, either, count = both + pixels.intersection, either + pixels.union, count + 1
+      shares = shares + (pixels.union > 0 and pixels.intersection / pixels.union or 1)
+    end,
+    figures = function()
+      return either > 0 and both / either or 1, classes.share(shares, count)
+    end,
+  }
+end
+
 function scorers.choices()
   local hits, count = 0, 0
   return {

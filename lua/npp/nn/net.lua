@@ -22,6 +22,9 @@ local scope = require "npp.scope"
 ---@field moved_label? string one whose id is not the one that the checkpoint's head has for it
 ---@field token_types? integer how many values `token_type_ids` has, if the model reads them;
 ---  0 if transformers does, and they are refused here
+---@field unused? string[] in place of the family's, where they depend on the task
+---@field lora_targets? string[]|string likewise
+---@field takes_processor_size? boolean whether its usual picture is as its processor makes it
 ---@field carried? string[] the family's modules that it does not compute
 ---@field pooled_token fun(row: npp.Row): integer the token, from 1, at which a row is classified
 ---@field read_row? fun(row: npp.Row, label: string): npp.Row a head task's, as the model reads it
@@ -49,6 +52,13 @@ function Net.new(task, config)
   local self = { task = task, config = config, settled = {}, streams = {}, units = {}, hooks = {} }
   self.float_shapes = {}
   return setmetatable(self, Net)
+end
+
+---@param shape integer[]? the usual one from now on, of each float field
+function Net:fit_samples(shape)
+  for field, usual in pairs(self.float_shapes) do
+    self.float_shapes[field] = shape or usual
+  end
 end
 
 ---@return npp.Row row with noise in each of its float fields, and nothing else

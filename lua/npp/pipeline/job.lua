@@ -228,6 +228,7 @@ function job.plan_shape(model, given)
   local net = model.net
   check_shape(settings, net.task)
   settings.max_length = settings.max_length
+    or net.text_length
     or errors.check(net.usual_length, "model:plan: option 'max_length' is required")
   if net.usual_length and settings.max_length ~= net.usual_length and not net.interpolates then
     errors.raise("model:plan: every row has %d tokens; leave out 'max_length'", net.usual_length)

@@ -29,7 +29,7 @@ local function predict_batch(model, reader, preparer, batch, results)
       end
     end
   end
-  logits.compute(model, all)
+  logits.compute(model, all, reader.find)
   for _, input in ipairs(batch) do
     core.check_interrupt()
     for _, part in ipairs(input.parts) do
@@ -62,6 +62,7 @@ function prediction.predict(model, given, settings)
     task.name, model.config, model.net.max_length
   local is_list = type(given) == "table" and (given[1] ~= nil or next(given) == nil)
   local preparer, results, batch = class.new(settings, CALLER), {}, {}
+  local _ <close> = reader.open and reader.open(model, settings)
   local index = 0
   for record in
     records.from(is_list and given --[[@as table]] or { given }, settings)

@@ -89,8 +89,9 @@ end
 
 ---@param model npp.Model
 ---@param split npp.MicroBatch[]
+---@param find? fun(state: npp.State): npp.Tensor
 ---@return npp.Program
-local function compile(model, split)
+local function compile(model, split, find)
   local sizes = {}
   for _, micro_batch in ipairs(split) do
     for name in pairs(extents.typical(model.net, micro_batch.parts, 1)) do
@@ -98,7 +99,7 @@ local function compile(model, split)
     end
   end
   return model:record({ extents = sizes }, function(state, pass)
-    return pass.graph:compile { model.net:logits(state, pass) }
+    return pass.graph:compile { find and find(state) or model.net:logits(state, pass) }
   end)
 end
 
@@ -113,7 +114,7 @@ local function run(model, program, split, at_once)
     for m, outputs in ipairs((program:run(wave))) do
       local taken = 0
       for _, part in ipairs(wave[m].parts) do
-        local size = 4 * model.net.head.out_features * #part.targets
+        local size = #outputs[1] // math.max(wave[m].targets, 1) * #part.targets
         part.bytes, taken = outputs[1]:sub(taken + 1, taken + size), taken + size
       end
     end
@@ -123,7 +124,8 @@ end
 ---Runs the parts in the largest micro-batches that fit, and gives each its `bytes`.
 ---@param model npp.Model
 ---@param parts npp.Part[]
-function logits.compute(model, parts)
+---@param find? fun(state: npp.State): npp.Tensor f32, a row for each target; default: the logits
+function logits.compute(model, parts, find)
   local longest = parts[1]
   for _, part in ipairs(parts) do
     part.group, part.follows = nil, nil -- with no loss, a row's choices need not meet
@@ -132,7 +134,7 @@ function logits.compute(model, parts)
   local room, limit = memory.spare(model), MICRO_BATCH_TOKENS
   while true do
     local split = micro_batches.by_tokens(parts, 1, limit)
-    local program <close> = compile(model, split)
+    local program <close> = compile(model, split, find)
     local at_once = shortage(program, #split, room) and 1 or #split
     local problem = shortage(program, at_once, room)
     if not problem then

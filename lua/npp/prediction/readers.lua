@@ -3,6 +3,7 @@ local classes = require "npp.metrics.classes"
 local columns = require "npp.data.columns"
 local errors = require "npp.errors"
 local labels = require "npp.tasks.labels"
+local pictures = require "npp.prediction.pictures"
 local spans = require "npp.metrics.spans"
 
 ---@class npp.Part
@@ -16,12 +17,14 @@ local spans = require "npp.metrics.spans"
 
 ---@class npp.Reader
 ---@field OPTIONS? table<string, npp.Option>
+---@field open? fun(model: npp.Model, settings: table): table? first; its result is closed last
+---@field find? fun(state: npp.State): npp.Tensor what it reads in place of the logits
 ---@field prepare? fun(input: npp.PredictionInput, settings: table) before it is tokenized
 ---@field targets? fun(row: npp.Row, model: npp.Model): integer[] if not all have to be computed
 ---@field read fun(input: npp.PredictionInput, model: npp.Model, settings: table): table
 
 ---@type table<string, npp.Reader>
-local readers = {}
+local readers = { zero_shot = pictures.zero_shot, pixels = pictures.pixels, boxes = pictures.boxes }
 
 ---@param logits number[]
 ---@return number[]

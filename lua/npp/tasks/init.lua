@@ -21,6 +21,7 @@ local errors = require "npp.errors"
 ---@field generation_options? table<string, npp.Option> those that it adds
 ---@field question? fun(part: npp.Part, model: npp.Model, options: table): any, integer[] a row's
 ---  prompt for that, and the ids of its reference
+---@field embeds? boolean whether model:embed serves it
 ---@field perplexity? boolean whether its loss is the logarithm of one
 ---@field draws_targets? boolean whether they depend on `key`: on the seed and the step
 ---@field has_labels? boolean whether its head has an output for each of the config's labels
@@ -53,6 +54,12 @@ local CLASSES = {
   masked_image_modeling = { "ForMaskedImageModeling$" },
   speech_seq2seq = { "ForConditionalGeneration$" },
   audio_classification = { "ForAudioClassification$" },
+  contrastive = { "Model$" },
+  text_embedding = { "TextModel$", "TextModelWithProjection$" },
+  image_embedding = { "VisionModel$", "VisionModelWithProjection$" },
+  image_segmentation = { "ForImageSegmentation$" },
+  one_shot_segmentation = { "ForImageSegmentation$" },
+  object_detection = { "ForObjectDetection$" },
   entity_classification = { "ForEntityClassification$" },
   entity_pair_classification = { "ForEntityPairClassification$" },
   entity_span_classification = { "ForEntitySpanClassification$" },

@@ -1,0 +1,2 @@
+-- CLIP's vision tower by itself.
+return require "npp.models.clip_tower" "vision"

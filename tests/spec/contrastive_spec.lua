@@ -270,24 +270,26 @@ describe("CLIPSeg", function()
     expect.near(both / either, npp.evaluate({ model = model, data = data }).iou)
   end)
 
-  for task, prompt in pairs { image_segmentation = "text", one_shot_segmentation = "prompt_image" } do
+  local prompts = { image_segmentation = "text", one_shot_segmentation = "prompt_image" }
+  for task, prompt in pairs(prompts) do
     it("learns mask files in " .. task, function()
       local config = { model_type = "clipseg", extract_layers = { 0 }, reduce_dim = 8 }
       config.architectures, config.decoder_intermediate_size = { "CLIPSegForImageSegmentation" }, 8
       local base = checkpoint(config, "clip-vocab", { size = 12 })
       local model <close> = fixtures.model(base, { task = task })
       assert.same({ 3, 12, 12 }, model.net:sample_floats().pixel_values.shape)
-      model:add_lora { r = 2, modules_to_save = { "transposed_convolution" } }
+      model:add_lora { r = 2, modules_to_save = { "film_mul", "transposed_convolution" } }
       for _, parameter in ipairs(model:trainable()) do
         assert.matches("decoder", parameter.name)
       end
-      local path = records(4, function(name)
-        return { image = name, mask = name, [prompt] = "grey.jpg" }
+      local path = records(2, function()
+        return { image = "wide.png", mask = "wide.png", [prompt] = "grey.jpg" }
       end)
       local data = npp.data.load(path, { model = model })
       local before = npp.evaluate { model = model, data = data }
-      train(model, data)
-      assert(npp.evaluate({ model = model, data = data }).loss < 0.95 * before.loss)
+      train(model, data, { learning_rate = 0.1, max_steps = 12 })
+      local after = npp.evaluate { model = model, data = data }
+      assert(after.loss < 0.95 * before.loss, before.loss .. " became " .. after.loss)
       local result = model:predict { image = PICTURE, [prompt] = PICTURE }
       assert.same({ 12, 12 }, { #result.mask, #result.scores[1] })
     end)

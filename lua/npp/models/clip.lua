@@ -15,7 +15,7 @@ local function classifier(config, net, vision)
     local shares = pass:each("shares", "rows", function(part)
       return 1 / part.lengths[grid]
     end, "f32")
-    local operands = { picture.patches:without_leading(state.image), clip.rows_of(pass, grid) }
+    local operands = { picture.patches:without_leading(state.hidden), clip.rows_of(pass, grid) }
     local sums = ops.apply("scatter_add", operands, { shape = { "rows", vision.hidden_size } })
     state.pooled = (sums * shares:reshape { "rows", 1 }):gather(pass:target_rows())
   end

@@ -26,9 +26,9 @@ local function block(config, vision, unit)
   local down = unit:linear("mlp.fc2", inner, width, { bias = true })
   local second = unit:layer_norm("layer_norm2", width, vision.layer_norm_eps)
   function unit.forward(state)
-    local x = state.decoded
+    local x = state.hidden
     x = first(own.out(attend(own.q(x), own.k(x), own.v(x)), { residual = x }), "f32")
-    state.decoded = second(down(up(x):relu(), { residual = x }), "f32")
+    state.hidden = second(down(up(x):relu(), { residual = x }), "f32")
   end
 end
 
@@ -42,7 +42,7 @@ local function film(config, net, key)
     local linear = unit:linear("", config.projection_dim, config.reduce_dim, { bias = true })
     function unit.forward(state, pass)
       local y = linear(state[key]:detach(), { dtype = "f32" }):gather(clip.rows_of(pass, "image"))
-      state.decoded = name == "mul" and state.decoded * y or state.decoded + y
+      state.hidden = name == "mul" and state.hidden * y or state.hidden + y
     end
   end
 end
@@ -70,7 +70,7 @@ local function upsampling(config, net, patch, patches)
   end
   local squares = pixels:windows { kernel = patch, stride = patch }
   function unit.forward(state, pass)
-    local x = patches:without_leading(state.decoded)
+    local x = patches:without_leading(state.hidden)
     for i, layer in ipairs(layers) do
       x = layer(i > 1 and x:relu() or x)
     end
@@ -98,7 +98,7 @@ local function segmenter(config, net, vision, text)
   local picture = clip.towers(config, net, { prefix = "clip.", vision = vision, text = text }, {
     has_prompt = has_prompt,
     after = function(state, layer)
-      state["layer " .. layer] = is_extracted[layer] and state.image:detach() or nil
+      state["layer " .. layer] = is_extracted[layer] and state.hidden:detach() or nil
     end,
   })
   for i = 0, #extracted - 1 do
@@ -106,7 +106,7 @@ local function segmenter(config, net, vision, text)
     local reduce = unit:linear("", vision.hidden_size, config.reduce_dim, { bias = true })
     function unit.forward(state)
       local x = state["layer " .. extracted[#extracted - i]]
-      state.decoded = reduce(x, { residual = state.decoded, dtype = "f32" })
+      state.hidden = reduce(x, { residual = i > 0 and state.hidden or nil, dtype = "f32" })
     end
     if i == config.conditional_layer then
       film(config, net, has_prompt and "image_embeds" or "text_embeds")

@@ -93,7 +93,7 @@ local function detector(config, net, vision, text)
     errors.raise "to detect objects, 'projection_dim' must be the 'hidden_size' of 'text_config'"
   end
   local function merge_class_token(state, norm)
-    local x, patches = norm(state.image, "f32"), assert(net.patches)
+    local x, patches = norm(state.hidden, "f32"), assert(net.patches)
     local rows = clip.rows_of(net:current_pass(), patches.grid.name)
     state.features = patches:without_leading(x) * patches:token(x, 1):gather(rows)
   end

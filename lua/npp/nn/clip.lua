@@ -159,11 +159,11 @@ end
 ---@param net npp.Net
 ---@param prefix string
 ---@param how npp.VisionTower
----@return npp.Picture picture whose tokens end in `state.image`
+---@return npp.Picture picture whose tokens end in `state.hidden`
 function clip.vision(settings, net, prefix, how)
   local width, epsilon = settings.hidden_size, settings.layer_norm_eps
   local pictures =
-    { picture_of(settings, Patches.pixels(net, settings), "image", how.stream or "image") }
+    { picture_of(settings, Patches.pixels(net, settings), "hidden", how.stream or "image") }
   if how.has_prompt then
     local field = "conditional_pixel_values"
     local pixels = Grid.input(net, field, { settings.num_channels, "height", "width" })

@@ -40,7 +40,8 @@ typedef enum {
     NPP_OP_BINARY,
     /* (x, addend?*) -> y. Sums over each dimension in which y has size 1. */
     NPP_OP_SUM,
-    /* (x) -> y, i32, one a row: the first column that holds the row's maximum. */
+    /* (x, keys?) -> y, i32, one a row: the first column that holds the row's maximum. With keys,
+     * i32 [rows, 2], that of x * attrs.scale + npp_gumbel: a draw from the former's softmax. */
     NPP_OP_ARGMAX,
     /* (x f32, spans? i32 [R, 4]) -> y f32 like x: how many elements come before each, being greater
      * or else equal and earlier. They are those of its row; or with `spans`, which are attention's,

@@ -5,6 +5,8 @@
 
 #include "dtype.h"
 
+#include <math.h>
+
 #define NPP_GOLDEN 0x9e3779b9U
 
 /* MurmurHash3's 32-bit finalizer. */
@@ -33,6 +35,16 @@ NPP_INLINE bool npp_dropout_keeps(uint32_t stream, uint32_t column, uint32_t thr
 /* A number strictly between 0 and 1. */
 NPP_INLINE float npp_noise(uint32_t stream, uint32_t column) {
     return ((float)(npp_mix(stream + column * NPP_GOLDEN) >> 9) + 0.5F) * (1.0F / (1 << 23));
+}
+
+/* A token's luck in the draw that has the key (low, high). */
+NPP_INLINE uint32_t npp_luck(uint32_t id, uint32_t low, uint32_t high) {
+    return npp_mix(npp_mix(id ^ low) + high);
+}
+
+/* What that luck adds to its logit. The least lucks add most, and f32 holds them exactly. */
+NPP_INLINE float npp_gumbel(uint32_t luck) {
+    return -logf(-log1pf(-fminf(((float)luck + 0.5F) * 0x1p-32F, 1 - 0x1p-24F)));
 }
 
 /* The key of a token at one of the experts that it goes to. */

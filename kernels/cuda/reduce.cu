@@ -64,6 +64,15 @@ void sum_everything(Call &call, bool squares) {
 struct Argmax {
     int32_t *y;
     Matrix x;
+    const uint32_t *keys;
+    float scale;
+
+    NPP_DEVICE float score(float value, int64_t row, int64_t col) const {
+        if (!keys)
+            return value;
+        return value * scale +
+               npp_gumbel(npp_luck((uint32_t)col, keys[2 * row], keys[2 * row + 1]));
+    }
 
     template <int W> NPP_DEVICE void at(const Team &team) const {
         float best = -INFINITY;
@@ -71,11 +80,13 @@ struct Argmax {
         team.columns<W>([&](int64_t col) {
             Values<W> values = read<W>(x, team.row, col);
 #pragma unroll
-            for (int i = 0; i < W; i++)
-                if (values.at[i] > best) {
-                    best = values.at[i];
+            for (int i = 0; i < W; i++) {
+                float own = score(values.at[i], team.row, col + i);
+                if (own > best) {
+                    best = own;
                     where = (int32_t)col + i;
                 }
+            }
         });
         where = team.maximum(best) == best ? where : INT32_MAX;
         where = team.reduce(where, [](int32_t a, int32_t b) { return lesser(a, b); });
@@ -236,7 +247,9 @@ void op_sum_squares(Call &call) {
 
 void op_argmax(Call &call) {
     Matrix x = call.in(0);
-    each_row(call, Argmax{(int32_t *)call.out(0).data, x}, x.rows, x.cols, x.wide());
+    Argmax body = {(int32_t *)call.out(0).data, x, (const uint32_t *)call.in(1).data,
+                   call.op.attrs.scale};
+    each_row(call, body, x.rows, x.cols, x.wide());
 }
 
 void op_norm(Call &call) {

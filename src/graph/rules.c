@@ -158,6 +158,7 @@ static bool sum(NppCall *call, NppError *error) {
 static bool argmax(NppCall *call, NppError *error) {
     NppDim cols = npp_type_cols(call->in[0]);
     REQUIRE(cols.size > 0 && !cols.extent, "it needs a fixed number of columns, at least one");
+    REQUIRE(is_like(call->in[1], with_cols(call->in[0], fixed(2))), "keys must be [rows, 2]");
     return give_exactly(call, per_row(call->in[0], NPP_I32));
 }
 
@@ -503,7 +504,7 @@ const NppRule npp_rules[NPP_RULE_COUNT] = {
     [NPP_OP_UNARY_BACK] = {"unary_back", "f* f f?", unary_back},
     [NPP_OP_BINARY] = {"binary", "f* f", binary},
     [NPP_OP_SUM] = {"sum", "f f?+*", sum},
-    [NPP_OP_ARGMAX] = {"argmax", "f", argmax},
+    [NPP_OP_ARGMAX] = {"argmax", "f i?", argmax},
     [NPP_OP_RANK] = {"rank", "F i?", rank},
     [NPP_OP_DISPATCH] = {"dispatch", "F i?", dispatch},
     [NPP_OP_COLUMNS] = {"columns", "f", columns},

@@ -159,7 +159,7 @@ size_t npp_candidates_filter(NppCandidate *candidates, size_t count, const NppSa
 }
 
 static inline uint32_t luck_of(int32_t id, uint64_t key) {
-    return npp_mix(npp_mix((uint32_t)id ^ (uint32_t)key) + (uint32_t)(key >> 32));
+    return npp_luck((uint32_t)id, (uint32_t)key, (uint32_t)(key >> 32));
 }
 
 /* A race: each token waits an exponential time whose rate is its probability. */
@@ -187,7 +187,7 @@ static int32_t race_logits(const NppCandidate *candidates, size_t count, double 
         uint32_t luck = luck_of(candidates[i].id, key);
         double lead = (candidates[i].value - leader) * coldness;
         if (lead + (__builtin_clz(luck | 1) + 2) * M_LN2 > head_start) {
-            double own = -log(-log1p(-(luck + 0.5) * 0x1p-32));
+            double own = npp_gumbel(luck);
             if (lead + own > head_start) {
                 winner = candidates[i].id;
                 leader = candidates[i].value;

@@ -45,6 +45,21 @@ describe("a batch of prompts", function()
   local SAMPLED =
     with(GREEDY, { do_sample = true, seed = 5, top_p = 0.9, repetition_penalty = 1.2 })
 
+  it("draws on the device what the host draws, in rounds and in a relay", function()
+    local model <close> = tiny.load("llama", { devices = { 0, 1 }, device_map = "balanced" })
+    local prompts, core = prompts_of { 7, 1, 300, 2, 31, 9, 40, 3 }, require "npp.core"
+    local settings = with(GREEDY, { do_sample = true, seed = 5, temperature = 0.7, top_k = 0 })
+    local expected = model:generate(prompts, with(settings, { top_k = tiny.VOCABULARY }))
+    local sample = core.sample
+    finally(function()
+      core.sample = sample
+    end)
+    core.sample = nil
+    assert.same(expected, model:generate(prompts, settings))
+    assert.same(expected, model:generate(prompts, with(settings, { micro_batch_size = 3 })))
+    assert.are_not.same(expected, model:generate(prompts, with(settings, { temperature = 3 })))
+  end)
+
   for _, name in ipairs { "llama", "opt", "gpt2", "gptj" } do
     for way, settings in pairs { greedy = GREEDY, sampled = SAMPLED } do
       it(("gives each row what it gets alone: %s, %s"):format(name, way), function()

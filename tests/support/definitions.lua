@@ -151,11 +151,18 @@ function ops.sum(attrs, x, addend)
   return y
 end
 
-function ops.argmax(_, x)
+function ops.argmax(attrs, x, keys)
+  local function score(row, col)
+    if not keys then
+      return get(x, row, col)
+    end
+    local luck = mix(mix(col ~ keys[2 * row + 1]) + keys[2 * row + 2])
+    return get(x, row, col) * attrs.scale - math.log(-math.log(1 - (luck + 0.5) / 2 ^ 32))
+  end
   return build({ x.rows }, "i32", function(_, row)
     local best = 0
     for col = 1, x.cols - 1 do
-      best = get(x, row, col) > get(x, row, best) and col or best
+      best = score(row, col) > score(row, best) and col or best
     end
     return best
   end)

@@ -126,6 +126,31 @@ static void argmax_row(const NppLaunch *launch, int64_t row) {
     ((int32_t *)launch->out[0].data)[row] = where[lane];
 }
 
+/* A luck's exponent bounds what it adds, and that rules out nearly all with no logarithm. */
+static void draw_row(const NppLaunch *launch, int64_t row) {
+    const uint32_t *key = (const uint32_t *)launch->in[1].data + 2 * row;
+    int64_t cols = launch->in[0].cols, winner = 0;
+    Cursor x = row_of(&launch->in[0], row);
+    float best = -INFINITY;
+    for (int64_t c = 0; c < cols; c += LANES) {
+        Vec value = vec_read(x, c, cols) * launch->attrs.scale;
+        Bits luck = vec_mix(vec_mix(((Bits)vec_lanes() + (uint32_t)c) ^ key[0]) + key[1]);
+        Ints exponent = ((Ints)vec_from_ints((Ints)(luck >> 1 | 1)) >> 23) - 127;
+        Vec bound = value + vec_from_ints(34 - exponent) * (float)M_LN2;
+        if (vec_greatest(vec_select(bound >= best, vec_splat(1), vec_zero())) == 0) {
+            continue;
+        }
+        for (int i = 0; i < least(LANES, cols - c); i++) {
+            float own = bound[i] >= best ? value[i] + npp_gumbel(luck[i]) : -INFINITY;
+            if (own > best) {
+                best = own;
+                winner = c + i;
+            }
+        }
+    }
+    ((int32_t *)launch->out[0].data)[row] = (int32_t)winner;
+}
+
 KERNEL(argmax) {
-    npp_each_row(launch, cpu, &launch->in[0], argmax_row);
+    npp_each_row(launch, cpu, &launch->in[0], launch->in[1].present ? draw_row : argmax_row);
 }

@@ -102,6 +102,10 @@ add_exact(
   { dtype = "i32" }
 )
 add_exact("argmax", { floats({ 2, 50257 }, "bf16") }, { dtype = "i32" }) -- with many ties
+for n, shape in ipairs { { 0, 5 }, { 9, 1 }, { 33, 7 }, { 33, 64 }, { 9, 4099 } } do
+  local drawn_by = integers({ shape[1], 2 }, -0x80000000, 0x7fffffff)
+  add_exact("argmax", { floats(shape, float(n)), drawn_by }, { dtype = "i32", scale = n })
+end
 add_exact(
   "columns",
   { floats({ 9, 192 }, "f32") },

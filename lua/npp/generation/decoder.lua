@@ -8,6 +8,7 @@ local errors = require "npp.errors"
 local format = require "npp.format"
 local memory = require "npp.placement.memory"
 local ops = require "npp.ops"
+local sampling = require "npp.generation.sampling"
 local taps = require "npp.hooks.taps"
 
 local PROMPT_CHUNK, LEAST_CHUNK = 256, 16 -- tokens in a micro-batch
@@ -20,14 +21,14 @@ local MICRO_BATCHES_PER_STAGE = 4
 ---@field beams? integer of each row
 ---@field sources? npp.Row[] each row as an encoder reads it
 ---@field prompt_tokens integer of all rows together
----@field is_plain? boolean only the likeliest token is wanted, not the logits
+---@field temperature? number if the device chooses the tokens; else the host gets the logits
 ---@field batch_size? integer
 ---@field micro_batch_size? integer
 
 ---@class npp.Decoder
 ---@field program npp.Program each micro-batch gives ids or logits, and then the sum of the logits
 ---@field cache npp.Cache
----@field is_plain boolean
+---@field temperature? number the job's
 ---@field whole_prompts? boolean
 ---@field encoder? npp.Encoder
 ---@field relay? npp.Relay if it runs so, and not in rounds
@@ -58,7 +59,7 @@ function Decoder.new(model, job, rows, chunk)
   local self = setmetatable({
     cache = cache,
     encoder = job.sources and Encoder.new(model, job.sources, rows, chunk),
-    is_plain = job.is_plain or false,
+    temperature = job.temperature,
     rows = rows,
     beams = beams,
     whole_prompts = model.net.whole_prompts,
@@ -70,7 +71,8 @@ function Decoder.new(model, job, rows, chunk)
   recording.cache = self.cache
   self.program = model:record(recording, function(state, pass)
     local logits = model.net:logits(state, pass)
-    return pass.graph:compile { self.is_plain and logits:argmax() or logits, logits:sum() }
+    local ids = job.temperature and sampling.record(logits, pass.graph, job.temperature)
+    return pass.graph:compile { ids or logits, logits:sum() }
   end)
   self.micro_batches = MICRO_BATCHES_PER_STAGE * #self.program.devices
   local relays = not job.micro_batch_size and Relay.pays(model, self.program, most)

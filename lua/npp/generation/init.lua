@@ -67,7 +67,7 @@ local function resume(memory, model, job, sequence)
     return false
   elseif
     decoder.relay
-    or decoder.is_plain ~= job.is_plain
+    or decoder.temperature ~= job.temperature
     or decoder.cache.capacity < job.lengths[1]
   then
     return false
@@ -87,7 +87,10 @@ end
 local function fit(model, job, with_spare)
   local spare = with_spare and math.min(2 * job.lengths[1], model.net.max_length or math.huge)
   local decoder = spare
-    and Decoder.fit(model, { lengths = { spare }, prompt_tokens = spare, is_plain = job.is_plain })
+    and Decoder.fit(
+      model,
+      { lengths = { spare }, prompt_tokens = spare, temperature = job.temperature }
+    )
   if decoder then
     return decoder
   end
@@ -104,7 +107,8 @@ end
 local function gather(model, sequences, settings)
   local groups, beams = {}, settings.num_beams
   local job = { lengths = {}, prompt_tokens = 0, beams = beams, batch_size = settings.batch_size }
-  job.is_plain, job.sources = sampling.is_plain(settings), model.net.streams.source and {}
+  job.temperature = sampling.is_plain(settings) and settings.temperature or nil
+  job.sources = model.net.streams.source and {}
   job.micro_batch_size = settings.micro_batch_size
   local size = beams > 1 and settings.num_return_sequences or 1
   for first = 1, #sequences, size do
@@ -250,6 +254,7 @@ local JOB = {
   prompt_length = { "integer", required = true, min = 1 },
   max_new_tokens = { "integer", default = 20, min = 0 },
   do_sample = { "boolean", default = true },
+  is_plain = { "boolean", default = false }, -- as sampling.is_plain has it
   num_beams = { "integer", default = 1, min = 1 },
 }
 
@@ -264,7 +269,9 @@ function generation.bytes(model, shape)
   local length = first + math.max(shape.max_new_tokens, 1) - 1
   local job = { lengths = {}, prompt_tokens = shape.rows * first, beams = shape.num_beams }
   job.prompt_tokens = model.net.task.generate and shape.rows * length or job.prompt_tokens
-  job.is_plain, job.sources = not shape.do_sample and job.beams == 1, has_source and {} or nil
+  local is_plain = job.beams == 1 and (shape.is_plain or not shape.do_sample)
+  job.temperature = is_plain and (shape.do_sample and 1 or 0) or nil
+  job.sources = has_source and {} or nil
   local source = model.net:sample_floats() --[[@as npp.Sequence]]
   source.source_length = model.net.usual_length or shape.prompt_length
   source.input_ids, source.source_ids = { 0 }, rows.filled(shape.prompt_length, 0)

@@ -2,14 +2,28 @@
 -- few logits; the filters that read them all are in src/sampling.
 local core = require "npp.core"
 local errors = require "npp.errors"
+local ops = require "npp.ops"
 local random = require "npp.random"
 
 local sampling = {}
 
 local BANNED, FORCED = -math.huge, math.huge
+local LEAST_TEMPERATURE = 0.01 -- below it, a device's f32 would round the luck away
 
 ---@param settings table
----@return boolean whether the likeliest token is all that is needed
+---@return boolean whether a draw is from all the tokens
+local function is_unfiltered(settings)
+  return settings.temperature >= LEAST_TEMPERATURE
+    and settings.top_k == 0
+    and settings.top_p >= 1
+    and settings.min_p == 0
+    and settings.typical_p >= 1
+    and settings.epsilon_cutoff == 0
+    and settings.eta_cutoff == 0
+end
+
+---@param settings table
+---@return boolean whether the device can choose: the likeliest token, or a draw from all
 function sampling.is_plain(settings)
   for _, name in ipairs {
     "biases",
@@ -22,7 +36,7 @@ function sampling.is_plain(settings)
       return false
     end
   end
-  return not settings.do_sample
+  return (not settings.do_sample or is_unfiltered(settings))
     and settings.num_beams == 1
     and settings.encoder_no_repeat_ngram_size == 0
     and settings.repetition_penalty == 1
@@ -104,6 +118,31 @@ function sampling.changes(sequence, settings)
   return { biases = biases, forced = allowed }
 end
 
+---@param sequence npp.Sequence
+---@return integer key that its next token is drawn from, on the host or on a device
+local function next_key(sequence)
+  return random.mix(sequence.key, #sequence.input_ids)
+end
+
+---Records the choice of each row's token on the device, for plain settings.
+---@param logits npp.Tensor [targets, vocabulary]
+---@param graph npp.Graph
+---@param temperature number 0 for the likeliest
+---@return npp.Tensor ids
+function sampling.record(logits, graph, temperature)
+  if temperature == 0 then
+    return logits:argmax()
+  end
+  local keys = graph:input("draws", "i32", { "targets", 2 }, function(micro_batch)
+    local packed = {}
+    for _, part in ipairs(micro_batch.parts) do
+      packed[#packed + 1] = part.targets[1] and string.pack("<i8", next_key(part.row))
+    end
+    return table.concat(packed)
+  end)
+  return (ops.apply("argmax", { logits, keys }, { scale = 1 / temperature }))
+end
+
 ---@param logits string f32 [rows, vocabulary]
 ---@param row integer
 ---@param vocabulary integer
@@ -111,9 +150,8 @@ end
 ---@param settings table
 ---@return integer id
 function sampling.choose(logits, row, vocabulary, sequence, settings)
-  local key = random.mix(sequence.key, #sequence.input_ids)
-  local id =
-    core.sample(logits, row, vocabulary, settings, sampling.changes(sequence, settings), key)
+  local changes = sampling.changes(sequence, settings)
+  local id = core.sample(logits, row, vocabulary, settings, changes, next_key(sequence))
   return errors.check(id, "model:generate: the options leave no token that may come next")
 end
 

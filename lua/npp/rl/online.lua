@@ -2,8 +2,10 @@
 local Objective = require "npp.rl.objective"
 local chat = require "npp.chat"
 local errors = require "npp.errors"
+local generation_settings = require "npp.generation.settings"
 local random = require "npp.random"
 local rows = require "npp.data.rows"
+local sampling = require "npp.generation.sampling"
 local scope = require "npp.scope"
 local statistics = require "npp.rl.statistics"
 local tables = require "npp.tables"
@@ -46,12 +48,27 @@ function Online:largest(data, count)
   return batch
 end
 
+---The penalties and filters of generation_config.json would sample another policy.
+---@private
+---@return table guard whose closing brings them back
+function Online:set_config_aside()
+  local model, config = self.model, self.model.generation_config
+  model.generation_config = {}
+  return scope.on_exit(function()
+    model.generation_config = config
+  end)
+end
+
 ---A rollout takes as many rows at once as fit beside the weights, so the job needs room for one.
 ---@return npp.WholeJob
 function Online:whole_job()
   local whole, new = Objective.whole_job(self), self.sampling.max_new_tokens
   local length = #whole.evaluation.batch[1].input_ids - new
   whole.generation = { rows = 1, prompt_length = length, max_new_tokens = new }
+  local _ <close> = self:set_config_aside()
+  local given = tables.merge(self.sampling, { do_sample = true })
+  whole.generation.is_plain =
+    sampling.is_plain(generation_settings.read(self.caller, self.model, given))
   return whole
 end
 
@@ -98,11 +115,7 @@ function Online:sample(prompts, key, samples)
   end
   local settings = tables.merge(self.sampling, { do_sample = true, details = true, seed = seeds })
   settings.eos_token_id = settings.eos_token_id or self:usual_stops(prompts)
-  local config = model.generation_config
-  local _ <close> = scope.on_exit(function()
-    model.generation_config = config
-  end)
-  model.generation_config = {} -- its penalties and filters would sample another policy
+  local _ <close> = self:set_config_aside()
   for i, result in ipairs(model:generate(ids, settings)) do
     local episode = episodes[i]
     local text = tokenizer and tokenizer:decode(result.ids, { skip_special_tokens = true })

@@ -36,6 +36,12 @@ local PRELUDE = [[
     settings.max_steps, settings.learning_rate = 4, 0.01
     call(settings)
   end
+  function dpo(folder, callback)
+    local preferences = require "support.preferences"
+    local model = preferences.model("dpo", { 0, 1 })
+    npp.dpo { model = model, data = preferences.pairs(model), batch_size = 2, max_steps = 4,
+      learning_rate = 0.01, output_dir = folder, callbacks = { callback }, disable_tqdm = true }
+  end
 ]]
 
 local function has(text, part)
@@ -173,6 +179,24 @@ describe("Ctrl-C in a run at the REPL", function()
       is_same_run(expected, folder)
     end)
   end
+
+  it("leaves DPO its reference, whatever is done with the adapter there", function()
+    local terminal <close> = open()
+    local expected, folder = shell.scratch(), shell.scratch()
+    terminal:run(("dpo %q"):format(expected))
+    terminal:press(("dpo(%q, waiting(3))\r"):format(folder))
+    terminal:await "\nwaiting\n"
+    terminal:press(CTRL_C)
+    terminal:await "\npaused> "
+    has(terminal:enter "run.model:generate({ 1, 2 }, { max_new_tokens = 3 })", "{1, 2, ")
+    terminal:run "x = run.model:disable_adapter(function() return run.model:logits { 1 } end)"
+    terminal:run "x = run.model:set_adapter '(reference)'"
+    has(terminal:enter "continue", "the run trains the adapter 'default'")
+    terminal:run "x = run.model:set_adapter 'default'"
+    has(terminal:enter "run:go_back(1)", "step 1 of 4")
+    terminal:run "continue"
+    is_same_run(expected, folder)
+  end)
 
   it("pauses a sweep, in which each trial can go back, and hooks read them all", function()
     local _, expected = sweeps.run { grid = { r = { 2, 4, 6 } } }

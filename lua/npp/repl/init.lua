@@ -1,5 +1,5 @@
 -- The read-eval-print loop.
-local Pause = require "npp.repl.pause"
+local Pause = require "npp.train.pause"
 local core = require "npp.core"
 local help = require "npp.repl.help"
 local input = require "npp.repl.input"
@@ -19,7 +19,7 @@ function repl.run(script)
     return loop.run(_G, "")
   end
   terminal.spare_process()
-  Pause.terminal = ranks.count == 1 and terminal or nil
+  Pause.terminal, Pause.converse = ranks.count == 1 and terminal or nil, loop.run
   input.recall()
   loop.try(script)
   print(

@@ -1,7 +1,7 @@
 -- npp.sweep: trains many adapters on one base, together, and ranks them. See docs/sweeps.md.
 local Crew = require "npp.sweep.crew"
 local Log = require "npp.train.log"
-local Pause = require "npp.repl.pause"
+local Pause = require "npp.train.pause"
 local Progress = require "npp.progress"
 local Results = require "npp.sweep.results"
 local RunFolder = require "npp.train.output"

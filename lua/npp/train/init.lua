@@ -1,5 +1,5 @@
 -- npp.train: the training loop, written on the calls that any script can make.
-local Pause = require "npp.repl.pause"
+local Pause = require "npp.train.pause"
 local Pipeline = require "npp.pipeline"
 local Progress = require "npp.progress"
 local Recorder = require "npp.report.recorder"

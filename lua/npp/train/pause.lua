@@ -1,6 +1,6 @@
 -- At a terminal's REPL, Ctrl-C pauses a training run between two steps, and opens a prompt there.
 -- Anywhere else all of this does nothing.
-local Snapshots = require "npp.repl.snapshots"
+local Snapshots = require "npp.train.snapshots"
 local callbacks = require "npp.train.callbacks"
 local core = require "npp.core"
 local errors = require "npp.errors"
@@ -12,6 +12,7 @@ local SNAPSHOTS_IN_A_RUN = 10
 
 ---@class npp.Pause
 ---@field terminal? table on the class: the module npp.terminal, which the REPL puts here
+---@field converse function on the class: the REPL's loop, likewise
 ---@field loop npp.Loop
 ---@field snapshots npp.Snapshots
 ---@field view npp.PausedRun
@@ -19,6 +20,7 @@ local SNAPSHOTS_IN_A_RUN = 10
 ---@field due? integer the step after which it pauses with no Ctrl-C
 ---@field pipeline_state? table what the next step starts from, whatever is run at the prompt
 ---@field rate? number the optimizer's, which only the schedule sets
+---@field private adapter? string the active one, when the pause began
 ---@field private has_begun? boolean
 ---@field private catcher? table
 local Pause = {}
@@ -159,8 +161,11 @@ end
 ---@private
 ---@param target any what `continue` was given
 function Pause:prepare_to_continue(target)
-  local optimizer = self.loop.run.optimizer
-  if optimizer.learning_rate ~= self.rate then
+  local optimizer, model = self.loop.run.optimizer, self.loop.run.settings.model
+  if self.adapter and (model.active_adapter ~= self.adapter or model.adapters_disabled) then
+    local text = "the run trains the adapter '%s'; make it active and enabled, and continue"
+    errors.raise(text, self.adapter)
+  elseif optimizer.learning_rate ~= self.rate then
     optimizer.learning_rate = self.rate
     errors.raise "the schedule sets the optimizer's rate; set run.learning_rate, and continue"
   elseif getmetatable(target) == PausedRun then
@@ -199,14 +204,9 @@ function Pause:prompt()
   self.is_paused, catchers = true, 0
   Pause.terminal.catch_pauses(false)
   print(("paused %s\nType continue or stop; help(run) says what else there is."):format(self.view))
-  require("npp.repl.loop").run(
-    environment,
-    "paused",
-    { [continue] = true, [stop] = true },
-    function()
-      return outcome or select(2, core.signals())
-    end
-  )
+  Pause.converse(environment, "paused", { [continue] = true, [stop] = true }, function()
+    return outcome or select(2, core.signals())
+  end)
   return outcome == "continue"
 end
 
@@ -233,6 +233,8 @@ function Pause:offer()
     io.stderr:write(core.terminal_width(2) and "\r\27[K" or "") -- the sweep's own bar
   end
   self:note_state()
+  local model = run.settings.model
+  self.adapter = not model.adapters_disabled and model.active_adapter or nil
   local goes_on = self:prompt()
   run.optimizer:zero_grad()
   run.pipeline:restore(self.pipeline_state)

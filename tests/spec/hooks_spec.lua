@@ -1,7 +1,9 @@
 -- Hooks and model:activations.
 local expect = require "support.expect"
 local families = require "support.families"
+local fixtures = require "support.fixtures"
 local npp = require "npp"
+local numbers = require "support.numbers"
 local runs = require "support.runs"
 local tiny = require "support.tiny"
 
@@ -27,6 +29,26 @@ describe("model:activations", function()
     end
     assert.same(model:logits(IDS):tolist(), out.lm_head:tolist())
     assert.equal(2, #model:used_devices())
+  end)
+
+  it("gives what forward hooks read in transformers, with an adapter", function()
+    local expected, compared = fixtures.lists(fixtures.root .. "hooks.safetensors"), 0
+    for _, name in ipairs { "llama", "gpt2", "opt" } do
+      local placed = { devices = { 0, 1 }, device_map = "balanced" }
+      local model <close> = fixtures.model(name, placed, name)
+      for side, input in pairs { input = true, output = false } do
+        local paths, prefix = {}, ("%s/%s/"):format(name, side)
+        for key in pairs(expected) do
+          paths[#paths + 1] = key:match("^" .. prefix .. "(.*)")
+        end
+        local found = model:activations(IDS, paths, { input = input })
+        for _, path in ipairs(paths) do
+          numbers.assert_near(expected[prefix .. path], found[path]:tolist(), 1e-5, prefix .. path)
+          compared = compared + 1
+        end
+      end
+    end
+    assert.equal(59, compared)
   end)
 
   it("names the nearest module", function()

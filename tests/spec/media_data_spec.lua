@@ -252,6 +252,29 @@ describe("a run on pictures", function()
     assert.same(losses, (train(again, npp.data.load(folder, { model = again }), resumed)))
   end)
 
+  it("reports its worst pictures by their files, with each one's own loss", function()
+    local model <close> = load_model()
+    local named = { ["cat/<i>.png"] = WIDE, ["cat/b.jpg"] = TALL, ["dog/c.jpg"] = PLAIN }
+    local set = npp.data.load(media.folder(named), { model = model })
+    local _, output = train(model, set, { learning_rate = 0, dropout = false, max_steps = 1 })
+    local pipeline <close>, expected = npp.pipeline(model), {}
+    for i = 1, #set do
+      expected[i] = { place = set:row(i).place, loss = pipeline:evaluate { set:row(i) } }
+    end
+    table.sort(expected, function(a, b)
+      return a.loss > b.loss
+    end)
+    local page, rank = files.read(output .. "/report.html"), 0
+    for place, loss in page:gmatch "<li>.-<b>(.-)</b><span>loss (%S+)" do
+      rank = rank + 1
+      assert.equal(expected[rank].place:gsub("<i>", "&lt;i&gt;"), place)
+      assert.near(expected[rank].loss, tonumber(loss), 1e-3)
+    end
+    assert.equal(3, rank)
+    assert.matches("cat/&lt;i&gt;.png", page, 1, true)
+    assert.is_nil(page:find "; 1 tokens")
+  end)
+
   it("has a plan whose reserve covers its largest file and its batches", function()
     local model <close> = load_model()
     model:add_lora { r = 2 }

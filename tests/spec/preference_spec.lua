@@ -267,12 +267,39 @@ describe("rewards", function()
       batch_size = 2,
       reward_funcs = function(batch)
         seen = batch
-        return { 1, false }
+        return { 1, 0 }
       end,
     })
     assert.same({ { asked, asked }, { 4, 4 } }, { seen.prompts, seen.answer })
     assert.are_not.same(seen.completion_ids[1], seen.completion_ids[2])
     assert.equal("assistant", seen.completions[2][1].role)
+  end)
+
+  it("that are all false for a completion warn, once", function()
+    local model <close> = fresh()
+    local function right_or_false()
+      return { 1, false, false, 1 }
+    end
+    local warnings = fixtures.warnings(function()
+      train("grpo", model, { reward_funcs = right_or_false, max_steps = 2, shuffle = false })
+    end)
+    assert.is_nil(warnings:find "\n")
+    assert.matches("every reward of a completion for row 1 is false", warnings)
+  end)
+
+  it("lose PPO's penalty by `stop_token_id`, where the model has several EOS tokens", function()
+    local model <close>, expected = fresh(), 0
+    model.config.eos_token_id = { 2, 3 }
+    local function nothing(batch)
+      for _, ids in ipairs(batch.completion_ids) do
+        expected = expected - (ids[#ids] == 3 and 0 or 1) / 4
+      end
+      return { 0, 0, 0, 0 }
+    end
+    local settings = { stop_token_id = 3, missing_eos_penalty = 1, response_length = 40 }
+    local _, output = train("ppo", model, merge(settings, { reward_model = nothing }))
+    assert.is_true(expected > -1 and expected < 0)
+    expect.near(expected, runs.log(output)[1]["objective/scores"])
   end)
 
   it("of an encoder are for the text in its own tokens, special ones included", function()

@@ -65,7 +65,11 @@ describe("ranks", function()
     launch.assert_done(3, "tests/ranks/maps.lua " .. shell.scratch())
   end)
 
-  it("do so with other families and heads, on unlike processors", function()
+  it("give one device's run of DPO, PPO and GRPO, and resume it", function()
+    launch.assert_done(2, "tests/ranks/preferences.lua " .. shell.scratch())
+  end)
+
+  it("give one device's results with other families and heads, on unlike processors", function()
     local script = "tests/ranks/unlike.lua"
     local other = ("env NPP_CPU_ISA=portable NPP_NUM_THREADS=3 %s %s"):format(shell.npplua, script)
     local output = launch.assert_done(1, ("%s : -n 1 %s"):format(script, other))

@@ -70,11 +70,11 @@ end
 local function worst_section(rows)
   local items = {}
   for i, row in ipairs(rows or {}) do
-    local figures = ("loss %s at step %d, whose mean was %s; %s tokens"):format(
+    local figures = ("loss %s at step %d, whose mean was %s%s"):format(
       html.number(row.loss),
       row.step,
       html.number(row.mean),
-      html.number(row.tokens)
+      row.text and ("; %s tokens"):format(html.number(row.tokens)) or "" -- a picture has none
     )
     items[i] = ('<li><div class="label"><b>%s</b><span>%s</span></div>%s</li>\n'):format(
       html.text(row.place),

@@ -31,6 +31,7 @@ end
 
 ---@class npp.GRPO: npp.Online
 ---@field private rewards npp.Reward[]
+---@field private has_warned? boolean of a completion with no reward
 ---@field private shares integer steps that go through a rollout once
 local GRPO = Objective.extend({
   caller = "npp.grpo",
@@ -201,7 +202,16 @@ function GRPO:score(episodes, step)
   local lists = statistics.map(self.rewards, function(reward)
     return reward(episodes, step)
   end)
-  return advantages.weighted_sum(lists, self.settings.reward_weights), lists
+  local totals = advantages.weighted_sum(lists, self.settings.reward_weights)
+  for i, total in ipairs(totals) do
+    if not total and not self.has_warned then
+      local text = "npp.grpo: every reward of a completion for %s is false, so it teaches nothing; "
+        .. "a wrong answer needs a number, such as 0"
+      errors.warn(text, episodes[i].row.place)
+      self.has_warned = true
+    end
+  end
+  return totals, lists
 end
 
 ---@private

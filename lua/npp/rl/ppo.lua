@@ -56,12 +56,13 @@ local PPO = Objective.extend({
 
 function PPO:check()
   local settings, model = self.settings, self.model
-  self.eos = model.tokenizer and model.tokenizer.eos_token_id or model.config.eos_token_id
+  local eos = model.tokenizer and model.tokenizer.eos_token_id or model.config.eos_token_id
+  self.eos = type(eos) == "number" and eos or settings.stop_token_id
   if settings.stop_token and settings.stop_token_id then
     errors.raise "npp.ppo: give 'stop_token' or 'stop_token_id', not both"
   elseif settings.total_episodes and settings.max_steps > 0 then
     errors.raise "npp.ppo: give 'total_episodes' or 'max_steps', not both"
-  elseif (settings.stop_token or settings.missing_eos_penalty) and not math.type(self.eos) then
+  elseif (settings.stop_token or settings.missing_eos_penalty) and not self.eos then
     errors.raise "npp.ppo: the model has no one EOS token; give 'stop_token_id'"
   elseif (settings.model_adapter_name or model.active_adapter) ~= model.active_adapter then
     errors.raise "npp.ppo: option 'model_adapter_name': the active adapter learns; see set_adapter"

@@ -50,10 +50,14 @@ end
 ---@return npp.Tensor f32 [the batch's rows, width]
 function Coupling:whole(graph, own)
   local number, shape = #self.values + 1, { self.rows, own.shape[2] }
+  local zeros -- until a first pass has run; all the micro-batches share one string
   self.values[number] = own
   local all = graph:input("gathered " .. number, "f32", shape, function(micro_batch)
-    local gathered = micro_batch.gathered
-    return gathered and gathered[number] or ("\0"):rep(4 * shape[1] * shape[2])
+    if micro_batch.gathered then
+      return micro_batch.gathered[number]
+    end
+    zeros = zeros or ("\0"):rep(4 * shape[1] * shape[2])
+    return zeros
   end)
   if not graph.training then
     return all

@@ -4,19 +4,16 @@ local Program = require "npp.program"
 local core = require "npp.core"
 local expect = require "support.expect"
 local families = require "support.families"
-local files = require "npp.files"
 local fixtures = require "support.fixtures"
-local json = require "npp.json"
 local media = require "support.media"
 local npp = require "npp"
 local pages = require "support.pages"
 local runs = require "support.runs"
 local scope = require "npp.scope"
-local shapes = require "npp.bench.shapes"
 local shell = require "support.shell"
+local towers = require "support.towers"
 
 local CLIP = families.cases.clip
-local NAMES = { "plain.jpg", "wide.png", "tall.jpg", "grey.jpg" }
 local PICTURE = media.root .. "wide.png"
 
 local function slice(list, first, count)
@@ -46,38 +43,6 @@ local function reference_pairs()
     end
   end
   return logits, images
-end
-
--- A tiny checkpoint with a tokenizer and a processor.
-local function checkpoint(config, tokenizer, size)
-  local folder = shell.scratch()
-  local tower =
-    { hidden_size = 16, intermediate_size = 16, num_hidden_layers = 1, num_attention_heads = 2 }
-  local text = { vocab_size = 2048, eos_token_id = 1, max_position_embeddings = 24 }
-  files.copy("tests/fixtures/tokenizers/" .. tokenizer, folder)
-  shapes.write(
-    folder,
-    fixtures.merge(config, {
-      text_config = fixtures.merge(tower, text),
-      vision_config = fixtures.merge(tower, { image_size = 8, patch_size = 4 }),
-      projection_dim = 16,
-    })
-  )
-  json.write(folder .. "/preprocessor_config.json", size or { size = 8, crop_size = 8 })
-  return folder
-end
-
--- The path of a JSONL file, beside the pictures.
-local function records(count, record)
-  local contents, lines = {}, {}
-  for _, name in ipairs(NAMES) do
-    contents[name] = media.read(name)
-  end
-  for i = 1, count do
-    lines[i] = json.encode(record(NAMES[(i - 1) % #NAMES + 1], i)) .. "\n"
-  end
-  contents["data.jsonl"] = table.concat(lines)
-  return media.folder(contents) .. "/data.jsonl"
 end
 
 local function train(model, data, options)
@@ -210,18 +175,14 @@ describe("CLIP", function()
     end, "input 1 must be a table with one of image")
   end)
 
-  it("learns captions in scripts/captions.lua, merges, and labels pictures", function()
-    local base, folder = checkpoint({ model_type = "clip" }, "clip-vocab"), shell.scratch()
-    local path = records(8, function(name, i)
+  it("trains on captioned files, merges, and labels pictures", function()
+    local base = towers.checkpoint({ model_type = "clip" }, "clip-vocab")
+    local path = towers.records(8, function(name, i)
       return { image = name, caption = { name:sub(1, 4), name:rep(i) } }
     end)
-    local words = { shell.npplua, "scripts/captions.lua", path, base, folder, PICTURE, "wide", "x" }
-    local output, status = shell.run(table.concat(words, " "))
-    assert.equal(0, status, output)
-    assert.matches("image_to_text_accuracy.*\n%a+ %(%d+%%%): tests", output)
-
-    local model <close> = fixtures.model(base):load_adapter(folder)
+    local model <close> = fixtures.model(base):add_lora { r = 2 }
     local data = npp.data.load(path, { model = model })
+    train(model, data, { max_steps = 2 })
     assert.equal(4, #select(2, data:split(1))) -- one picture, with all its captions
     local merged_folder = shell.scratch()
     model:save_merged(merged_folder, { dtype = "f32", verbose = false })
@@ -275,14 +236,14 @@ describe("CLIPSeg", function()
     it("learns mask files in " .. task, function()
       local config = { model_type = "clipseg", extract_layers = { 0 }, reduce_dim = 8 }
       config.architectures, config.decoder_intermediate_size = { "CLIPSegForImageSegmentation" }, 8
-      local base = checkpoint(config, "clip-vocab", { size = 12 })
+      local base = towers.checkpoint(config, "clip-vocab", { size = 12 })
       local model <close> = fixtures.model(base, { task = task })
       assert.same({ 3, 12, 12 }, model.net:sample_floats().pixel_values.shape)
       model:add_lora { r = 2, modules_to_save = { "film_mul", "transposed_convolution" } }
       for _, parameter in ipairs(model:trainable()) do
         assert.matches("decoder", parameter.name)
       end
-      local path = records(2, function()
+      local path = towers.records(2, function()
         return { image = "wide.png", mask = "wide.png", [prompt] = "grey.jpg" }
       end)
       local data = npp.data.load(path, { model = model })
@@ -321,9 +282,9 @@ describe("OWL-ViT", function()
   it("learns with the loss in the docs, and seeks other texts", function()
     local config = { model_type = "owlvit", architectures = { "OwlViTForObjectDetection" } }
     local model <close> =
-      fixtures.model(checkpoint(config, "bert"), { id2label = { "cat", "dog" } })
+      fixtures.model(towers.checkpoint(config, "bert"), { id2label = { "cat", "dog" } })
     model:add_lora { r = 2, modules_to_save = { "class_head", "box_head" } }
-    local path = records(4, function(name, i)
+    local path = towers.records(4, function(name, i)
       return { image = name, objects = { { id = i % 2, box = { 0.2 * i, 0.4, 0.2, 0.1 } } } }
     end)
     local function quickly(options)

@@ -8,6 +8,7 @@ local runs = require "support.runs"
 local shapes = require "npp.bench.shapes"
 local shell = require "support.shell"
 local tiny = require "support.tiny"
+local towers = require "support.towers"
 
 local function run(...)
   local output, status = shell.run(shell.npplua .. " " .. table.concat({ ... }, " "))
@@ -24,6 +25,18 @@ local function lines_of(count, record)
 end
 
 describe("the example", function()
+  it("captions.lua trains CLIP in 8 bits, and picks a text for a picture", function()
+    local base, folder = towers.checkpoint({ model_type = "clip" }, "clip-vocab"), shell.scratch()
+    local path = towers.records(8, function(name, i)
+      return { image = name, text = name:sub(1, 4) .. i }
+    end)
+    local picture = "tests/fixtures/media/wide.png"
+    local output = run("scripts/captions.lua", path, base, folder, picture, "wide", "tall")
+    assert.matches("image_to_text_accuracy.*\n%a+ %(%d+%%%): tests", output)
+    assert.equal(3, #runs.log(folder, "evaluations.jsonl"))
+    assert(runs.log(folder)[1].grad_norm > 0)
+  end)
+
   it("quotes.lua trains OPT in 8 bits, and generates", function()
     local model, folder = shell.scratch(), shell.scratch()
     files.copy("tests/fixtures/tokenizers/opt", model)

@@ -1,0 +1,45 @@
+-- Tiny checkpoints of CLIP and its kin that read files, and data for them.
+local files = require "npp.files"
+local fixtures = require "support.fixtures"
+local json = require "npp.json"
+local media = require "support.media"
+local shapes = require "npp.bench.shapes"
+local shell = require "support.shell"
+
+local towers = {}
+
+local NAMES = { "plain.jpg", "wide.png", "tall.jpg", "grey.jpg" }
+
+-- A tiny checkpoint with a tokenizer and a processor.
+function towers.checkpoint(config, tokenizer, size)
+  local folder = shell.scratch()
+  local tower =
+    { hidden_size = 16, intermediate_size = 16, num_hidden_layers = 1, num_attention_heads = 2 }
+  local text = { vocab_size = 2048, eos_token_id = 1, max_position_embeddings = 24 }
+  files.copy("tests/fixtures/tokenizers/" .. tokenizer, folder)
+  shapes.write(
+    folder,
+    fixtures.merge(config, {
+      text_config = fixtures.merge(tower, text),
+      vision_config = fixtures.merge(tower, { image_size = 8, patch_size = 4 }),
+      projection_dim = 16,
+    })
+  )
+  json.write(folder .. "/preprocessor_config.json", size or { size = 8, crop_size = 8 })
+  return folder
+end
+
+-- The path of a JSONL file, beside the pictures.
+function towers.records(count, record)
+  local contents, lines = {}, {}
+  for _, name in ipairs(NAMES) do
+    contents[name] = media.read(name)
+  end
+  for i = 1, count do
+    lines[i] = json.encode(record(NAMES[(i - 1) % #NAMES + 1], i)) .. "\n"
+  end
+  contents["data.jsonl"] = table.concat(lines)
+  return media.folder(contents) .. "/data.jsonl"
+end
+
+return towers

@@ -30,6 +30,7 @@ TASKS = dict(  # the ending of transformers' class, and peft's task_type
     question_answering=("QuestionAnswering", "QUESTION_ANS"),
     multiple_choice=("MultipleChoice", "SEQ_CLS"),
     image_classification=("ImageClassification", None),
+    speech_seq2seq=("SpeechSeq2Seq", None),
 )
 SPECIAL_IDS, CHOICES = 4, 2
 
@@ -53,7 +54,7 @@ def read_job():
 def build_model(job):
     settings = dict(dtype=FLOATS.get(job.base, FLOATS[job.compute]), device_map={"": job.device})
     # peft trains a copy of a new head, and cannot if any of it is quantized.
-    spared = dict(llm_int8_skip_modules=None if job.task.endswith("_lm") else ["classifier", "score", "qa_outputs"])
+    spared = dict(llm_int8_skip_modules=None if job.task.endswith(("_lm", "_seq2seq")) else ["classifier", "score", "qa_outputs"])
     if job.base == "int8":
         settings["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True, **spared)
     elif job.base not in FLOATS:
@@ -70,9 +71,9 @@ def build_model(job):
     adapter = LoraConfig(
         task_type=task_type, r=16, lora_alpha=32, lora_dropout=0.05, target_modules=targets
     )
-    if job.task == "image_classification":  # peft has no defaults for it; these are npplua's
+    if job.task in ("image_classification", "speech_seq2seq"):  # peft has no defaults; these are npplua's
         adapter.target_modules = targets or {"q_proj", "v_proj"}
-        adapter.modules_to_save = ["classifier"]
+        adapter.modules_to_save = ["classifier"] if job.task == "image_classification" else None
     return get_peft_model(model, adapter).train()
 
 
@@ -88,6 +89,10 @@ def random_batch(job, config):
             tokens[..., -1] = config.eos_token_id
         return tokens
 
+    if job.task == "speech_seq2seq":
+        features = torch.randn(job.batch, config.num_mel_bins, 2 * job.length, device=job.device)
+        features = features.to(FLOATS.get(job.base, torch.float32))  # as its convolutions are
+        return dict(input_features=features, labels=ids(job.target_length), use_cache=False)
     tokens = ids(CHOICES, job.length) if job.task == "multiple_choice" else ids(job.length)
     batch = dict(input_ids=tokens, labels=zeros)
     if job.task == "question_answering":

@@ -28,6 +28,7 @@ local OPTIONS = options.join(bitsandbytes.OPTIONS, labels.OPTIONS, {
   task = { "string", choices = tasks.NAMES },
   ignore_mismatched_sizes = { "boolean", default = false },
   interpolate_pos_encoding = { "boolean", default = false },
+  level = { "integer", min = 0 },
   seed = { "integer", default = 42 },
   revision = { "string" },
   processor = { "table" },

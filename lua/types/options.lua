@@ -8,7 +8,7 @@
 
 ---@alias npp.TaskName string
 ---| "causal_lm" | "seq2seq_lm" | "masked_lm" | "sequence_classification" | "token_classification"
----| "speech_seq2seq" | "audio_classification"
+---| "speech_seq2seq" | "audio_classification" | "music_modeling" | "audio_codes"
 ---| "question_answering" | "multiple_choice" | "image_classification"
 ---| "contrastive" | "text_embedding" | "image_embedding" | "object_detection"
 ---| "image_segmentation" | "one_shot_segmentation"
@@ -40,6 +40,7 @@
 ---@field ignore_mismatched_sizes? boolean replaces a head of another size with a new one
 ---@field interpolate_pos_encoding? boolean lets a vision model take images of another size
 ---@field processor? table fields that override those of preprocessor_config.json
+---@field level? integer which of Jukebox's priors; without it 0, the top
 ---@field seed? integer of new weights; default 42
 ---@field revision? string a branch, tag or commit on the Hub
 ---@field tokenizer? boolean false skips the tokenizer; default true
@@ -393,6 +394,8 @@
 ---@field prompt_image? string the column of the picture that shows what to mark
 ---@field queries? string the column of the texts to seek in a picture
 ---@field max_target_length? integer longer targets are cut
+---@field language? string of all the recordings; without it, each row's column "language"
+---@field speech_task? "transcribe"|"translate" likewise, for the column "task"
 
 ---@class npp.RowOptions: npp.ColumnOptions, npp.RecordOptions
 ---@field model? npp.Model gives the tokenizer, the task and the length limit

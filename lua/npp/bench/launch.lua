@@ -54,7 +54,7 @@ function launch.peer(command, job, compute, ours, compiles)
     words[#words + 1] = ("--%s %d"):format(name, ours[name] or job[name])
   end
   words[#words + 1] = ours.task ~= "causal_lm" and "--task " .. ours.task or nil
-  words[#words + 1] = ours.task == "seq2seq_lm" and "--target-length " .. job.target_length or nil
+  words[#words + 1] = ours.target_length and "--target-length " .. job.target_length or nil
   words[#words + 1] = devices.kind(device) == "cuda" and "--device " .. device or nil
   words[#words + 1] = job.accumulate > 1 and "--accumulate " .. job.accumulate or nil
   words[#words + 1] = job.batches and "--batches " .. quote(job.batches) or nil

@@ -94,7 +94,8 @@ end
 ---@return npp.Row[]
 local function random_batch(job, model, step)
   local batch, net = {}, model.net
-  local noise = not net.embedding and net.task.sample(net, job.length)
+  local is_made_up = not net.embedding or net.usual_length or net.music
+  local noise = is_made_up and net.task.sample(net, job.length, job.target_length)
   for row = 1, job.batch * job.accumulate do
     batch[row] = noise or random_row(job, model, random.mix(step, row))
   end
@@ -188,13 +189,14 @@ return function(job)
   end
   local task = model.net.task.name
   local length = job.length * (task == "multiple_choice" and CHOICES or 1)
-    + (task == "seq2seq_lm" and job.target_length or 0)
+    + (model.net.task.has_target_length and job.target_length or 0)
   local tokens_per_s = given and timed.tokens / timed.seconds
     or job.batch * job.accumulate * length / median(durations)
   local is_counted = task == "causal_lm" and not given
   local figures = {
     task = task,
     length = job.length,
+    target_length = model.net.task.has_target_length and job.target_length or nil,
     base = job.base,
     compute = model.dtype,
     devices = used,

@@ -34,9 +34,14 @@ local function parse(words)
     arguments.list
   )
   parser:option("--batch", "rows", "4", arguments.count(1))
-  parser:option("--length", "tokens in a row; an image has its own", "256", arguments.count(2))
+  parser:option(
+    "--length",
+    "tokens in a row; an image or a sound has its own",
+    "256",
+    arguments.count(2)
+  )
   parser:option("--task", "default: the checkpoint's"):choices(tasks.NAMES)
-  parser:option("--target-length", "of seq2seq_lm (default: --length / 4)", nil, arguments.count(1))
+  parser:option("--target-length", "of a decoder (default: --length / 4)", nil, arguments.count(1))
   parser:option("--accumulate", "batches in a step", "1", arguments.count(1))
   parser:option("--micro-batch-size", "rows (default: the plan's choice)", nil, arguments.count(1))
   parser:option("--steps", "of which the first is not timed", "4", arguments.count(2))
@@ -207,7 +212,7 @@ function bench.main(words)
   end
   if first and not args.json then
     local title = ("%s, %d x %d tokens"):format(name, args.batch * args.accumulate, first.length)
-      .. (first.task == "seq2seq_lm" and (" and %d of target"):format(args.target_length) or "")
+      .. (first.target_length and (" and %d of target"):format(args.target_length) or "")
     print(("%s, on %s: %s"):format(title, table.concat(first.devices, ", "), first.hardware))
     print(table.concat({ format.columns(rows), table.unpack(profiles) }, "\n"))
   end

@@ -72,6 +72,7 @@ function merge.main(words)
   local model <close> = npp.load(base, {
     task = args.task or recorded.task or adapter and tasks.of_peft_type(adapter.task_type),
     num_labels = args.num_labels,
+    level = recorded.level,
     id2label = recorded.id2label,
     problem_type = recorded.problem_type,
     ignore_mismatched_sizes = adapter ~= nil,

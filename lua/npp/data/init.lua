@@ -45,7 +45,10 @@ local function read_settings(caller, given, declared)
     given,
     options.join(declared, TASK, class.OPTIONS, class.packs and PACKING or {})
   )
-  settings.tokenizer, settings.model = settings.tokenizer or model and model.tokenizer, nil
+  settings.tokenizer = settings.tokenizer or model and model.tokenizer
+  settings.model = class.needs_model
+      and errors.check(model, caller .. ": this task needs the option 'model'")
+    or nil
   settings.task, settings.config, settings.model_length =
     task and task.name, owner.config, owner.max_length
   settings.processor, settings.media =

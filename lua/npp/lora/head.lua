@@ -76,6 +76,7 @@ function head.describe(model)
   local task = model.net.task
   return json.encode {
     task = task.name,
+    level = model.net.music and model.net.music.level,
     id2label = task.has_labels and model.config.id2label or nil,
     problem_type = task.has_labels and model.config.problem_type or nil,
   }
@@ -87,7 +88,12 @@ end
 function head.recorded(metadata, path)
   local found = metadata.head and json.decode(metadata.head, path .. ": 'head'") or {}
   found = type(found) == "table" and found or {}
-  return { task = found.task, id2label = found.id2label, problem_type = found.problem_type }
+  return {
+    task = found.task,
+    id2label = found.id2label,
+    problem_type = found.problem_type,
+    level = found.level,
+  }
 end
 
 ---Raises if an adapter was trained for another task, or for other labels. Gives the function that
@@ -100,6 +106,8 @@ function head.check_recorded(model, recorded, path)
   local config, task, saved = model.config, model.net.task, {}
   if recorded.task and recorded.task ~= task.name then
     errors.raise('%s is for another head: give npp.load task = "%s"', path, recorded.task)
+  elseif recorded.level and model.net.music and recorded.level ~= model.net.music.level then
+    errors.raise("%s is for another prior: give npp.load level = %s", path, recorded.level)
   elseif not task.has_labels or not recorded.id2label then
     return function() end
   end

@@ -103,12 +103,14 @@ function models.build(config, wanted, written)
     end
   end
   net.renamed = prefix and { from = family.prefix, to = prefix }
-  net.interpolates = wanted.interpolate_pos_encoding
+  net.interpolates, net.level = wanted.interpolate_pos_encoding, wanted.level
   family.build(config, net)
   if not net.head then
     errors.raise("the family of '%s' built no head", config.model_type)
   elseif net.interpolates and not net.can_interpolate then
     errors.raise("'%s' models have no use for 'interpolate_pos_encoding'", config.model_type)
+  elseif net.level and not net.music then
+    errors.raise("'%s' models have no use for 'level'", config.model_type)
   end
   return net, family
 end

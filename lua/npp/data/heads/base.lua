@@ -22,6 +22,7 @@ local tables = require "npp.tables"
 ---  whether any were cut. `inputs` are those from its files, which the rows get too
 ---@field describe fun(self, row: npp.Row): string a row that was made from text
 ---@field media? table<string, "image"|"audio"|"mask"> the roles whose columns name files
+---@field needs_model? boolean whether `settings` is to keep the `model`
 ---@field long_audio? string[] what that option may be; default: "error" and "truncate"
 ---@field audio_window? fun(self): integer samples in a row; default: the processor's
 ---@field header_text? fun(self, record: table): string for a processor that writes one

@@ -7,6 +7,7 @@ local npp = require "npp"
 local runs = require "support.runs"
 local shapes = require "npp.bench.shapes"
 local shell = require "support.shell"
+local speech = require "support.speech"
 local tiny = require "support.tiny"
 local towers = require "support.towers"
 
@@ -132,6 +133,15 @@ describe("the example", function()
     assert(#evaluations == 3 and evaluations[3].matthews_correlation)
     local config = json.read(folder .. "/adapter_config.json")
     assert.same({ "SEQ_CLS", "classifier" }, { config.task_type, config.modules_to_save[1] })
+  end)
+
+  it("transcribe.lua trains Whisper on a folder of recordings, and transcribes", function()
+    local data, folder = speech.recordings(), shell.scratch()
+    local output =
+      run("scripts/transcribe.lua", data, "en", speech.whisper(), folder, data .. "/1.wav")
+    assert.matches("<|en|><|transcribe|><|notimestamps|>a .*wer %d.*/1.wav: ", output)
+    local evaluations = runs.log(folder, "evaluations.jsonl")
+    assert(#evaluations == 3 and evaluations[3].loss < evaluations[1].loss)
   end)
 
   it("dpo.lua learns to prefer the chosen answers of held-out pairs", function()

@@ -41,7 +41,8 @@ describe("Jukebox", function()
   it("reads lyrics, and chooses a window's, as transformers does", function()
     local model <close> = fixtures.model(jukebox())
     assert.same(LYRICS, SongLabels.new(model):lyrics(SONG.lyrics))
-    for start, ids in pairs { [0] = { 2, 7, 7, 3 }, [96] = { 0, 2, 1, 6 }, [154] = { 6, 1, 0, 3 } } do
+    local chosen = { [0] = { 2, 7, 7, 3 }, [96] = { 0, 2, 1, 6 }, [154] = { 6, 1, 0, 3 } }
+    for start, ids in pairs(chosen) do
       assert.same(ids, SongLabels.around(LYRICS, 4, (start + 48) / 250))
     end
     assert.same({ 0, 0, 4, 2 }, SongLabels.around({ 4, 2 }, 4, 0.2))

@@ -39,7 +39,7 @@ describe("Whisper", function()
   it("names the row whose language is unknown, or whose sound or text is too long", function()
     for problem, record in pairs {
       ["give the option 'language'"] = {},
-      ['"klingon", which is none'] = { language = "klingon" },
+      ["'klingon', which is none"] = { language = "klingon" },
       ["the model hears 1 s at once"] = { language = "en", audio = LONG },
       ["the model writes at most 24"] = { language = "en", text = ("a"):rep(21) },
     } do

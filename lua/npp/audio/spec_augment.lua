@@ -29,7 +29,7 @@ spec_augment.FIELDS = {
 local function draw(config, axis, key, size, used)
   local share, length = config["mask_" .. axis .. "_prob"], config["mask_" .. axis .. "_length"]
   key = random.of_name(key, axis)
-  local count = math.floor(share * used / length + (key >> 11) / 2 ^ 53)
+  local count = math.floor(share * used / length + (random.mix(key, 0) >> 11) / 2 ^ 53)
   count = math.max(count, config["mask_" .. axis .. "_min_masks"])
   local masked, swapped, choices = {}, {}, used - length + 1
   for i = 1, share > 0 and math.min(count, size // length, choices) or 0 do

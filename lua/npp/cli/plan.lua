@@ -50,6 +50,7 @@ local function parse(words)
     nil,
     count(2)
   )
+  parser:option("--level", "which of Jukebox's priors; 0 is the top", nil, arguments.count(0))
   parser:flag("--interpolate-pos-encoding", "for images of other sizes, by their --length")
   parser:option("--max-target-length", "for an encoder-decoder (default: --length)", nil, count(1))
   parser:option("--num-choices", "the most in a row of multiple choice", nil, count(2))
@@ -88,6 +89,7 @@ local function make_plan(args)
     revision = args.revision,
     task = args.task,
     num_labels = args.num_labels,
+    level = args.level,
     interpolate_pos_encoding = args.interpolate_pos_encoding,
     devices = args.devices,
     max_memory = args.max_memory,

@@ -136,7 +136,7 @@ function answers.generate(model, batch, settings)
     return texts
   end
   return {
-    prompts = decoded(prompts),
+    prompts = not model.net.task.question and decoded(prompts) or nil,
     predictions = decoded(generated),
     references = decoded(references),
     prediction_ids = generated,

@@ -69,7 +69,8 @@ local function block(config, unit, kind, factors)
     linear(unit, "mlp.c_fc", width, inner), linear(unit, "mlp.c_proj", inner, width, dropout)
   function unit.forward(state)
     local x = state.hidden
-    local q, k, v = c_attn(first_norm(x)), nil, nil
+    local q = c_attn(first_norm(x))
+    local k, v
     if c_enc_kv then
       local both = c_enc_kv(state.lyrics)
       k, v = both:columns(1, narrow), both:columns(narrow + 1, narrow)
@@ -188,33 +189,37 @@ end
 ---@param net npp.Net
 ---@param path string
 local function metadata(music, net, path)
-  local config, width, unit = net.config, music.prior.hidden_size, net:unit(path)
-  local genres = unit:embedding("bow_genre_emb", music.genres, width)
-  local artists, clocks = unit:embedding("artist_emb", music.artists, width), {}
-  for i, name in ipairs(music.level == 0 and timing.SIGNALS or {}) do
-    clocks[i] = unit:embedding(name .. "_emb.emb", config.timing_dims, width)
+  local function table_of(name, count, use)
+    local unit = net:unit(path .. "." .. name)
+    local embedding = unit:embedding("", count, music.prior.hidden_size)
+    function unit.forward(state, pass)
+      use(embedding, state, pass)
+    end
   end
-  net.streams.genres = streams.derived(function()
-    return config.max_nb_genres
-  end)
-  function unit.forward(state, pass)
-    local artist = pass:each("artists", "tokens", function(part, token)
+  table_of("artist_emb", music.artists, function(artists, state, pass)
+    state.start = artists(pass:each("artists", "tokens", function(part, token)
       return token == 1 and part.row.metadata_ids[4] or -1
-    end)
-    local genre = pass:each("genre_ids", "genres", function(part, item)
+    end))
+  end)
+  net.streams.genres = streams.derived(function()
+    return net.config.max_nb_genres
+  end)
+  table_of("bow_genre_emb", music.genres, function(genres, state, pass)
+    local ids = pass:each("genre_ids", "genres", function(part, item)
       return part.row.metadata_ids[4 + item] or -1
     end)
     local firsts = pass:each("tokens of genres", "genres", function(_, _, before)
       return before
     end)
-    state.start = streams.add_at(artists(artist), genres(genre), firsts)
-    for i, clock in ipairs(clocks) do
-      local name = timing.SIGNALS[i]
+    state.start = streams.add_at(state.start, genres(ids), firsts)
+  end)
+  for _, name in ipairs(music.level == 0 and timing.SIGNALS or {}) do
+    table_of(name .. "_emb.emb", net.config.timing_dims, function(clock, state, pass)
       local bins = pass:each(name, "tokens", function(part, token)
         return token > music.lead and timing.bin(net, name, part.row, token - music.lead) or -1
       end)
       state.condition = clock(bins, state.condition)
-    end
+    end)
   end
 end
 

@@ -35,7 +35,7 @@ Crew.__index = Crew
 ---@return npp.Crew
 function Crew.new(model, signals)
   local self = { model = model, signals = signals, trials = {}, stream = Stream.new() }
-  self.most_together, self.most_bundled, self.turns = 0, 1, 0
+  self.most_together, self.most_bundled, self.turns = 1, 1, 0
   return setmetatable(self, Crew)
 end
 
@@ -335,7 +335,6 @@ function Crew:run_steps()
     if #self.trials == 1 then
       dequantized.reserve(self.trials[1].plan)
     end
-    self.most_together = math.max(self.most_together, 1)
     return
   end
   local queue = { table.unpack(self.trials) }

@@ -207,7 +207,7 @@ static int count_events(const NppRun *run, const NppLane *lane) {
 
 static bool prepare_lane(const NppRun *run, NppLane *lane, NppError *error) {
     NppDevice *device = lane->device;
-    if (lane->turns.items) { /* a device may have no part in a leg */
+    if (lane->turns.count > 0) { /* a device may have no part in a leg */
         qsort(lane->turns.items, (size_t)lane->turns.count, sizeof(NppTurn), earlier_first);
     }
     for (int i = 0; i < run->lanes.count; i++) {

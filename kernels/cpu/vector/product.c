@@ -92,6 +92,8 @@ typedef struct {
     NppCpu *cpu;
     bool by_dots;
     int64_t row_parts, col_parts;
+    /* Tiles make several tasks of a block, so that a thread on a slower core can be helped. */
+    int64_t tasks, task_cols;
 } Grid;
 
 /* Takes the grid that finishes soonest. Taller blocks dequantize each weight fewer times. */
@@ -132,11 +134,14 @@ static Block grid_block(const Grid *grid, int64_t index) {
 static void compute_block(const void *job, int64_t index, int64_t end, void *scratch) {
     (void)end;
     const Grid *grid = job;
-    Block block = grid_block(grid, index);
+    Block block = grid_block(grid, index / grid->tasks);
+    int64_t col = index % grid->tasks * grid->task_cols;
     if (grid->by_dots) {
         npp_product_by_dots(grid->product, block, scratch);
     } else if (!grid->cpu->onednn) {
-        npp_product_by_tiles(grid->product, block, scratch);
+        if (col < block.cols) {
+            npp_product_by_tiles(grid->product, block, col, grid->task_cols, scratch);
+        }
     } else if (!npp_product_by_onednn(grid->product, block, scratch)) {
         grid->cpu->onednn_failed = true;
     }
@@ -146,11 +151,16 @@ void npp_product_run(const Product *product, NppCpu *cpu) {
     if (product->rows == 0 || product->cols == 0) {
         return;
     }
-    Grid grid = {product, cpu, npp_product_suits_dots(product), 1, 1};
+    Grid grid = {product, cpu, npp_product_suits_dots(product), 1, 1, 1, 0};
     int64_t work = most(product->rows, FEW_ROWS) * product->cols * product->terms[0].depth;
     int64_t threads = least(npp_team_size(cpu->team), 1 + work / LEAST_SHARED_WORK);
     choose_grid(&grid, threads, grid.by_dots || cpu->onednn ? BLOCK_COLS : TASK_COLS);
-    npp_team_run(cpu->team, compute_block, &grid, grid.row_parts * grid.col_parts, 1);
+    if (!grid.by_dots && !cpu->onednn) {
+        int64_t width = divide_up(divide_up(product->cols, COL_UNIT), grid.col_parts) * COL_UNIT;
+        grid.task_cols = npp_product_round_cols(product, least(width, product->cols));
+        grid.tasks = divide_up(least(width, product->cols), grid.task_cols);
+    }
+    npp_team_run(cpu->team, compute_block, &grid, grid.row_parts * grid.col_parts * grid.tasks, 1);
 }
 
 /* ---- The linear layer and its gradients ---- */

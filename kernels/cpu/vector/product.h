@@ -39,14 +39,20 @@ void npp_product_run_groups(const Product *whole, const NppLaunch *launch, const
 enum { BLOCK_ROWS = 1024, BLOCK_COLS = 512, FEW_ROWS = 8 };
 
 #define npp_product_by_tiles PER_ISA(npp_product_by_tiles)
+#define npp_product_round_cols PER_ISA(npp_product_round_cols)
 #define npp_product_by_onednn PER_ISA(npp_product_by_onednn)
 #define npp_product_by_dots PER_ISA(npp_product_by_dots)
 #define npp_product_suits_dots PER_ISA(npp_product_suits_dots)
 #define npp_product_scale PER_ISA(npp_product_scale)
 #define npp_product_finish PER_ISA(npp_product_finish)
 
-/* Blocks have at most BLOCK_ROWS rows. Only this first way takes more than BLOCK_COLS columns. */
-void npp_product_by_tiles(const Product *product, Block block, void *scratch);
+/* Blocks have at most BLOCK_ROWS rows. Only this first way takes more than BLOCK_COLS columns. A
+ * call does up to `cols` of them, from the block's column `col` on, and readies the next ones. */
+void npp_product_by_tiles(const Product *product, Block block, int64_t col, int64_t cols,
+                          void *scratch);
+
+/* The `cols` for a block that is `width` wide. */
+int64_t npp_product_round_cols(const Product *product, int64_t width);
 
 bool npp_product_by_onednn(const Product *product, Block block, void *scratch);
 

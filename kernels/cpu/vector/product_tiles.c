@@ -48,8 +48,7 @@ static bool has_rider(const Product *product) {
     return steps > 0 && steps <= RIDER_STEPS;
 }
 
-/* The width of the next round, when `cols` are left. */
-static int64_t round_cols(const Product *product, int64_t cols) {
+int64_t npp_product_round_cols(const Product *product, int64_t cols) {
     int64_t depth = piece_depth(&product->terms[0], product->paired);
     if (!has_rider(product)) {
         depth = most(depth, piece_depth(&product->terms[1], product->paired));
@@ -86,7 +85,7 @@ static Round next_round(const Product *product, const Round *round, int64_t end)
     if (block.col == end) {
         return (Round){0};
     }
-    block.cols = round_cols(product, end - block.col);
+    block.cols = least(block.cols, end - block.col);
     return round_at(product, block, product->terms, 0);
 }
 
@@ -227,12 +226,15 @@ static void run_round(const Product *product, Round *round, Scratch *scratch) {
     }
 }
 
-void npp_product_by_tiles(const Product *product, Block block, void *scratch) {
+void npp_product_by_tiles(const Product *product, Block block, int64_t col, int64_t cols,
+                          void *scratch) {
     int64_t end = block.col + block.cols;
-    block.cols = round_cols(product, block.cols);
-    Round round = round_at(product, block, product->terms, 0);
-    fetch_round(&round);
-    for (Round next; round.count > 0; round = next) {
+    Block part = {block.row, block.col + col, block.rows, least(cols, block.cols - col)};
+    Round round = round_at(product, part, product->terms, 0);
+    if (col == 0) {
+        fetch_round(&round);
+    }
+    for (Round next; round.count > 0 && round.block.col == part.col; round = next) {
         next = next_round(product, &round, end);
         if (next.count > 0) {
             look_to_round(round.lookaheads, &next, tiles_in(round.block));

@@ -46,7 +46,7 @@ INLINE void add_steps(Sums sums, Tile tile, const Left *left, int64_t first_row,
         left->cells + (first_row + tile.row) * row_stride + first_step * step_stride;
     const Cell *panel =
         panels->cells + tile.col * (panels->stride ? 1 : panels->steps) + first_step * width;
-    for (int64_t step = end_step - first_step; step > 0; step--) {
+    _Pragma("GCC unroll 2") for (int64_t step = end_step - first_step; step > 0; step--) {
         Vec b[TILE_VECTORS];
         EACH_VECTOR(tile) {
             b[v] = vec_load(panel + v * LANES);

@@ -58,8 +58,8 @@ describe("a CPU device", function()
     local code = [[
       local model = require("npp").load("tests/fixtures/models/llama", { devices = { %s } })
       print(model:add_lora():plan({ batch_size = 192, max_length = 128 }).tokens)]]
-    assert.equal("1536\n", output_of(code:format "0", SIX_CORES))
-    assert.equal("512\n", output_of(code:format "0, 1, 2", SIX_CORES))
+    assert.equal("768\n", output_of(code:format "0", SIX_CORES))
+    assert.equal("256\n", output_of(code:format "0, 1, 2", SIX_CORES))
   end)
 
   for _, setting in ipairs {

@@ -275,6 +275,18 @@ describe("rewards", function()
     assert.equal("assistant", seen.completions[2][1].role)
   end)
 
+  it("may be a tensor, and are measured on each of several sets", function()
+    local model <close> = fresh()
+    local function numbers(batch)
+      return npp.tensor(batch.number)
+    end
+    local sets = { low = preferences.prompts { 1, 2 }, high = preferences.prompts { 4 } }
+    local summary = train("grpo", model, { reward_funcs = numbers, eval_data = sets })
+    assert.same({ 1.5, 4 }, { summary.eval.low_reward, summary.eval.high_reward })
+    local one = { reward_model = numbers, eval_data = sets.low, eval_steps = 1 }
+    assert.equal(1.5, train("ppo", model, one).best_metric)
+  end)
+
   it("that are all false for a completion warn, once", function()
     local model <close> = fresh()
     local function right_or_false()
@@ -444,6 +456,10 @@ describe("a mistake is named", function()
     { "dpo", { loss_type = "aot" }, "'aot': it sorts the batch" },
     { "dpo", { use_weighting = true }, "'use_weighting' cannot be true" },
     { "dpo", { ref_model = {} }, "'ref_model' cannot be given" },
+    { "dpo", { max_prompt_length = 9 }, "'max_length' and 'truncation_mode'" },
+    { "ppo", { stop_token_id = 999 }, "'stop_token_id' is 999, and the model has" },
+    { "grpo", { reward_funcs = {} }, "'reward_funcs' is empty" },
+    { "grpo", { reward_funcs = "org/judge" }, 'npp.load("org/judge", { task' },
     { "dpo", { max_length = 9 }, "npp.data.load" },
     { "dpo", { data = npp.data.from(tiny.rows(2)) }, 'form = "preference"' },
     { "train_reward", { data = preferences.prompts() }, 'task = "sequence_classification"' },
@@ -466,6 +482,10 @@ describe("a mistake is named", function()
     expect.failure(function()
       npp.train { model = model, data = preferences.pairs(model) }
     end, "is for npp.dpo")
+    model:disable_adapters()
+    expect.failure(function()
+      train("dpo", model, {})
+    end, "the adapters are disabled")
   end)
 
   it("before a rollout could outgrow the model", function()

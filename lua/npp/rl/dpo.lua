@@ -8,6 +8,8 @@ local pair_losses = require "npp.rl.pair_losses"
 local rows = require "npp.data.rows"
 local statistics = require "npp.rl.statistics"
 
+local CUTTING = { "give npp.data the options 'max_length' and 'truncation_mode'" }
+
 ---@class npp.DPO: npp.Objective
 ---@field private weights table<integer, { name: string, weight: number }> of the losses
 local DPO = Objective.extend {
@@ -42,7 +44,13 @@ local DPO = Objective.extend {
     discopop_tau = { "number", default = 0.05, min = 1e-12 },
   }),
   INERT = "precompute_ref_batch_size precompute_ref_log_probs",
-  REFUSED = { use_weighting = { "it needs whole distributions, and no logits are held" } },
+  REFUSED = {
+    use_weighting = { "it needs whole distributions, and no logits are held" },
+    max_prompt_length = CUTTING, -- this and the rest are of TRL before 1.0
+    max_completion_length = CUTTING,
+    reference_free = { "every loss here has a reference" },
+    rpo_alpha = { 'give loss_type = { "sigmoid", "sft" }, with loss_weights = { 1, alpha }' },
+  },
 }
 
 function DPO:check()

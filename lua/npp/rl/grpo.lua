@@ -38,10 +38,9 @@ local GRPO = Objective.extend({
   length_option = "max_completion_length",
   DEFAULTS = options.join(Objective.REFERENCE, {
     learning_rate = { "number", default = 1e-6, min = 0 },
-    metric_for_best_model = { "string", default = "reward" },
     disable_dropout = { "boolean", default = false },
     shuffle_dataset = { "boolean" },
-    reward_funcs = { "function|table", required = true },
+    reward_funcs = { "function|table|string", required = true },
     num_generations = { "integer", default = 8, min = 2, max = 1 << 16 },
     num_generations_eval = COUNT,
     num_iterations = options.join(COUNT, { default = 1 }),

@@ -30,6 +30,14 @@ local Online = tables.merge(Objective, { task = "causal_lm", form = "prompt", sa
 -- Rollouts draw from other streams than dropout and shuffling do.
 local TRAINING, EVALUATION = random.of_name(0, "rollouts"), random.of_name(0, "evaluation")
 
+---@param settings table
+function Online:read(settings)
+  Objective.read(self, settings)
+  if getmetatable(settings.eval_data) then -- of several named sets, the user says which counts
+    settings.metric_for_best_model = settings.metric_for_best_model or "reward"
+  end
+end
+
 ---@param data npp.Dataset
 ---@param count integer
 ---@return npp.Row[] rows each the longest prompt with the longest completion

@@ -23,8 +23,7 @@ local PPO = Objective.extend({
   DEFAULTS = options.join(Objective.REFERENCE, {
     learning_rate = { "number", default = 3e-6, min = 0 },
     max_grad_norm = { "number", default = 0, min = 0 },
-    metric_for_best_model = { "string", default = "reward" },
-    reward_model = { "function|table", required = true },
+    reward_model = { "function|table|string", required = true },
     total_episodes = { "integer", min = 1 },
     num_ppo_epochs = { "integer", default = 4, min = 1, max = 1 << 10 },
     num_mini_batches = { "integer", default = 1, min = 1 },
@@ -60,6 +59,9 @@ function PPO:check()
   self.eos = type(eos) == "number" and eos or settings.stop_token_id
   if settings.stop_token and settings.stop_token_id then
     errors.raise "npp.ppo: give 'stop_token' or 'stop_token_id', not both"
+  elseif (settings.stop_token_id or 0) >= model.net:vocabulary() then
+    local text = "npp.ppo: option 'stop_token_id' is %d, and the model has %d tokens"
+    errors.raise(text, settings.stop_token_id, model.net:vocabulary())
   elseif settings.total_episodes and settings.max_steps > 0 then
     errors.raise "npp.ppo: give 'total_episodes' or 'max_steps', not both"
   elseif (settings.stop_token or settings.missing_eos_penalty) and not self.eos then

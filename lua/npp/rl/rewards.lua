@@ -1,5 +1,6 @@
 -- Scores a rollout's episodes, by a Lua function or by a classifier.
 local Model = require "npp.model"
+local Tensor = require "npp.tensor"
 local errors = require "npp.errors"
 local labels = require "npp.tasks.labels"
 local logits = require "npp.prediction.logits"
@@ -156,7 +157,12 @@ end
 ---@param rules npp.RewardRules
 ---@return npp.Reward
 function rewards.read(given, label, policy, rules)
+  if type(given) == "string" then
+    local text = '%s: give the model itself: npp.load(%q, { task = "sequence_classification" })'
+    errors.raise(text, label, given)
+  end
   options.value(label, given, { "function|table", required = true })
+  errors.check(type(given) == "function" or next(given), label .. " is empty")
   local score = type(given) == "table"
       and of_classifier(
         getmetatable(given) and { model = given } or given,
@@ -169,6 +175,9 @@ function rewards.read(given, label, policy, rules)
     end
   return function(episodes, step)
     local scores = score(episodes, step)
+    if Tensor.is(scores) then
+      scores = scores:tolist()
+    end
     if type(scores) ~= "table" or #scores ~= #episodes then
       local found = type(scores) == "table" and ("a list of %d"):format(#scores)
       local text = "%s must return a list of %d numbers, one for each completion, not %s"

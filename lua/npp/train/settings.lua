@@ -98,7 +98,8 @@ end
 local function read_model(settings)
   local model = settings.model
   if #model:trainable() == 0 then
-    local hint = model.adapter and "load the adapter with { trainable = true }"
+    local hint = model.adapters_disabled and "the adapters are disabled; see model:enable_adapters"
+      or model.adapter and "load the adapter with { trainable = true }"
       or "see model:add_lora"
     errors.raise("npp.train: nothing is trainable; %s", hint)
   elseif settings.fp16 and settings.bf16 then

@@ -9,6 +9,7 @@
 ---@alias npp.TaskName string
 ---| "causal_lm" | "seq2seq_lm" | "masked_lm" | "sequence_classification" | "token_classification"
 ---| "speech_seq2seq" | "audio_classification" | "music_modeling" | "audio_codes"
+---| "image_to_text" | "image_text_matching" | "visual_question_answering" | "visual_reasoning"
 ---| "question_answering" | "multiple_choice" | "image_classification"
 ---| "contrastive" | "text_embedding" | "image_embedding" | "object_detection"
 ---| "image_segmentation" | "one_shot_segmentation"
@@ -385,6 +386,7 @@
 ---@field words? string the column of the words, for token classification
 ---@field tags? string the column of their labels
 ---@field question? string the column of the question
+---@field second_image? string the column of a row's other picture, for visual_reasoning
 ---@field context? string the column of the passage
 ---@field answers? string the column of the answers in it
 ---@field choices? string|string[] the column of the choices, or a column for each

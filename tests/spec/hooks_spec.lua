@@ -156,7 +156,7 @@ describe("a hook", function()
     assert.equal(expected, pipeline:evaluate(case.rows, loss), case.name)
     for _, path in ipairs(hook.paths) do
       local is_idle = path:find "shared$" or path:find "contact_head" or path:find "luke.pooler"
-      is_idle = is_idle or path == "owlvit.visual_projection"
+      is_idle = is_idle or path == "owlvit.visual_projection" or path:find "text_model.pooler"
       is_idle = is_idle or model.net.interpolates and path:find "vision.*position_embedding$"
       unread[path] = not is_idle and not path:find "expert_%d" or nil
     end

@@ -126,8 +126,8 @@ function families.dropout_rates(model, rows)
   function Pass.add_dropout(pass, attrs, probability, site, ...)
     local keys = add(pass, attrs, probability, site, ...)
     if keys then
-      assert(not seen[site], "two sites have the masks of " .. site)
-      rates[#rates + 1], seen[site] = probability, true
+      assert(not seen[attrs.salt], "two sites have the masks of " .. site)
+      rates[#rates + 1], seen[attrs.salt] = probability, true
     end
     return keys
   end

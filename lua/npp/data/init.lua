@@ -36,7 +36,8 @@ local function read_settings(caller, given, declared)
   local chosen = options.check(caller, options.select(given, TASK), TASK)
   local model = chosen.model and Model.check(chosen.model, caller .. ": option 'model'")
   local owner = model and tasks.describe(model.net) or tasks.of_tokenizer[given.tokenizer] or {}
-  local task = chosen.task and tasks.named(chosen.task) or owner.task
+  local is_other = chosen.task and chosen.task ~= (owner.task or {}).name
+  local task = is_other and tasks.named(chosen.task) or owner.task
   local class = chosen.form and require(FORMS[chosen.form])
     or task and require(task.data)
     or Preparer

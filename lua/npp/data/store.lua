@@ -44,7 +44,16 @@ end
 
 -- What tells rows of any task apart: the names of models' inputs and targets end so. Other columns
 -- are the user's.
-local ENDINGS = { "_ids$", "labels?$", "_positions$", "_mask$", "^masking$", "^bbox$", "^spout$" }
+local ENDINGS = {
+  "_ids$",
+  "labels?$",
+  "_positions$",
+  "_mask$",
+  "_pixel_values$",
+  "^masking$",
+  "^bbox$",
+  "^spout$",
+}
 
 ---@param name any
 ---@return boolean

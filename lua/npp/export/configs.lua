@@ -104,9 +104,12 @@ function configs.write(model, folder, facts)
   for name, value in pairs(net.settled) do
     config[name] = value
   end
-  if type(config.text_config) == "table" then
-    config.text_config.vocab_size, config.text_config.tie_word_embeddings =
-      config.vocab_size, config.tie_word_embeddings
+  local text = config[net.text_section or "text_config"]
+  if type(text) == "table" then
+    text.vocab_size, text.tie_word_embeddings = config.vocab_size, config.tie_word_embeddings
+    if net.head_scale and not facts.tied then
+      text.scale_decoder_outputs = false
+    end
   end
   config.quantization_config = facts.quantization and bitsandbytes.write_config(facts.quantization)
   json.write(folder .. "/config.json", config)

@@ -39,15 +39,17 @@ end
 ---Records the storing of one layer's keys and values of the source.
 ---@param layer string
 ---@param k npp.Tensor [source, width]
----@param v npp.Tensor
+---@param v npp.Tensor? nil to store one tensor, which need not be keys
 ---@param pass npp.Pass
 function Cache:write(layer, k, v, pass)
   local places = pass:each("source_places", "source", function(part, item)
     return part.row.source_start + item - 1
   end)
-  self:append(k, places)
-  self:append(v, places)
-  self.layers[layer] = { table.unpack(self.tensors, #self.tensors - 1) }
+  self.layers[layer] = {}
+  for i, values in ipairs { k, v } do
+    self:append(values, places)
+    self.layers[layer][i] = self.tensors[#self.tensors]
+  end
 end
 
 ---What `write` has stored, for another step.

@@ -265,7 +265,7 @@ local JOB = {
 function generation.bytes(model, shape)
   shape = options.check("generation.bytes", shape, JOB)
   local has_source = model.net.streams.source ~= nil
-  local first = has_source and 1 or shape.prompt_length
+  local first = model.net.shift and 1 or shape.prompt_length
   local length = first + math.max(shape.max_new_tokens, 1) - 1
   local job = { lengths = {}, prompt_tokens = shape.rows * first, beams = shape.num_beams }
   job.prompt_tokens = model.net.task.generate and shape.rows * length or job.prompt_tokens
@@ -273,8 +273,8 @@ function generation.bytes(model, shape)
   job.temperature = is_plain and (shape.do_sample and 1 or 0) or nil
   job.sources = has_source and {} or nil
   local source = model.net:sample_floats() --[[@as npp.Sequence]]
-  source.source_length = model.net.usual_length or shape.prompt_length
   source.input_ids, source.source_ids = { 0 }, rows.filled(shape.prompt_length, 0)
+  source.source_length = has_source and model.net.streams.source.length { row = source } or nil
   for i = 1, shape.rows do
     job.lengths[i] = job.beams * math.min(length, model.net.max_length or length)
     table.insert(job.sources or {}, source)

@@ -231,7 +231,7 @@ end
 ---@param model npp.Model
 local function read_decoder_prompt(caller, checked, model)
   local label = caller .. ": 'decoder_input_ids'"
-  if not model.net.streams.source then
+  if not model.net.shift then
     errors.check(not checked.decoder_input_ids, label .. " is for encoder-decoders")
     return
   end

@@ -212,7 +212,7 @@ local function is_target(config, path, module)
     return experts.is_target(config, module) -- PEFT applies no other field to those
   elseif type(selector) == "string" and selector:lower() == "all-linear" then
     is_named = module and module.kind == "linear" and module ~= module.net.output_embedding
-    is_named = is_named and not module.kernel
+    is_named = is_named and not (module.kernel or module.takes_no_lora)
   else
     is_named = matches(config, "target_modules", path)
   end
@@ -351,11 +351,18 @@ function targets.select(model, config, tokens)
     elseif
       has_lora
       and not is_stack
-      and (not module or module.kind ~= "linear" and module.kind ~= "embedding")
+      and (
+        not module
+        or module.takes_no_lora
+        or module.kind ~= "linear" and module.kind ~= "embedding"
+      )
     then
       local text = "target_modules: '%s' is not a linear layer or an embedding; the former are %s"
       if module and module.kind == "conv" then
         text = "target_modules: as in PEFT, '%s' can have no LoRA; modules_to_save trains it"
+      elseif module and module.takes_no_lora then
+        text =
+          "target_modules: torch's attention would ignore LoRA on '%s'; modules_to_save trains it"
       end
       errors.raise(text, path, names)
     elseif

@@ -33,6 +33,7 @@ function Patches.new(given)
   local patch = sizes.area("patch_size", settings.patch_size)
   local self =
     { settings = settings, patch = patch, is_vqa = settings.is_vqa, unread = settings.unread }
+  self.largest = { settings.max_patches, 2 + 3 * patch[1] * patch[2] }
   return setmetatable(self, Patches)
 end
 

@@ -18,6 +18,7 @@ local tables = require "npp.tables"
 ---@field sampling_rate? integer
 ---@field window? integer the samples that the model hears at once
 ---@field is_vqa? boolean
+---@field largest? integer[] the shape, if only a count limits it
 
 ---@class npp.Processor
 ---@field kind "image"|"audio"
@@ -136,9 +137,13 @@ function Processor:audio(path, settings)
   return self:windows(path, settings)[1]
 end
 
----@return integer[]? shape of what it makes of a square picture
+---@return integer[]? shape of what it makes of a square picture; ViLT's and Pix2Struct's largest
 function Processor:usual_shape()
-  local made = self.maker:make({ height = 512, width = 512, work_bytes = 0 }, {})
+  if self.maker.largest then
+    return self.maker.largest
+  end
+  local width = self.class == "Vilt" and 850 or 512
+  local made = self.maker:make({ height = 512, width = width, work_bytes = 0 }, {})
   return made.pixel_values and made.pixel_values.shape
 end
 

@@ -21,7 +21,8 @@ Values.__index = Values
 ---The inputs of models that come from files.
 Values.INPUTS = { "pixel_values", "flattened_patches", "input_features", "input_values" }
 -- A mask is a row's labels, and a prompt may be a second picture.
-local FIELDS = { "labels", "conditional_pixel_values", table.unpack(Values.INPUTS) }
+local FIELDS =
+  { "labels", "conditional_pixel_values", "second_pixel_values", table.unpack(Values.INPUTS) }
 
 ---@param recipe table
 ---@param shape integer[]

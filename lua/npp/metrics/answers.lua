@@ -131,7 +131,7 @@ function answers.generate(model, batch, settings)
   local function decoded(lists)
     local texts = {}
     for i, ids in ipairs(lists) do
-      texts[i] = model.tokenizer:decode(ids, { skip_special_tokens = true })
+      texts[i] = model.tokenizer:decode(ids.input_ids or ids, { skip_special_tokens = true })
     end
     return texts
   end

@@ -112,6 +112,33 @@ function scorers.overlap()
   }
 end
 
+function scorers.matches()
+  local tally = classes.tally()
+  return {
+    names = { "accuracy", "f1" },
+    add = function(logits, label)
+      tally:compare(logits[2] and classes.best(logits) or logits[1] > 0 and 1 or 0, label)
+    end,
+    figures = function()
+      return (tally:micro()), tally:f1(1)
+    end,
+  }
+end
+
+---VQA's accuracy: the mean score of the likeliest answers.
+function scorers.scored_answers()
+  local total, count = 0, 0
+  return {
+    names = { "accuracy" },
+    add = function(logits, scores)
+      total, count = total + scores[classes.best(logits) + 1], count + 1
+    end,
+    figures = function()
+      return classes.share(total, count)
+    end,
+  }
+end
+
 function scorers.choices()
   local hits, count = 0, 0
   return {

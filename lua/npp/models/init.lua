@@ -10,6 +10,7 @@ local tasks = require "npp.tasks"
 ---@field model_types? string[] default: the name of its file
 ---@field prefix string the module that holds all but the head
 ---@field tasks? string[] that `build` makes heads for, by `net.task`; default: only "causal_lm"
+---@field saved_task? fun(config: table): string? where one class of transformers serves several
 ---@field prefixes? table<string, string> by task, where transformers' class has another
 ---@field classes? table<string, string> by task, those whose names do not end as usual
 ---@field unused? string[] patterns of the names in a checkpoint that mean nothing to it
@@ -93,7 +94,8 @@ function models.build(config, wanted, written)
   end
   fields.read(config, family.config, written or config)
   wanted = wanted or {}
-  local task = tasks.choose(config, family.tasks or { "causal_lm" }, wanted.task)
+  local named = wanted.task or family.saved_task and family.saved_task(config)
+  local task = tasks.choose(config, family.tasks or { "causal_lm" }, named)
   local net, prefix = Net.new(task, config), (family.prefixes or {})[task.name]
   if task.has_labels then
     net.moved_label = labels.settle(config, wanted)

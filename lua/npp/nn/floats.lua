@@ -27,6 +27,13 @@ function floats.made_up(shape)
   return setmetatable({ shape = shape }, MadeUp)
 end
 
+---@param bytes string f32
+---@param shape integer[]
+---@return npp.Floats
+function floats.of_bytes(bytes, shape)
+  return setmetatable({ shape = shape, text = bytes }, MadeUp)
+end
+
 ---@param row npp.Row
 ---@return string
 function floats.place(row)

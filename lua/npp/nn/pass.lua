@@ -28,6 +28,7 @@ local random = require "npp.random"
 ---@field graph npp.Graph
 ---@field compute string the type of matrix products and of the activations between them
 ---@field dropout boolean
+---@field use integer tells apart the masks of layers that it calls more than once
 ---@field cache? npp.Cache
 ---@field sources? npp.Cache it runs an encoder for generation, and is to fill this
 ---@field stops_before? npp.Unit the first that is not recorded
@@ -49,6 +50,7 @@ function Pass.new(graph, settings)
     cache = settings.cache,
     sources = settings.sources,
     stops_before = settings.stops_before,
+    use = 0,
     terms = {},
     shares = {},
     narrowed = {},
@@ -185,7 +187,7 @@ function Pass:add_dropout(attrs, probability, site, extent)
   if not self.dropout or not probability or probability == 0 then
     return nil
   end
-  attrs.dropout, attrs.salt = probability, random.of_name(0, site)
+  attrs.dropout, attrs.salt = probability, random.of_name(self.use, site)
   return self:keys(extent or "tokens")
 end
 

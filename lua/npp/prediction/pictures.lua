@@ -1,4 +1,4 @@
--- The readers of CLIP and its kin: labels that are given as texts, masks, and boxes.
+-- The readers of models that see pictures and texts: labels given as texts, answers, masks, boxes.
 local classes = require "npp.metrics.classes"
 local embeddings = require "npp.prediction.embeddings"
 local errors = require "npp.errors"
@@ -51,9 +51,13 @@ readers.zero_shot = {
   read = function(input, _, settings)
     local image, result, total = input.parts[1].logits[1], { logits = {}, scores = {} }, 0
     for i, text in ipairs(settings.vectors) do
-      result.logits[i] = 0
-      for column, value in ipairs(text) do
-        result.logits[i] = result.logits[i] + value * image[column]
+      result.logits[i] = -math.huge
+      for before = 0, #image - 1, #text do -- BLIP-2 has an embedding for each query
+        local product = 0
+        for column, value in ipairs(text) do
+          product = product + value * image[before + column]
+        end
+        result.logits[i] = math.max(result.logits[i], product)
       end
     end
     result.id = classes.best(result.logits)
@@ -66,6 +70,34 @@ readers.zero_shot = {
     end
     result.label, result.score = settings.candidate_labels[result.id + 1], 1 / total
     return result
+  end,
+}
+
+readers.matches = {
+  read = function(input)
+    local logits = input.parts[1].logits[1]
+    local margin = logits[2] and logits[2] - logits[1] or logits[1]
+    return { matches = margin > 0, score = sigmoid(margin), logits = logits }
+  end,
+}
+
+readers.scored_answers = {
+  OPTIONS = { top_k = { "integer", default = 5, min = 1, max = 1000 } },
+  read = function(input, model, settings)
+    local logits, answers = input.parts[1].logits[1], {}
+    local left = table.move(logits, 1, #logits, 1, {})
+    for rank = 1, math.min(settings.top_k, #logits) do
+      local id = classes.best(left)
+      local answer = model.config.id2label[tostring(id)]
+      answers[rank], left[id + 1] =
+        { id = id, answer = answer, score = sigmoid(left[id + 1]) }, -math.huge
+    end
+    return {
+      answer = answers[1].answer,
+      score = answers[1].score,
+      answers = answers,
+      logits = logits,
+    }
   end,
 }
 

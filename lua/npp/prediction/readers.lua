@@ -5,6 +5,7 @@ local errors = require "npp.errors"
 local labels = require "npp.tasks.labels"
 local pictures = require "npp.prediction.pictures"
 local spans = require "npp.metrics.spans"
+local tables = require "npp.tables"
 
 ---@class npp.Part
 ---@field given? table the row that an input was prepared as, with what its reader needs
@@ -24,7 +25,7 @@ local spans = require "npp.metrics.spans"
 ---@field read fun(input: npp.PredictionInput, model: npp.Model, settings: table): table
 
 ---@type table<string, npp.Reader>
-local readers = { zero_shot = pictures.zero_shot, pixels = pictures.pixels, boxes = pictures.boxes }
+local readers = tables.merge(pictures)
 
 ---@param logits number[]
 ---@return number[]
@@ -135,7 +136,8 @@ readers.tags = {
     if type(text) ~= "string" or has_words or settings.words then
       return
     end
-    input.text, input.starts, input.record = text, {}, { tokens = {} }
+    input.text, input.starts, input.record = text, {}, tables.merge(input.record, { tokens = {} })
+    input.record.text = nil
     while text:find("%S", at) do
       at = text:find("%S", at) --[[@as integer]]
       local word = text:match(WORD_BYTES, at) or text:sub(at, at)

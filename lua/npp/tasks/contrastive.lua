@@ -1,24 +1,30 @@
 -- Each picture of a batch is to pick its own text from all of them, and each text its picture.
 -- A net leaves `image_embeds` and `text_embeds` in the state, [rows, width] and of length 1, and
--- the `scale` of their products.
+-- the `scale` of their products. One that compares them in another way has `net.contrast`.
 local similarity = require "npp.nn.similarity"
 local towers = require "npp.tasks.towers"
 
 local compared = setmetatable({}, { __mode = "k" }) -- by output, as both hooks ask
 
+---@class npp.Net
+---@field contrast? fun(state: npp.State, pass: npp.Pass): npp.Tensor[], function
+
+---@param state npp.State
+---@param pass npp.Pass
+---@return npp.Tensor[] values as `output:over_batch` takes them
+---@return function
+local function contrast(state, pass)
+  return { state.image_embeds, state.text_embeds * state.scale }, function(images, texts)
+    return similarity.symmetric_loss(pass, similarity.products(images, texts))
+  end
+end
+
 ---@param output npp.Output
 ---@return npp.Tensor sum
 ---@return npp.Tensor best [rows, 2]
 local function compare(output)
-  local state, pass = output.state, output.pass
-  if not compared[output] then
-    local sides = { state.image_embeds, state.text_embeds * state.scale }
-    compared[output] = {
-      output:over_batch(sides, function(images, texts)
-        return similarity.symmetric_loss(pass, similarity.products(images, texts))
-      end),
-    }
-  end
+  compared[output] = compared[output]
+    or { output:over_batch((output.net.contrast or contrast)(output.state, output.pass)) }
   return table.unpack(compared[output])
 end
 

@@ -10,6 +10,7 @@ local errors = require "npp.errors"
 ---@field sample fun(net: npp.Net, length: integer, labels?: integer, choices?: integer): npp.Row
 ---  one that needs the most for its length, and for that of its labels
 ---@field takes_floats? boolean whether a row may have float fields, and no `input_ids`
+---@field has_picture? boolean whether it is from tasks/pictured.lua
 ---@field has_choices? boolean whether a row has a list of ids for each
 ---@field has_target_length? boolean whether a row's labels are a sequence of their own
 ---@field loss npp.Loss
@@ -56,7 +57,11 @@ local CLASSES = {
   music_modeling = { "^JukeboxModel$" },
   audio_codes = { "^JukeboxModel$" },
   audio_classification = { "ForAudioClassification$" },
-  contrastive = { "Model$" },
+  contrastive = { "Model$", "ForContrastiveLearning$", "ForImageTextRetrieval$" },
+  image_to_text = { "ForConditionalGeneration$", "^Blip2Model$" },
+  image_text_matching = { "ForImageAndTextRetrieval$", "ForImageTextRetrieval$" },
+  visual_question_answering = { "ForQuestionAnswering$", "ForVisualQuestionAnswering$" },
+  visual_reasoning = { "ForImagesAndTextClassification$", "ForNaturalLanguageVisualReasoning$" },
   text_embedding = { "TextModel$", "TextModelWithProjection$" },
   image_embedding = { "VisionModel$", "VisionModelWithProjection$" },
   image_segmentation = { "ForImageSegmentation$" },
@@ -66,6 +71,8 @@ local CLASSES = {
   entity_pair_classification = { "ForEntityPairClassification$" },
   entity_span_classification = { "ForEntitySpanClassification$" },
 }
+
+local HEADLESS = { BridgeTowerModel = true } -- whatever pattern they fit
 
 ---@type string[]
 tasks.NAMES = errors.names(CLASSES)
@@ -90,7 +97,7 @@ end
 ---@param among string[]
 ---@return string?
 local function of_class(class, among)
-  for _, name in ipairs(among) do
+  for _, name in ipairs(HEADLESS[class] and {} or among) do
     for _, pattern in ipairs(CLASSES[name]) do
       if class:find(pattern) then
         return name

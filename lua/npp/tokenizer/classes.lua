@@ -329,7 +329,7 @@ end
 local classes = { of_model = {} }
 
 for class, model_types in pairs {
-  Bert = "bert electra",
+  Bert = "bert electra vilt",
   Bloom = "bloom",
   Camembert = "camembert",
   ChatGLM = "chatglm",
@@ -337,7 +337,7 @@ for class, model_types in pairs {
   DistilBert = "distilbert",
   Esm = "esm",
   Gemma = "gemma gemma2 gemma3 gemma3_text",
-  GPT2 = "gpt2 gpt_neo gptj opt codegen",
+  GPT2 = "gpt2 gpt_neo gptj opt codegen blip-2",
   GPTNeoX = "gpt_neox",
   GPTNeoXJapanese = "gpt_neox_japanese",
   GPTSanJapanese = "gptsan-japanese",
@@ -349,7 +349,7 @@ for class, model_types in pairs {
   Pegasus = "pegasus bigbird_pegasus",
   PLBart = "plbart",
   Qwen2 = "qwen2 qwen2_moe qwen3 qwen3_moe",
-  Roberta = "roberta roberta-prelayernorm bart data2vec-text lilt longformer",
+  Roberta = "roberta roberta-prelayernorm bart data2vec-text lilt longformer bridgetower",
   T5 = "t5 mt5 longt5 switch_transformers",
   Whisper = "whisper",
   XLMRoberta = "xlm-roberta",

@@ -39,11 +39,6 @@ static void shape_row(const Meeting *meeting, int64_t query, float *scores, int6
     }
 }
 
-/* What the softmax still has to multiply the scores by. */
-static float pending_scale(const Attention *attention) {
-    return attention->scoring.shaped ? 1 : attention->scoring.scale;
-}
-
 /* Turns the strip's products into weights. All maxima come first, so that no row waits for its own.
  */
 INLINE void weigh_strip(const Meeting *meeting, Range strip, int64_t cols, bool paired) {
@@ -59,10 +54,10 @@ INLINE void weigh_strip(const Meeting *meeting, Range strip, int64_t cols, bool 
         }
         pad_scores(scores, count, padded);
     }
-    float maxima[STRIP_ROWS], scale = pending_scale(attention);
+    float maxima[STRIP_ROWS], scale = attention->scoring.shaped ? 1 : attention->scoring.scale;
     for (int64_t r = 0; r < rows; r++) {
         maxima[r] = softmax_next_max(scratch->softmax[first + r],
-                                     scratch->scores + r * SCORE_STRIDE, padded);
+                                     scratch->scores + r * SCORE_STRIDE, padded, scale);
     }
     for (int64_t r = 0; r < rows; r++) {
         float shrink = softmax_absorb(&scratch->softmax[first + r], maxima[r],
@@ -123,8 +118,7 @@ static void write_results(const Meeting *meeting) {
                    meeting->scratch->sums + r * attention->stride,
                    softmax.sum == 0 ? 0 : attention->dropout.gain / softmax.sum);
         lse[(block.row + r) * attention->heads + meeting->head] =
-            softmax.sum == 0 ? NPP_EMPTY_LSE
-                             : softmax.max * pending_scale(attention) + logf(softmax.sum);
+            softmax.sum == 0 ? NPP_EMPTY_LSE : softmax.max + logf(softmax.sum);
     }
 }
 

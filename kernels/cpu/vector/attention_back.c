@@ -118,8 +118,7 @@ INLINE Row row_at(const Meeting *meeting, Range strip, int64_t query) {
 INLINE Terms plain_terms(const Row *row, int64_t col, float scale, bool is_edge, bool paired) {
     Terms terms;
     UNROLLED for (int64_t i = 0; i < 2; i++, col += LANES) {
-        Vec excess = vec_fma(vec_load(row->products + col), vec_splat(scale), vec_splat(-row->lse));
-        Vec weights = vec_exp2(excess * LOG2_E, paired);
+        Vec weights = weights_of(vec_load(row->products + col), scale, row->lse, paired);
         Vec slopes = weights * (vec_load(row->gradients + col) - row->offset);
         Ints seen = vec_lanes() < (int32_t)(row->count - col);
         terms.weights[i] = is_edge ? vec_select(seen, weights, vec_zero()) : weights;
@@ -146,9 +145,10 @@ INLINE Terms any_terms(const Meeting *meeting, const Row *row, int64_t col, bool
             Vec scores = shaped_scores(scoring, span, vec_load(row->products + col), meeting->head,
                                        npp_place(scoring, span, (int32_t)row->query),
                                        (int32_t)(meeting->keys.begin + col), &bend);
-            Vec weights = vec_exp2((scores - row->lse) * LOG2_E, paired);
+            Vec weights = weights_of(scores, 1, row->lse, paired);
             Vec kept = vec_drop(vec_load(row->gradients + col), random, i, dropout.threshold);
-            Vec slopes = weights * bend * (kept * dropout.gain - row->offset);
+            Vec slopes =
+                weights * bend * vec_fma(kept, vec_splat(dropout.gain), vec_splat(-row->offset));
             weights = vec_drop(weights, random, i, dropout.threshold);
             terms.weights[i] = vec_first(weights, row->count - col, 0);
             terms.slopes[i] = vec_first(slopes, row->count - col, 0);

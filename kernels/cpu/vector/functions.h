@@ -28,20 +28,18 @@ INLINE Vec vec_exp_bounded(Vec x) {
     return vec_select(x < -87.3F, vec_zero(), vec_ldexp(vec_polynomial(rest, series, 7), exponent));
 }
 
-/* 2^x for x up to 127, which is quicker, and 0 where that would be subnormal. If `coarse`, for a
- * result that will be rounded to 16 bits, its relative error is up to 3e-6. */
-INLINE Vec vec_exp2(Vec x, bool coarse) {
-    static const float fine_fit[] = {
-        1.5353387e-4F, 1.3398884e-3F, 9.6184374e-3F, 5.5503325e-2F, 2.4022648e-1F, 6.931472e-1F, 1};
-    static const float coarse_fit[] = {9.582898e-3F, 5.590654e-2F, 2.4024099e-1F, 6.931242e-1F, 1};
-    Vec shifted = x + (ROUNDING_SHIFT + 127), exponent = shifted - (ROUNDING_SHIFT + 127);
-    Vec power = coarse ? vec_polynomial(x - exponent, coarse_fit, 5)
-                       : vec_polynomial(x - exponent, fine_fit, 7);
+/* A quicker vec_exp_bounded, for x up to 88 and a result that will be rounded to bf16. Its relative
+ * error is about 3e-6. */
+INLINE Vec vec_exp_coarse(Vec x) {
+    static const float fit[] = {9.582898e-3F, 5.590654e-2F, 2.4024099e-1F, 6.931242e-1F, 1};
+    x *= LOG2_E;
+    Vec exponent = x + ROUNDING_SHIFT - ROUNDING_SHIFT;
+    Vec power = vec_polynomial(x - exponent, fit, 5);
 #if LANES == 16
     return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, vec_splat(-126), _CMP_NLT_UQ), power,
                                   exponent);
 #else
-    return (Vec)(~(x < -126) & (Ints)(power * (Vec)((Bits)shifted << 23)));
+    return vec_select(x < -126, vec_zero(), vec_ldexp(power, exponent));
 #endif
 }
 

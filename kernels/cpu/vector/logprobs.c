@@ -13,7 +13,7 @@ static bool is_token(int64_t target, int64_t vocabulary) {
 static float absorb_logits(Softmax *softmax, float *logits, int64_t count, bool paired) {
     int64_t padded = round_up(count, PAIRED_LANES);
     pad_scores(logits, count, padded);
-    float max = softmax_next_max(*softmax, logits, padded);
+    float max = softmax_next_max(*softmax, logits, padded, 1);
     return HAS_BF16 && paired ? softmax_absorb(softmax, max, logits, padded, 1, true)
                               : softmax_absorb(softmax, max, logits, padded, 1, false);
 }

@@ -6,7 +6,7 @@
 #include "matrix.h"
 
 typedef struct {
-    float max, sum; /* of the scores so far, and of exp(scale * (score - max)) */
+    float max, sum; /* of the scores so far, and of exp(score - max) */
 } Softmax;
 
 #define SOFTMAX_EMPTY ((Softmax){-INFINITY, 0})
@@ -19,29 +19,36 @@ INLINE void pad_scores(float *scores, int64_t count, int64_t padded) {
     }
 }
 
-/* The greatest score, once these are taken in. */
-INLINE float softmax_next_max(Softmax softmax, const float *scores, int64_t padded) {
-    Vec first = vec_splat(softmax.max), second = first;
+/* exp(scale * scores - shift), for cells that are `paired` or not. */
+INLINE Vec weights_of(Vec scores, float scale, float shift, bool paired) {
+    return paired ? vec_exp_coarse(vec_fma(scores, vec_splat(scale), vec_splat(-shift)))
+                  : vec_exp_bounded(scores * scale - shift);
+}
+
+/* The greatest score, once these are taken in. Here and below they count `scale` times, which is
+ * positive. */
+INLINE float softmax_next_max(Softmax softmax, const float *scores, int64_t padded, float scale) {
+    Vec first = vec_splat(-INFINITY), second = first;
     for (int64_t c = 0; c < padded; c += PAIRED_LANES) {
         first = vec_max(vec_load(scores + c), first);
         second = vec_max(vec_load(scores + c + LANES), second);
     }
-    return vec_greatest(vec_max(first, second));
+    return vec_greatest(vec_max(vec_max(first, second) * scale, vec_splat(softmax.max)));
 }
 
-/* Takes in the scores, and replaces them by cells that hold exp(scale * (score - max)). The scale
- * is positive. Returns the factor by which earlier such weights have shrunk. */
+/* Takes in the scores, and replaces them by cells that hold exp(score - max). Returns the factor by
+ * which earlier such weights have shrunk. */
 INLINE float softmax_absorb(Softmax *softmax, float max, float *scores, int64_t padded, float scale,
                             bool paired) {
-    Vec shift = vec_splat(max == -INFINITY ? 0 : max), sum = vec_zero();
-    float factor = scale * LOG2_E;
+    float shift = max == -INFINITY ? 0 : max;
+    Vec sum = vec_zero();
     for (int64_t c = 0; c < padded; c += PAIRED_LANES) {
-        Vec first = vec_exp2((vec_load(scores + c) - shift) * factor, paired);
-        Vec second = vec_exp2((vec_load(scores + c + LANES) - shift) * factor, paired);
+        Vec first = weights_of(vec_load(scores + c), scale, shift, paired);
+        Vec second = weights_of(vec_load(scores + c + LANES), scale, shift, paired);
         vec_write_two(cursor_at(scores, cell_dtype(paired), 0), c, first, second);
-        sum += first + second;
+        sum = sum + first + second;
     }
-    float shrink = vec_exp2((softmax->max - shift) * factor, false)[0];
+    float shrink = vec_exp_bounded(vec_splat(softmax->max - shift))[0];
     *softmax = (Softmax){max, softmax->sum * shrink + vec_sum(sum)};
     return shrink;
 }

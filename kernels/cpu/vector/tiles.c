@@ -108,7 +108,14 @@ INLINE void write_matrix(Sums sums, Tile tile, const Matrix *matrix, NppDtype dt
     }
 }
 
-INLINE void let_out(Sums sums, Tile tile, const Outlet *outlet) {
+/* Sanitizers take a minute to compile a copy of this for each shape, so there all share one. */
+#ifdef __SANITIZE_ADDRESS__
+#define FOR_EACH_SHAPE __attribute__((noipa)) static
+#else
+#define FOR_EACH_SHAPE INLINE
+#endif
+
+FOR_EACH_SHAPE void let_out(Sums sums, Tile tile, const Outlet *outlet) {
     tile.row += outlet->row;
     tile.col += outlet->col;
     if (outlet->dropout->keys) {
@@ -156,7 +163,13 @@ INLINE void multiply_tile(const Job *job, Tile tile) {
         add_steps(sums, tile, &rider->left, extent->first_row, &rider->panels, 0, rider->steps);
     }
     if (extent->outlet) {
-        let_out(sums, tile, extent->outlet);
+        Sums finished; /* so that `sums` can stay in registers even if this is a call */
+        EACH_ROW(tile) {
+            EACH_VECTOR(tile) {
+                finished[r][v] = sums[r][v];
+            }
+        }
+        let_out(finished, tile, extent->outlet);
     } else {
         write_matrix(sums, tile, &c, NPP_F32);
     }

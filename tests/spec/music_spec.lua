@@ -64,6 +64,8 @@ describe("Jukebox", function()
       local run = { model = model:add_lora(), data = data, eval_data = data, output_dir = output }
       run.max_steps, run.learning_rate, run.batch_size = 4, 1e-2, 16
       assert(npp.train(run).eval.loss < before)
+      local export = { dtype = "f32", verbose = false }
+      assert(model:save_merged(shell.scratch(), export).drift.relative < 1e-4)
       local other <close> = fixtures.model(folder, { level = (level + 1) % 3 })
       expect.failure(function()
         other:load_adapter(output)

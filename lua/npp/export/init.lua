@@ -101,6 +101,7 @@ local function written_logits(folder, model, row)
   local load = require "npp.load" -- which needs this module in turn
   local written <close> = load(folder, {
     task = model.net.task.name,
+    level = model.net.level,
     dtype = model.dtype,
     devices = { "cpu:0" },
     device_map = { [""] = "cpu:0" }, -- a policy would want room for all of it

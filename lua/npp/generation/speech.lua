@@ -54,6 +54,10 @@ local function read_input(model, given, label, own)
   given = type(given) == "string" and { audio = given } or given
   local input = { label = label, windows = { given.input_features }, results = {} }
   input.language, input.start = given.language, given.decoder_input_ids
+  if input.start ~= nil then
+    rows.check_ids(input.start, "decoder_input_ids", model.net:vocabulary(), label)
+    errors.check(input.start[1], label .. " has no tokens for the decoder")
+  end
   input.task = options.value(label .. ": 'task'", given.task, speech.OPTIONS.task)
   if not given.input_features then
     errors.check(given.audio, label .. " must be a file, or have 'audio' or 'input_features'")
@@ -152,6 +156,7 @@ end
 ---@return integer[] ids of the text that is taken to have come before
 local function earlier_text(model, own)
   if not own.prompt then
+    rows.check_ids(own.prompt_ids or {}, "prompt_ids", model.net:vocabulary(), CALLER)
     return own.prompt_ids or {}
   end
   errors.check(not own.prompt_ids, CALLER .. ": give 'prompt' or 'prompt_ids', not both")
@@ -249,7 +254,7 @@ local function start_all(model, inputs, own, first)
     local ids = table.move(earlier, 1, #earlier, 1, {})
     input.language_id = input.start[2]
     input.start = table.move(input.start, 1, #input.start, #ids + 1, ids)
-    rows.check({ input_ids = ids }, model, input.label .. ", for the decoder,")
+    rows.check({ input_ids = ids }, model, input.label .. "'s prompt")
   end
 end
 

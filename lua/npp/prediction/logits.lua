@@ -59,7 +59,7 @@ function logits.of(model, prompt)
   model:check_open()
   model:follow_map()
   local label, net = "model:logits: the prompt", model.net
-  if type(prompt) == "string" and not net.embedding then -- it names a file
+  if type(prompt) == "string" and (not net.embedding or net.float_shapes.input_features) then -- it names a file
     local processor =
       errors.check(model.processor, model.name .. " has no preprocessor_config.json")
     prompt = tables.merge(processor[processor.kind](processor, prompt), { place = prompt })

@@ -59,7 +59,8 @@ function logits.of(model, prompt)
   model:check_open()
   model:follow_map()
   local label, net = "model:logits: the prompt", model.net
-  if type(prompt) == "string" and (not net.embedding or net.float_shapes.input_features) then -- it names a file
+  local takes_file = not net.embedding or net.float_shapes.input_features
+  if type(prompt) == "string" and takes_file then
     local processor =
       errors.check(model.processor, model.name .. " has no preprocessor_config.json")
     prompt = tables.merge(processor[processor.kind](processor, prompt), { place = prompt })

@@ -30,6 +30,8 @@ local function read_part(model, preparer, given, label)
   local row = type(given) == "string" and { image = given } or tables.merge(given)
   local is_text = not next(picture_of(row)) or (row.prompt or row.question) ~= nil
   if is_text then
+    local is_unclear = row.text and not (row.prompt or row.question)
+    errors.check(not is_unclear, label .. " has a 'text'; give it as 'prompt' or 'question'")
     errors.check(model.tokenizer, label .. ": with no tokenizer, give the model's own inputs")
     preparer.found = {} -- each picture may or may not have a question
     row = preparer:rows(records.from({ row }, preparer.settings)(), label)[1]

@@ -23,7 +23,7 @@ local function text_embeddings(config, net, count)
   local types = unit:embedding("token_type_embeddings", config.type_vocab_size, width)
   local norm = unit:layer_norm("LayerNorm", width, config.layer_norm_eps)
   local drop = unit:dropout("dropout", config.hidden_dropout_prob)
-  net.token_types = config.type_vocab_size
+  net.token_types, net.text_length = config.type_vocab_size, net.max_length
   function unit.forward(state, pass)
     local x = types(pass:ids("token_type_ids", "tokens", 0), words(pass:input_ids()))
     x = norm(add_positions(pass, x), "f32")

@@ -14,7 +14,7 @@ function text.layers(names)
   local runs = {}
   for _, name in ipairs(names) do
     local number, run = tonumber(name:match "%.(%d+)$"), runs[#runs]
-    if number and run and run[2] == number - 1 then
+    if number and run and (run[2] == number - 1 or run[2] == number) then -- two sides of a layer
       run[2] = number
     elseif number then
       runs[#runs + 1] = { number, number }

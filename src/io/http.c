@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 enum { MAX_HEADER_BYTES = 64 * 1024, RECEIVE_BUFFER_BYTES = 512 * 1024 };
+enum { MAX_UNWANTED_BYTES = 1 << 20 }; /* of an error page, or a redirect's */
 
 struct NppHttpClient {
     CURL *curl;
@@ -24,6 +25,7 @@ typedef struct {
     const NppHttpRequest *request;
     FILE *file;
     int64_t size; /* of the file */
+    size_t unwanted;
     bool has_body;
     int file_error; /* an errno */
 } Transfer;
@@ -68,7 +70,8 @@ static size_t on_body(char *bytes, size_t one, size_t size, void *context) {
     long status = 0;
     curl_easy_getinfo(transfer->client->curl, CURLINFO_RESPONSE_CODE, &status);
     if (!transfer->file || (status != 200 && status != 206)) {
-        return size;
+        transfer->unwanted += size;
+        return transfer->unwanted <= MAX_UNWANTED_BYTES ? size : 0;
     }
     if (status == 200 && !transfer->has_body) {
         transfer->size = 0;
@@ -163,7 +166,7 @@ bool npp_http_send(NppHttpClient *client, const NppHttpRequest *request, NppHttp
     }
     client->headers[client->header_size] = '\0';
     *response = (NppHttpResponse){.headers = client->headers};
-    if (code != CURLE_OK) {
+    if (code != CURLE_OK && transfer.unwanted <= MAX_UNWANTED_BYTES) {
         npp_error_set(error, "%s", client->problem[0] ? client->problem : curl_easy_strerror(code));
         return true;
     }

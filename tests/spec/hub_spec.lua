@@ -186,6 +186,7 @@ models--acme--tiny/snapshots/COMMIT/weights ../../blobs/LARGE
         ["/a/.cache/huggingface/hub"] = { HF_HOME = false, HOME = hub.home .. "/a" },
         ["/b/huggingface/hub"] = { HF_HOME = false, XDG_CACHE_HOME = hub.home .. "/b" },
         ["/c/hub"] = { HF_HOME = "~/c", HOME = hub.home },
+        ["/e/f/hub"] = { HF_HOME = "$ROOT/${PART}/f", ROOT = hub.home, PART = "e" },
         ["/d"] = { HF_HUB_CACHE = hub.home .. "/d" },
       } do
         local path = succeeds('io.write((open("acme/tiny"):path "notes"))', variables)
@@ -262,6 +263,48 @@ models--acme--tiny/snapshots/COMMIT/weights ../../blobs/LARGE
       end
       succeeds(GET_WEIGHTS)
       assert.equal(8, #hub.requests)
+      assert.is_true(has_weights())
+    end)
+
+    it("waits for as long as the Hub asks, in either of its ways", function()
+      local asked = { { ["Retry-After"] = 7 }, { RateLimit = '"resolvers";r=0;t=200' } }
+      function hub.bend(_, response)
+        if asked[#hub.requests] then
+          response.status, response.headers = 429, asked[#hub.requests]
+        end
+      end
+      local output = succeeds('require("npp.core").sleep = print; ' .. VERSION)
+      assert.matches("429; trying again in 7 s\n7\n.*in 201 s\n201\n1$", output)
+    end)
+
+    it("resumes after a stall", function()
+      function hub.bend(request, response)
+        if request.wants_content and not request.headers.range then
+          response.cut, response.hang = 1, true
+        end
+      end
+      succeeds(GET_WEIGHTS, { HF_HUB_DOWNLOAD_TIMEOUT = "1" })
+      assert.same({ "all", "bytes=1-" }, hub:downloads())
+      assert.is_true(has_weights())
+    end)
+
+    it("does not read an error page to its end", function()
+      function hub.bend(request, response)
+        if request.wants_content then
+          response.status, response.body = 403, ("x"):rep(2 << 20)
+          response.cut, response.hang = 3 << 19, true
+        end
+      end
+      fails("answered 403", GET_WEIGHTS, { HF_HUB_DOWNLOAD_TIMEOUT = "300" })
+    end)
+
+    it("happens once for two processes", function()
+      local other = ("%s -e 'require(\"npp.source\").%s'"):format(shell.npplua, GET_WEIGHTS)
+      function hub.bend(request, response)
+        response.cut = request.wants_content and 60000 or nil -- so that it takes a while
+      end
+      succeeds(("local other = io.popen(%q); %s; assert(other:close())"):format(other, GET_WEIGHTS))
+      assert.same({ "all", "bytes=60000-" }, hub:downloads())
       assert.is_true(has_weights())
     end)
 
@@ -397,6 +440,21 @@ models--acme--tiny/snapshots/COMMIT/weights ../../blobs/LARGE
         seen[key] = true
       end
       assert.same({ ["hub Bearer " .. TOKEN] = true, ["storage -"] = true }, seen)
+    end)
+
+    it("follows no redirect to another name of the host", function()
+      local alias = hub.endpoint:gsub("127.0.0.1", "localhost")
+      function hub.bend(_, response)
+        response.headers.Location = response.headers.Location and alias .. response.headers.Location
+      end
+      succeeds(VERSION, { HF_TOKEN = TOKEN })
+      assert.equal(4, #hub.requests)
+      for _, request in ipairs(hub.requests) do
+        assert.equal(
+          request.headers.host:find "localhost" == nil,
+          request.headers.authorization ~= nil
+        )
+      end
     end)
 
     it("comes from the variable, or else from a file", function()

@@ -1,8 +1,10 @@
 -- Talking to the Hub: redirects, who gets the token, retries, and resumed downloads.
 local core = require "npp.core"
+local errors = require "npp.errors"
 
 local MAX_REDIRECTS = 10
-local FIRST_DELAY, LONGEST_DELAY = 0.25, 60 -- seconds; the delay doubles with each retry
+-- In seconds. The delay doubles with each retry; the Hub counts requests over five minutes.
+local FIRST_DELAY, LONGEST_DELAY, LONGEST_SILENT_DELAY = 0.25, 301, 5
 
 ---@class npp.HubResponse
 ---@field status? integer nil if no whole answer came
@@ -93,8 +95,16 @@ local function pause_for_retry(response, failures, attempts)
   if failures >= attempts or (status and status < 500 and status ~= 408 and status ~= 429) then
     return false
   end
-  local asked = tonumber((response.headers["retry-after"] or ""):match "^%d+$" or "")
-  core.sleep(math.min(asked or FIRST_DELAY * 2 ^ (failures - 1), LONGEST_DELAY))
+  local headers = response.headers
+  local reset = status == 429
+    and (headers.ratelimit or ""):match ";%s*r%s*=%s*0%s*;%s*t%s*=%s*(%d+)"
+  local asked = reset and tonumber(reset) + 1 -- it is rounded down
+    or tonumber((headers["retry-after"] or ""):match "^%d+$" or "")
+  local delay = math.min(asked or FIRST_DELAY * 2 ^ (failures - 1), LONGEST_DELAY)
+  if delay > LONGEST_SILENT_DELAY then
+    errors.warn("%s; trying again in %.0f s", response.problem, delay)
+  end
+  core.sleep(delay)
   return true
 end
 
@@ -122,12 +132,13 @@ end
 ---and one that gets further than any before it does not count as a failure.
 ---@param url string
 ---@param path string
----@param size integer? of the whole file, if known
----@param on_progress? fun(bytes: integer)
+---@param wanted { size?: integer, limit?: integer, on_progress?: fun(bytes: integer) } the size of
+---the whole file, or else the most that it may have
 ---@return string? problem
-function Client:download(url, path, size, on_progress)
-  local timeout = self.settings.download_timeout
-  local request = { output = path, limit = size, timeout = timeout, on_progress = on_progress }
+function Client:download(url, path, wanted)
+  local size, limit = wanted.size, wanted.size or wanted.limit
+  local request = { output = path, limit = limit, on_progress = wanted.on_progress }
+  request.timeout = self.settings.download_timeout
   local failures, furthest = 0, size_of(path)
   local response
   repeat
@@ -136,6 +147,8 @@ function Client:download(url, path, size, on_progress)
     -- 416: nothing lies past the bytes that we have. The caller checks whether they are right.
     if status == 416 or (size and size > 0 and reached >= size) then
       return nil
+    elseif limit and reached > limit then
+      return ("it is longer than %d bytes"):format(limit)
     elseif status == 200 or status == 206 then
       if reached >= (size or 0) then
         return nil

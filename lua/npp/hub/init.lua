@@ -18,6 +18,7 @@ local settings = require "npp.hub.settings"
 
 local FIRST_CONTACT_ATTEMPTS = 3
 local LOCK_POLL_SECONDS, LOCK_POLLS_BEFORE_NOTICE = 0.1, 50
+local MAX_LISTING_BYTES = 256 << 20
 
 local hub = {}
 
@@ -193,6 +194,11 @@ end
 ---@param partial string
 function Repository:transfer(filename, file, partial)
   local _, resumed_at = core.file_kind(partial)
+  local lacking, room = (file.size or 0) - (resumed_at or 0), core.free_bytes(self.folder)
+  if room > 0 and lacking > room then
+    local text = "%s needs %s, and %s has %s free; HF_HUB_CACHE moves the cache"
+    errors.warn(text, filename, format.bytes(lacking), self.settings.cache, format.bytes(room))
+  end
   local bar <close> = file.size
     and not self.settings.quiet
     and Progress.new(filename, file.size, resumed_at)
@@ -201,7 +207,8 @@ function Repository:transfer(filename, file, partial)
       bar:update(bytes, format.bytes(bytes) .. " of " .. format.bytes(file.size))
     end
   end
-  local problem = self.client:download(self:url(filename), partial, file.size, show)
+  local wanted = { size = file.size, on_progress = show }
+  local problem = self.client:download(self:url(filename), partial, wanted)
   if problem then
     errors.raise("%s: cannot download %s: %s", self.name, filename, problem)
   end
@@ -267,11 +274,13 @@ function Repository:use_cache_only(reason)
   return commit ~= nil
 end
 
----@param filename string one that `names.is_inner_path` accepts
+---@param filename string
 ---@return string? path
 ---@return string? reason why there is none
 function Repository:find(filename)
-  if self.settings.offline and not self:use_cache_only "offline mode is on" then
+  if not names.is_inner_path(filename) then
+    errors.raise("%s: %s is not a file name within it", self.name, errors.show(filename))
+  elseif self.settings.offline and not self:use_cache_only "offline mode is on" then
     local text = "'%s' is not a folder, offline mode is on, and the cache %s lacks revision '%s'"
     errors.raise(text, self.name, self.settings.cache, self.revision)
   end
@@ -307,7 +316,7 @@ end
 ---@return table? listing
 ---@return string? problem
 function Repository:fetch_listing()
-  local revision = escape(self.revision, "[^A-Za-z0-9._~-]")
+  local revision = escape(self.commit or self.revision, "[^A-Za-z0-9._~-]")
   local url = ("%s/api/%ss/%s/revision/%s"):format(
     self.settings.endpoint,
     self.kind,
@@ -320,15 +329,19 @@ function Repository:fetch_listing()
   end
   local nameless <close> = errors.check(io.tmpfile())
   local partial = "/proc/self/fd/" .. core.file_descriptor(nameless)
-  local problem = self.client:download(url, partial)
+  local problem = self.client:download(url, partial, { limit = MAX_LISTING_BYTES })
   if problem then
     return nil, ("%s: cannot download the list of files: %s"):format(self.name, problem)
   end
   local text = files.read(partial)
   local listing = json.decode(text, "the Hub's list of the files of " .. self.name)
   local commit = type(listing) == "table" and type(listing.siblings) == "table" and listing.sha
-  if type(commit) ~= "string" or not names.is_commit(commit) then
-    return nil, ("%s: the Hub's list of files names no commit"):format(self.name)
+  if
+    type(commit) ~= "string"
+    or not names.is_commit(commit)
+    or commit ~= (self.commit or commit)
+  then
+    return nil, ("%s: the Hub's list of files does not name the right commit"):format(self.name)
   end
   write_note(("%s/.listing/%s.json"):format(self.folder, commit), text)
   if not self.commit then

@@ -23,6 +23,20 @@ function names.is_inner_path(path)
   return #path <= 1024 and not path:find "[%c\\]" and not ("/" .. path .. "/"):find "/%.?%.?/"
 end
 
+---@param path string a relative one
+---@return string path without the "." and ".." that it can do without
+function names.resolve(path)
+  local parts = {}
+  for part in path:gmatch "[^/]+" do
+    if part == ".." and parts[1] and parts[#parts] ~= ".." then
+      parts[#parts] = nil
+    elseif part ~= "." then
+      parts[#parts + 1] = part
+    end
+  end
+  return table.concat(parts, "/")
+end
+
 ---@param text string
 ---@return boolean
 function names.is_commit(text)

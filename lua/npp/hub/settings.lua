@@ -19,6 +19,12 @@ local function variable(...)
   end
 end
 
+---@param path string
+---@return string path with ~, $NAME and ${NAME} filled in, where they are set
+local function expand(path)
+  return (files.expand(path):gsub("%${([%w_]+)}", os.getenv):gsub("%$([%w_]+)", os.getenv))
+end
+
 ---@param ... string
 ---@return boolean
 local function flag(...)
@@ -41,7 +47,7 @@ end
 local function read_token(home)
   local token, origin = variable("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
   if not token then
-    origin = files.expand(variable "HF_TOKEN_PATH" or home .. "/token")
+    origin = expand(variable "HF_TOKEN_PATH" or home .. "/token")
     local file <close> = io.open(origin, "rb")
     token = file and file:read "a" or ""
   end
@@ -69,7 +75,7 @@ function settings.read()
     errors.raise "HF_ENDPOINT must start with https:// or http://"
   end
   return {
-    cache = files.expand(variable("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") or home .. "/hub"),
+    cache = expand(variable("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") or home .. "/hub"),
     endpoint = endpoint:gsub("/+$", ""),
     token = not flag "HF_HUB_DISABLE_IMPLICIT_TOKEN" and read_token(home) or nil,
     offline = flag("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"),

@@ -1,5 +1,6 @@
 -- Raising errors that are meant for the user, and the wording that they share.
 local core = require "npp.core"
+local screen = require "npp.screen"
 
 local errors = {
   ---What a warning starts with, such as "rank 2: ". While it is false, another rank gives them.
@@ -98,7 +99,8 @@ end
 ---@param ... any
 function errors.warn(format, ...)
   if errors.speaker then
-    io.stderr:write(("npplua: %swarning: %s\n"):format(errors.speaker, format:format(...)))
+    local text = screen.printable(format:format(...))
+    io.stderr:write(("npplua: %swarning: %s\n"):format(errors.speaker, text))
   end
 end
 

@@ -2,6 +2,7 @@
 local core = require "npp.core"
 local format = require "npp.format"
 local ranks = require "npp.ranks"
+local screen = require "npp.screen"
 
 local BAR_WIDTH = 20
 local TERMINAL_PERIOD, LOG_PERIOD = 0.1, 10 -- seconds between drawings
@@ -30,9 +31,10 @@ end
 
 ---@private
 function Progress:draw()
-  local width, bare = core.terminal_width(2), self.line:gsub(" %[[= ]*%]", "", 1)
+  local line = screen.printable(self.line)
+  local width, bare = screen.width(2), line:gsub(" %[[= ]*%]", "", 1)
   if width then
-    io.stderr:write("\r", #self.line < width and self.line or bare:sub(1, width - 1), "\27[K")
+    io.stderr:write("\r", #line < width and line or bare:sub(1, width - 1), "\27[K")
   else
     io.stderr:write(bare, "\n")
   end
@@ -53,7 +55,7 @@ function Progress:update(done, detail)
     local left = (now - self.started) * (self.total - done) / (done - self.first)
     self.line = self.line .. ", " .. format.duration(left) .. " left"
   end
-  local period = core.terminal_width(2) and TERMINAL_PERIOD or LOG_PERIOD
+  local period = screen.width(2) and TERMINAL_PERIOD or LOG_PERIOD
   if ranks.rank == 0 and now - self.drawn_at >= period then
     self:draw()
   end
@@ -70,7 +72,7 @@ function Progress:close()
   if self.drawn and self.drawn ~= self.line then
     self:draw()
   end
-  if self.drawn and core.terminal_width(2) then
+  if self.drawn and screen.width(2) then
     io.stderr:write "\n"
   end
   self.drawn = nil

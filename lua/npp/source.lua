@@ -32,6 +32,21 @@ function source.open(name, settings)
   return setmetatable({ name = name, repository = hub.open(name, settings.revision) }, Source)
 end
 
+---A clone or an archive may hold a link to any file of the user's, which a save would then copy.
+---A Hub cache's own links lead to files named by their hash, which only their holder knows.
+---@param folder string
+---@param path string of a file in it
+local function check_link(folder, path)
+  local inside, target = (core.real_path(folder) or ""):gsub("/?$", "/", 1), core.real_path(path)
+  if not target or target:sub(1, #inside) == inside or os.getenv "NPP_FOLLOW_LINKS" == "1" then
+    return
+  elseif not target:find("/blobs/.*" .. ("%x"):rep(32) .. "$") then
+    local text =
+      "%s is a link to %s, outside the checkpoint; if you made it, set NPP_FOLLOW_LINKS=1"
+    errors.raise(text, path, target)
+  end
+end
+
 ---The file's local path, after downloading it if need be.
 ---@param filename string
 ---@return string? path nil if the checkpoint has no such file
@@ -44,6 +59,7 @@ function Source:find(filename)
   end
   local path = self.name:gsub("/$", "") .. "/" .. filename
   if core.file_kind(path) == "file" then
+    check_link(self.name, path)
     return path
   end
   return nil, ("%s has no file %s"):format(self.name, filename)
@@ -66,6 +82,12 @@ function Source:json(filename, settings)
     errors.raise("%s, line 1: expected a JSON object", path)
   end
   return value
+end
+
+---Whether it is on the Hub, and not a folder.
+---@return boolean
+function Source:is_remote()
+  return self.repository ~= nil
 end
 
 ---@return string

@@ -34,14 +34,23 @@ static void on_termination(int number) {
     atomic_store(&pending, true);
 }
 
+/* The Ctrl-C that stops a run also ends the `tee` that it writes to, and the run has yet to save.
+ * Unlike SIG_IGN, a handler is not passed on to the programs that a script starts. */
+static void on_closed_pipe(int number) {
+    (void)number;
+}
+
 void npp_interrupt_catch_termination(bool wanted) {
     static int depth;
-    static struct sigaction before;
+    static struct sigaction before, pipe_before;
     struct sigaction action = {.sa_handler = on_termination, .sa_flags = SA_RESTART};
     if (wanted && depth++ == 0) {
         sigaction(SIGTERM, &action, &before);
+        action.sa_handler = on_closed_pipe;
+        sigaction(SIGPIPE, &action, &pipe_before);
     } else if (!wanted && --depth == 0) {
         sigaction(SIGTERM, &before, NULL);
+        sigaction(SIGPIPE, &pipe_before, NULL);
     }
 }
 

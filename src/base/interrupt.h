@@ -19,7 +19,8 @@ bool npp_interrupt_hold(bool hold);
 /* Whether the flag is up, held or not. */
 bool npp_interrupt_waiting(void);
 
-/* Makes SIGTERM raise the flag too, or gives it back the action that it had. Calls nest. */
+/* Makes SIGTERM raise the flag too and SIGPIPE do nothing, or gives them back the actions that they
+ * had. Calls nest. */
 void npp_interrupt_catch_termination(bool wanted);
 /* Whether a SIGTERM has been caught. */
 bool npp_interrupt_terminated(void);

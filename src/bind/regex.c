@@ -3,7 +3,7 @@
 
 #include <oniguruma.h>
 
-enum { MAX_BACKTRACKS = 1000000 };
+enum { MAX_BACKTRACKS = 1000000, MAX_STACK_ENTRIES = 1000000 };
 
 /* regex_match(pattern, text) -> whether the pattern matches the whole text, or nil and why not. */
 static int regex_match(lua_State *L) {
@@ -22,6 +22,7 @@ static int regex_match(lua_State *L) {
         status = ONIGERR_MEMORY;
         if (limits) {
             onig_set_retry_limit_in_match_of_match_param(limits, MAX_BACKTRACKS);
+            onig_set_match_stack_limit_size_of_match_param(limits, MAX_STACK_ENTRIES);
             status = onig_match_with_param(regex, text, text + length, text, NULL, ONIG_OPTION_NONE,
                                            limits);
             onig_free_match_param(limits);

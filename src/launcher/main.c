@@ -5,11 +5,13 @@
 #include "launcher/terminal.h"
 #include "library/modules.h"
 
+#include <fcntl.h>
 #include <locale.h>
 #include <lualib.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 /* Under OMP_PROC_BIND, the OpenMP runtime that oneDNN loads binds the process to one core before
  * main begins. We have threads of our own, so the mask is noted earlier still, and put back. */
@@ -21,6 +23,25 @@ __attribute__((no_sanitize("address", "thread"))) static void note_affinity(void
 
 __attribute__((section(".preinit_array"),
                used)) static void (*before_libraries)(void) = note_affinity;
+
+/* If one of the three were closed, the next file to be opened would get what is printed. */
+static void reserve_standard_streams(void) {
+    for (int descriptor = STDIN_FILENO; descriptor <= STDERR_FILENO; descriptor++) {
+        if (fcntl(descriptor, F_GETFD) < 0) {
+            (void)open("/dev/null", O_RDONLY);
+        }
+    }
+}
+
+/* `print` reports no failure, and output that was lost must not pass for a success. */
+static void check_output(int status, void *unused) {
+    (void)unused;
+    if (status == EXIT_SUCCESS && (fflush(stdout) != 0 || ferror(stdout))) {
+        (void)fflush(NULL);
+        (void)fputs("npplua: cannot write to standard output\n", stderr);
+        _exit(EXIT_FAILURE);
+    }
+}
 
 /* Takes argv and returns the exit status. */
 static int protected_main(lua_State *L) {
@@ -47,6 +68,8 @@ static int protected_main(lua_State *L) {
 
 int main(int argc, char **argv) {
     (void)argc;
+    reserve_standard_streams();
+    (void)on_exit(check_output, NULL);
     sched_setaffinity(0, sizeof first_affinity, &first_affinity);
     (void)setlocale(LC_CTYPE, "C.UTF-8"); /* the line editor needs it for text beyond ASCII */
     lua_State *main_state = luaL_newstate();

@@ -3,6 +3,18 @@
 
 #include "tokenizer/description.h"
 
+#include <limits.h>
+
+/* A pattern comes with a checkpoint, so its work is bounded by the size of the text. Backtracking
+ * may be quadratic up to a point, as that of "\s+$" is in a run of spaces. */
+enum { FREE_RETRIES = 4096, RETRIES_PER_BYTE = 4096, QUADRATIC_BYTES = 20000 };
+enum { STACK_ENTRIES = 1 << 20, STACK_ENTRIES_PER_BYTE = 16 };
+
+static size_t retry_budget(size_t bytes) {
+    size_t side = bytes < QUADRATIC_BYTES ? bytes : QUADRATIC_BYTES;
+    return RETRIES_PER_BYTE * (bytes + 16) + 8 * side * side;
+}
+
 static bool fail_with_status(int status, OnigErrorInfo *details, NppError *error) {
     OnigUChar reason[ONIG_MAX_ERROR_MESSAGE_LEN];
     onig_error_code_to_str(reason, status, details);
@@ -20,7 +32,8 @@ bool npp_pattern_compile(NppPattern *pattern, NppText regex, NppError *error) {
         return fail_with_status(status, &details, error);
     }
     pattern->match = onig_region_new();
-    return pattern->match || npp_fail(error, "out of memory");
+    pattern->limits = onig_new_match_param();
+    return (pattern->match && pattern->limits) || npp_fail(error, "out of memory");
 }
 
 bool npp_pattern_read(NppPattern *pattern, const json_t *step, NppError *error) {
@@ -40,11 +53,33 @@ void npp_pattern_free(NppPattern *pattern) {
     if (pattern->match) {
         onig_region_free(pattern->match, 1);
     }
+    if (pattern->limits) {
+        onig_free_match_param(pattern->limits);
+    }
     npp_growable_free(&pattern->literal);
 }
 
+/* Oniguruma does not tell what a search took, so one that runs out starts over with more, and
+ * `budget` pays for that. */
+static int search(const NppPattern *pattern, NppText text, size_t start, size_t *budget) {
+    const OnigUChar *first = (const OnigUChar *)text.bytes;
+    const OnigUChar *last = first + text.size;
+    size_t entries = STACK_ENTRIES + STACK_ENTRIES_PER_BYTE * text.size;
+    onig_set_match_stack_limit_size_of_match_param(pattern->limits,
+                                                   entries < INT_MAX ? (unsigned)entries : INT_MAX);
+    for (size_t retries = FREE_RETRIES;; *budget -= retries) {
+        onig_set_retry_limit_in_search_of_match_param(pattern->limits, retries);
+        int status = onig_search_with_param(pattern->regex, first, last, first + start, last,
+                                            pattern->match, ONIG_OPTION_NONE, pattern->limits);
+        retries *= 4;
+        if (status != ONIGERR_RETRY_LIMIT_IN_SEARCH_OVER || retries > *budget) {
+            return status;
+        }
+    }
+}
+
 /* The first match from `*start` on. Returns 1, 0 if there is none, or -1 after an error. */
-static int find(const NppPattern *pattern, NppText text, size_t *start, size_t *end,
+static int find(const NppPattern *pattern, NppText text, size_t *start, size_t *end, size_t *budget,
                 NppError *error) {
     if (pattern->test) {
         for (*end = *start; *end < text.size; *start = *end) {
@@ -62,10 +97,7 @@ static int find(const NppPattern *pattern, NppText text, size_t *start, size_t *
         *end = *start + literal.size;
         return found != NULL;
     }
-    const OnigUChar *first = (const OnigUChar *)text.bytes;
-    const OnigUChar *last = first + text.size;
-    int status = onig_search(pattern->regex, first, last, first + *start, last, pattern->match,
-                             ONIG_OPTION_NONE);
+    int status = search(pattern, text, *start, budget);
     if (status < 0) {
         return status == ONIG_MISMATCH ? 0 : (fail_with_status(status, NULL, error), -1);
     }
@@ -78,12 +110,12 @@ static int find(const NppPattern *pattern, NppText text, size_t *start, size_t *
 
 bool npp_pattern_scan(const NppPattern *pattern, NppText text, NppMatchSink sink, void *context,
                       NppError *error) {
-    size_t done = 0;
+    size_t done = 0, budget = retry_budget(text.size);
     bool has_matched = false;
     for (size_t position = 0; text.size > 0;) {
         size_t start = position;
         size_t end = 0;
-        int found = find(pattern, text, &start, &end, error);
+        int found = find(pattern, text, &start, &end, &budget, error);
         if (found < 0) {
             return false;
         }

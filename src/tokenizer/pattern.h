@@ -12,6 +12,7 @@ typedef struct {
     bool (*test)(int32_t code); /* matches one character */
     OnigRegex regex;
     OnigRegion *match;
+    OnigMatchParam *limits;
     NppGrowable literal;
 } NppPattern;
 

@@ -297,7 +297,9 @@ describe("an export's folder", function()
   end)
 
   it("cannot be the source checkpoint, by any name, or an adapter's", function()
-    local source, links = tiny.copy "llama", shell.scratch()
+    local links = shell.scratch()
+    local source = links .. "/real"
+    files.rename(tiny.copy "llama", source)
     assert(os.execute(("ln -s %s/* %s && ln -s %s %s/same"):format(source, links, source, links)))
     local before = contents(source)
     for _, pair in ipairs {

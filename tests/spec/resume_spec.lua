@@ -509,6 +509,24 @@ describe("an output folder", function()
     assert.matches("another run is writing to " .. folder, output, 1, true)
     assert.same({ 1, 6 }, { status, #runs.log(folder) })
   end)
+
+  it("takes no other process's export or sweep while a run lasts", function()
+    local code = [[local model, folder = runs.model(), %q
+      print(pcall(model.save_adapter, model, folder))
+      print(pcall(model.save_merged, model, folder))
+      print(pcall(npp.sweep, { model = require("support.tiny").load "gpt2", output_dir = folder,
+        data = npp.data.from(require("support.tiny").rows(4)), grid = { r = { 1, 2 } } }))]]
+    local output
+    local intruder = {
+      on_train_begin = function(run)
+        output = shell.run(runs.command(code:format(run.output_dir)))
+      end,
+    }
+    local _, folder = runs.train { callbacks = { intruder }, max_steps = 1 }
+    assert.equal(3, select(2, output:gsub("another run is writing to", "")), output)
+    local model <close> = runs.model()
+    model:save_adapter(folder)
+  end)
 end)
 
 describe("a loop written by hand", function()

@@ -7,6 +7,7 @@ local files = require "npp.files"
 local generation = require "npp.generation"
 local json = require "npp.json"
 local npp = require "npp"
+local screen = require "npp.screen"
 local tables = require "npp.tables"
 local terminal = require "npp.terminal"
 
@@ -210,7 +211,7 @@ function chat.main(words)
     local ok, result = pcall(take_turn, conversation, is_typed)
     if not ok then
       errors.check(is_typed, result) -- in a pipe, later answers would be to another conversation
-      io.stderr:write("npplua: ", tostring(result), "\n")
+      io.stderr:write("npplua: ", screen.printable(tostring(result)), "\n")
     end
   until not result
   generation.forget(conversation.memory)

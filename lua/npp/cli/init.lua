@@ -3,6 +3,7 @@ local core = require "npp.core"
 local machine = require "npp.ranks.machine"
 local ranks = require "npp.ranks"
 local report = require "npp.cli.report"
+local screen = require "npp.screen"
 
 local cli = {}
 
@@ -127,6 +128,9 @@ function cli.main(words)
     return 2
   end
   io.stdout:setvbuf "line" -- keeps results in order with the progress on stderr
+  if core.terminal_width(1) then -- scripts print labels and answers that a checkpoint chose
+    _G.print = screen.print -- luacheck: ignore 122
+  end
   local ok, result = xpcall(run, report.describe, words, request)
   local parted = ranks.leave(not ok and tostring(result) or nil)
   if ok then

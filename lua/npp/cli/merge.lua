@@ -1,7 +1,9 @@
 -- `npplua merge`: folds an adapter into its base model, and writes a checkpoint of its own.
 local argparse = require "argparse"
 local arguments = require "npp.cli.arguments"
+local core = require "npp.core"
 local errors = require "npp.errors"
+local files = require "npp.files"
 local head = require "npp.lora.head"
 local npp = require "npp"
 local options = require "npp.options"
@@ -64,6 +66,14 @@ function merge.main(words)
   end
   if type(base) ~= "string" or base == "" then
     errors.raise("%s does not name its base model: give --base", args.source)
+  elseif
+    adapter
+    and source:is_remote()
+    and not args.base
+    and core.file_kind(files.expand(base))
+  then
+    local text = "%s names the folder %s as its base model; if that is right, give it as --base"
+    errors.raise(text, args.source, errors.show(base))
   end
   local trained_on = args.trained_on or adapter and recorded_type(source)
   local quantize, nesting = (trained_on or "float"):match "^([^_]*)(.*)$"

@@ -10,6 +10,7 @@ local random = require "npp.random"
 local records = require "npp.data.records"
 local rows = require "npp.data.rows"
 local scope = require "npp.scope"
+local screen = require "npp.screen"
 local show = require "npp.data.show"
 local shuffled = require "npp.data.order"
 
@@ -144,7 +145,7 @@ end
 ---Prints a row, with its targets between « and ».
 ---@param index? integer default 1
 function Dataset:show(index)
-  local is_coloured = core.terminal_width(1) ~= nil and (os.getenv "NO_COLOR" or "") == ""
+  local is_coloured = screen.has_colour()
   local row, preparer = self:row(index or 1), self.preparer
   print(
     preparer.show and preparer:show(row, is_coloured)

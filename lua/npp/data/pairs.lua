@@ -5,6 +5,7 @@ local cutting = require "npp.data.heads.cutting"
 local errors = require "npp.errors"
 local forms = require "npp.data.forms"
 local rows = require "npp.data.rows"
+local screen = require "npp.screen"
 local show = require "npp.data.show"
 
 local Pairs = {
@@ -174,7 +175,7 @@ function Pairs:show(row, is_coloured)
   local ids, labels = source.input_ids, wanted(row)
   local heading = ("%s: %d tokens, %d targets"):format(row.place, #ids, #labels)
   local text = ("%s\n%s\n«%s»"):format(heading, self:decode(ids), self:decode(labels))
-  return show.coloured(show.printable(text), is_coloured)
+  return show.coloured(screen.printable(text), is_coloured)
 end
 
 ---@param best { length: integer, index: integer }[]

@@ -1,5 +1,6 @@
 -- A row as text, with what the model learns to predict marked.
 local rows = require "npp.data.rows"
+local screen = require "npp.screen"
 
 local show = {}
 
@@ -12,16 +13,6 @@ local PLAIN, COLOURED = { "«", "»" }, { "\27[32m«", "»\27[0m" }
 local function decode(ids, count, tokenizer)
   ids = table.move(ids, 1, count, 1, {})
   return tokenizer and tokenizer:decode(ids) or table.concat(ids, " ")
-end
-
----@param text string
----@return string text that cannot steer a terminal
-local function printable(text)
-  return (
-    text:gsub("[\0-\8\11-\31\127]", function(byte)
-      return ("\\x%02x"):format(byte:byte())
-    end)
-  )
 end
 
 ---@param piece npp.Row
@@ -45,12 +36,12 @@ local function render(piece, tokenizer, marks)
         stop = stop - 1
       end
       stop = stop + (not tokenizer and not is_target[token] and 1 or 0)
-      local run = printable(whole:sub(taken + 1, stop))
+      local run = screen.printable(whole:sub(taken + 1, stop))
       shown[#shown + 1], taken = is_target[token] and marks[1] .. run .. marks[2] or run, stop
     end
   end
   local heading = ("%s: %d tokens, %d targets\n"):format(piece.place, #ids, #targets)
-  return printable(heading) .. table.concat(shown)
+  return screen.printable(heading) .. table.concat(shown)
 end
 
 ---@param row npp.Row
@@ -64,8 +55,6 @@ function show.row(row, tokenizer, is_coloured)
   end
   return table.concat(texts, "\n\n")
 end
-
-show.printable = printable
 
 ---@param text string with its targets between « and »
 ---@param is_coloured boolean

@@ -42,20 +42,23 @@ local function as_list(value)
   return type(value) == "table" and value[1] ~= nil and value or { value }
 end
 
+local REGEX_OF = { ["*"] = "[^/]*", ["?"] = "[^/]", ["\1"] = ".*" }
+REGEX_OF["\2"], REGEX_OF["\3"], REGEX_OF["\4"] = "[", "-", "]"
+
+---A card may give the pattern, so it goes to the matcher whose work is bounded.
 ---@param glob string with `*`, `**`, `?` and `[a-z]`
 ---@param path string
 ---@return boolean
 local function matches(glob, path)
-  local pattern = glob:gsub("^%./", ""):gsub("%*%*/?", "\1"):gsub("%b[]", function(set)
-    return (set:gsub("%-", "\2"))
+  local regex = glob:gsub("^%./", ""):gsub("%*%*/?", "\1"):gsub("%[([^%]]+)%]", function(set)
+    return "\2" .. set:gsub("%-", "\3") .. "\4"
   end)
-  pattern = pattern:gsub("[%^$()%%.+-]", "%%%0"):gsub("[*?\1\2]", {
-    ["*"] = "[^/]*",
-    ["?"] = "[^/]",
-    ["\1"] = ".*",
-    ["\2"] = "-",
-  })
-  return glob == path or select(2, pcall(string.match, path, "^" .. pattern .. "$")) == path
+  regex = regex:gsub("[][\\^$(){}|.+]", "\\%0"):gsub("[*?\1-\4]", REGEX_OF)
+  local found, problem = core.regex_match(regex, path)
+  if problem and glob ~= path then
+    errors.raise("the pattern %s cannot be used: %s", errors.show(glob), problem)
+  end
+  return found or glob == path
 end
 
 ---@param paths string[]
@@ -208,16 +211,23 @@ end
 ---@param folder string
 ---@param prefix string
 ---@param found string[]
+---@param above table<string, true> the real paths of its parents, to which a link may lead
 ---@return string[] found
-local function walk(folder, prefix, found)
+local function walk(folder, prefix, found, above)
+  local real = core.real_path(folder .. "/" .. prefix) or prefix
+  if above[real] then
+    return found
+  end
+  above[real] = true
   for _, name in ipairs(files.list(folder .. "/" .. prefix)) do
     local kind = not name:find "^%." and core.file_kind(folder .. "/" .. prefix .. name)
     if kind == "directory" then
-      walk(folder, prefix .. name .. "/", found)
+      walk(folder, prefix .. name .. "/", found, above)
     elseif kind then
       found[#found + 1] = prefix .. name
     end
   end
+  above[real] = nil
   return found
 end
 
@@ -233,11 +243,16 @@ end
 
 ---@param path string of a data file
 ---@param find fun(path: string): string
+---@param is_remote? boolean so that it may name only the data set's own files
 ---@return fun(named: string): string locate where a path in that file leads
-local function beside(path, find)
+local function beside(path, find, is_remote)
+  local folder = path:match "^.*/" or ""
   return function(named)
+    if is_remote then
+      return find(named:find "^/" and named or names.resolve(folder .. named))
+    end
     named = files.expand(named)
-    return named:find "^/" and named or find((path:match "^.*/" or "") .. named:gsub("^%./", ""))
+    return named:find "^/" and named or find(folder .. named:gsub("^%./", ""))
   end
 end
 
@@ -268,7 +283,7 @@ function sources.each_file(name, settings, visit, emit)
   if repository then
     paths, card = repository:list()
   end
-  paths = paths or walk(name, "", {})
+  paths = paths or walk(name, "", {}, {})
   local chosen = settings.data_files and select_files(paths, given_globs(settings, name), name)
   local function find(path)
     return repository and errors.check(repository:find(path)) or name:gsub("/$", "") .. "/" .. path
@@ -282,7 +297,7 @@ function sources.each_file(name, settings, visit, emit)
     local roots
     chosen, roots = folders.choose(folder, name, split, words)
     if not folder.metadata[1] then
-      settings.locate = beside("", find)
+      settings.locate = beside("", find, is_remote)
       return folders.read(name, folder.kind, chosen, roots, function(record, path)
         emit(record, name:gsub("/$", "") .. "/" .. path)
       end, settings.disable_tqdm)
@@ -293,7 +308,7 @@ function sources.each_file(name, settings, visit, emit)
     chosen = files_of_split(paths, config, settings, name)
   end
   for _, path in ipairs(chosen) do
-    settings.locate = beside(path, find)
+    settings.locate = beside(path, find, is_remote)
     visit(find(path))
   end
 end

@@ -1,10 +1,10 @@
 -- The files of an export that are not weights: the two configs and the tokenizer.
 local bitsandbytes = require "npp.checkpoint.bitsandbytes"
-local core = require "npp.core"
 local files = require "npp.files"
 local json = require "npp.json"
 local stored_tensors = require "npp.checkpoint.stored"
 local tasks = require "npp.tasks"
+local tokenizer_config = require "npp.tokenizer.config"
 
 local configs = {}
 
@@ -135,9 +135,14 @@ function configs.write_tokenizer(model, folder)
   if not source then
     return false
   end
-  for _, name in ipairs(configs.TOKENIZER_FILES) do
-    local path = source:find(name) or source.name .. "/" .. name -- one of them is a folder
-    if core.file_kind(path) then
+  local names = { table.unpack(configs.TOKENIZER_FILES) }
+  for template, name in pairs(tokenizer_config.template_files(source.name)) do
+    names[#names + 1] = template ~= "default" and name or nil
+  end
+  for _, name in ipairs(names) do
+    local path = source:find(name)
+    if path then
+      files.make_directories((folder .. "/" .. name):match "^(.*)/")
       files.copy(path, folder .. "/" .. name)
       copied = true
     end

@@ -5,6 +5,7 @@
 --   FOLDER/.export/old/    the files that they replace
 --
 -- The config leaves first and comes last, so that no loader can take a mixture for a whole.
+local FolderLock = require "npp.folder_lock"
 local core = require "npp.core"
 local errors = require "npp.errors"
 local files = require "npp.files"
@@ -60,6 +61,7 @@ function Staging.open(folder)
   local root = folder .. ROOT
   local self = setmetatable({ folder = folder, root = root, path = root .. "/new" }, Staging)
   self.made = not core.file_kind(folder) and folder or nil
+  FolderLock.check(folder)
   files.make_directories(root)
   local lock = errors.check(io.open(root .. "/lock", "ab"))
   self.lock = lock
@@ -70,9 +72,12 @@ function Staging.open(folder)
   end)
   -- Some cluster file systems have no locks, which is no reason to lose a model.
   local has_locks, is_locked = pcall(core.try_lock, lock, root .. "/lock")
-  if has_locks and not is_locked then
+  -- A writer removes the file as it ends, and a lock on that one would keep nobody out.
+  local opened = core.real_path("/proc/self/fd/" .. core.file_descriptor(lock))
+  if has_locks and not (is_locked and opened == core.real_path(root .. "/lock")) then
     errors.raise("another process is writing to %s", folder)
   end
+  FolderLock.check(folder) -- a run that starts later than this finds the stage, and its lock
   self:clear()
   files.make_directories(self.path)
   return self

@@ -79,6 +79,10 @@ function media.find(source, model_config, changes, usual)
   local config, path, whole = read_files(source)
   if not config and not changes and usual ~= "Jukebox" then -- which never has a file
     return nil
+  elseif config and config.font_path ~= nil and not (changes and changes.font_path) then
+    local named = config.font_path ~= json.null and config.font_path
+    config.font_path = named and records.at(path .. ": 'font_path'", source.path, source, named)
+      or nil
   end
   config = tables.merge(
     { font_path = config and config.is_vqa == true and source:find(Processor.FONT) or nil },

@@ -123,6 +123,8 @@ function Values.freeze(row)
     if Values.is(row[name]) then
       frozen = frozen == row and tables.merge(row) or frozen
       frozen[name] = { recipe = row[name].recipe, shape = row[name].shape }
+    elseif type(row[name]) == "table" and rawget(row[name], "recipe") then
+      errors.raise("'%s' must be numbers", name) -- once thawed, it could name any file
     end
   end
   return frozen

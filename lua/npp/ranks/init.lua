@@ -7,6 +7,7 @@ local core = require "npp.core"
 local errors = require "npp.errors"
 local letters = require "npp.ranks.letters"
 local scope = require "npp.scope"
+local screen = require "npp.screen"
 
 local ranks = {}
 
@@ -221,7 +222,7 @@ function ranks.leave(problem, quietly)
   local is_echo = problem and echo and problem:find(echo, 1, true)
   if problem and not quietly and (not is_echo or ranks.rank == 0) then
     local speaker = ranks.count > 1 and not is_echo and ("rank %d: "):format(ranks.rank) or ""
-    io.stderr:write(("npplua: %s%s\n"):format(speaker, problem))
+    io.stderr:write(("npplua: %s%s\n"):format(speaker, screen.printable(problem)))
   end
   if ranks.count == 1 or has_left then
     return true

@@ -1,6 +1,7 @@
 -- Reads, evaluates and prints: at the REPL's own prompt, and at that of a paused run.
 local input = require "npp.repl.input"
 local report = require "npp.cli.report"
+local screen = require "npp.screen"
 local show = require "npp.repl.show"
 local terminal = require "npp.terminal"
 
@@ -13,7 +14,7 @@ function loop.try(work, ...)
   local ok, problem = xpcall(work, report.describe, ...)
   terminal.forget_interrupts()
   if not ok then
-    io.stderr:write(tostring(problem), "\n")
+    io.stderr:write(screen.printable(tostring(problem)), "\n")
   end
 end
 
@@ -30,7 +31,7 @@ local function evaluate(chunk, commands)
       results[i] = show(results[i])
       has_lines = has_lines or results[i]:find "\n" ~= nil
     end
-    io.stdout:write(table.concat(results, has_lines and "\n" or "\t"), "\n")
+    screen.print(table.concat(results, has_lines and "\n" or "\t"))
   end
 end
 

@@ -1,6 +1,7 @@
 -- The folder that a run writes. It serves one run at a time, and holds one run's checkpoints and
 -- logs: those of an earlier run are moved into previous-N/.
 local Checkpoint = require "npp.checkpoint"
+local FolderLock = require "npp.folder_lock"
 local Log = require "npp.train.log"
 local Staging = require "npp.export.staging"
 local Processor = require "npp.media.processor"
@@ -8,12 +9,13 @@ local configs = require "npp.export.configs"
 local core = require "npp.core"
 local errors = require "npp.errors"
 local files = require "npp.files"
+local scope = require "npp.scope"
 local store = require "npp.train.store"
 local team = require "npp.train.team"
 
 ---@class npp.RunFolder
 ---@field path string
----@field private lock file*
+---@field private lock npp.FolderLock
 local RunFolder = {}
 RunFolder.__index = RunFolder
 
@@ -31,14 +33,15 @@ local REPORTS = { ["report.html"] = true, ["trace.json"] = true } -- they go whe
 ---@return npp.RunFolder
 function RunFolder.open(path)
   files.make_directories(path)
-  local lock = errors.check(io.open(path .. "/.lock", "a"))
-  local can_lock, locked = pcall(core.try_lock, lock, path)
-  if not can_lock then -- some cluster file systems are mounted without locks
-    errors.warn("%s; nothing keeps a second run out of this folder", locked)
-  elseif not locked then
-    lock:close()
+  local lock, unguarded = FolderLock.take(path)
+  if not lock then
     errors.raise("npp.train: another run is writing to %s; give each its own output_dir", path)
+  elseif unguarded then
+    errors.warn("%s; nothing keeps a second run out of this folder", unguarded)
   end
+  local _ <close> = scope.on_exit(function(problem)
+    local _ <close> = problem and lock or nil
+  end)
   core.sync_path(store.parent(path)) -- the folder's own name; its parent may not be readable
   for _, name in ipairs(files.list(path)) do
     local whole = name:match "^(.*)%.%d+%.partial$"
@@ -58,7 +61,7 @@ function RunFolder.followed(path)
 end
 
 function RunFolder:__close()
-  self.lock:close()
+  local _ <close> = self.lock
 end
 
 ---@param checkpoint string

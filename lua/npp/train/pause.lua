@@ -7,6 +7,7 @@ local errors = require "npp.errors"
 local methods = require "npp.methods"
 local options = require "npp.options"
 local scope = require "npp.scope"
+local screen = require "npp.screen"
 
 local SNAPSHOTS_IN_A_RUN = 10
 
@@ -230,7 +231,7 @@ function Pause:offer()
   loop.progress:close()
   if run.settings.sharing then -- the other trials finish the steps that they have in flight
     run.settings.sharing:make_way()
-    io.stderr:write(core.terminal_width(2) and "\r\27[K" or "") -- the sweep's own bar
+    io.stderr:write(screen.width(2) and "\r\27[K" or "") -- the sweep's own bar
   end
   self:note_state()
   local model = run.settings.model

@@ -10,6 +10,7 @@ local named_files = require "npp.data.named_files"
 local options = require "npp.options"
 local records = require "npp.data.records"
 local rows = require "npp.data.rows"
+local screen = require "npp.screen"
 local show = require "npp.data.show"
 local tables = require "npp.tables"
 
@@ -259,7 +260,7 @@ end
 function Base:show(row, is_coloured)
   local size = select(2, named_files.measure(row)) or Store.length(row) .. " tokens"
   local text = ("%s: %s\n%s"):format(row.place, size, self:describe(row))
-  return show.coloured(show.printable(text), is_coloured)
+  return show.coloured(screen.printable(text), is_coloured)
 end
 
 return Base

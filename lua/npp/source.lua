@@ -6,6 +6,8 @@ local json = require "npp.json"
 local names = require "npp.hub.names"
 local options = require "npp.options"
 
+local SHARED = ".npp-shared" -- marks a folder into which any checkpoint may link
+
 local source = {}
 
 ---@class npp.Source
@@ -40,10 +42,16 @@ local function check_link(folder, path)
   local inside, target = (core.real_path(folder) or ""):gsub("/?$", "/", 1), core.real_path(path)
   if not target or target:sub(1, #inside) == inside or os.getenv "NPP_FOLLOW_LINKS" == "1" then
     return
-  elseif not target:find("/blobs/.*" .. ("%x"):rep(32) .. "$") then
-    local text =
-      "%s is a link to %s, outside the checkpoint; if you made it, set NPP_FOLLOW_LINKS=1"
-    errors.raise(text, path, target)
+  end
+  for stop in target:gmatch "()/" do
+    if core.file_kind(target:sub(1, stop) .. SHARED) then
+      return
+    end
+  end
+  if not target:find("/blobs/.*" .. ("%x"):rep(32) .. "$") then
+    local text = "%s is a link to %s, outside the checkpoint; if you made it, "
+      .. "set NPP_FOLLOW_LINKS=1, or put a file named %s in a folder above its target"
+    errors.raise(text, path, target, SHARED)
   end
 end
 

@@ -52,6 +52,9 @@ describe("a checkpoint's folder", function()
     end
     local code = ("assert(require('npp.source').open(%q):find 'far')"):format(folder)
     assert.same({ "", 0 }, { shell.lua(code, "NPP_FOLLOW_LINKS=1") })
+    files.write(root .. "/.npp-shared", "")
+    assert.is_truthy(source:find "beside")
+    assert.is_false((pcall(source.find, source, "far")))
   end)
 
   it("gets no other file into an export", function()

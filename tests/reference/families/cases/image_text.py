@@ -79,6 +79,14 @@ class Writer(Case):
 
 
 class Patched(Writer):
+    def build(self):
+        """Its scores are not scaled, so its queries start smaller, as in its own initialization."""
+        model = super().build()
+        for name, parameter in model.named_parameters():
+            if name.endswith("query.weight"):
+                parameter.data /= 8**0.5
+        return model
+
     def collate(self, config):
         batch = super().collate(config)
         return batch | dict(attention_mask=(batch["flattened_patches"][..., 0] > 0).long())

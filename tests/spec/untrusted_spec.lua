@@ -131,6 +131,27 @@ describe("what is on the Hub", function()
     assert.equal(1, status)
   end)
 
+  it("leaves the token in nothing that a run writes", function()
+    local content, folder = {}, shell.scratch()
+    for _, name in ipairs { "config.json", "model.safetensors" } do
+      content[name] = files.read(tiny.path "gpt2" .. "/" .. name)
+    end
+    serve(content)
+    local output, status = hub:run(
+      ([[local npp = require "npp"
+      npp.train { model = npp.load("acme/tiny"):add_lora(), output_dir = %q, max_steps = 1,
+        save_steps = 1, data = npp.data.from { { input_ids = { 1, 2, 3 } } } }]]):format(
+        folder
+      ),
+      { HF_TOKEN = "hf_mockTokenValue" }
+    )
+    assert.equal(0, status, output)
+    assert.equal("Bearer hf_mockTokenValue", hub.requests[1].headers.authorization)
+    assert.matches("checkpoint%-1.*report.html", table.concat(files.list(folder), " "))
+    assert.not_matches("mockToken", output)
+    assert.same({ "", 1 }, { shell.run(("grep -rl mockToken %s %s"):format(folder, hub.home)) })
+  end)
+
   it("names only its own pictures", function()
     serve({ ["rows/train.jsonl"] = '{"text": "a"}\n', ["pictures/a.png"] = "its own" }, {})
     local output = hub:run(([[

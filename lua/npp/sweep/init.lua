@@ -17,6 +17,7 @@ local ranks = require "npp.ranks"
 local read_settings = require "npp.sweep.settings"
 local report = require "npp.report"
 local scope = require "npp.scope"
+local screen = require "npp.screen"
 local search = require "npp.sweep.search"
 local states = require "npp.sweep.state"
 local tables = require "npp.tables"
@@ -363,7 +364,7 @@ local function run(settings)
   local results = publish(sweep)
   settings.replicas:meet "the end of a sweep"
   if not settings.is_quiet then
-    io.stderr:write(tostring(results), "\n")
+    io.stderr:write(screen.printable(tostring(results)), "\n")
   end
   if not results.best then
     local first = results.trials[1]

@@ -46,23 +46,25 @@ cublasStatus_t multiply(const NppCudaContext &context, const Matrix &y, float sc
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
            (uint32_t)CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
 
-    const Matrix *matrices[] = {&b.matrix, &a.matrix, &y, &y};
+    /* A product in place must be given one descriptor for C and D, not two that are equal. */
+    const Matrix *matrices[] = {&b.matrix, &a.matrix, &y};
     const cublasLtMatmulPreferenceAttributes_t alignments[] = {
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
-        CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES};
-    cublasLtMatrixLayoutOpaque_t layouts[4];
-    for (int i = 0; i < 4; i++) {
+        CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES};
+    cublasLtMatrixLayoutOpaque_t layouts[3];
+    for (int i = 0; i < 3; i++) {
         const Matrix &matrix = *matrices[i];
         check(cublasLtMatrixLayoutInit(&layouts[i], library_type(matrix.dtype), matrix.cols,
                                        matrix.rows, matrix.stride));
         prefer(alignments[i], alignment(matrix));
     }
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(y));
 
     cublasLtMatmulHeuristicResult_t choice;
     int found = 0;
     if (status == CUBLAS_STATUS_SUCCESS)
         check(cublasLtMatmulAlgoGetHeuristic(context.blas, &operation, &layouts[0], &layouts[1],
-                                             &layouts[2], &layouts[3], &preference, 1, &choice,
+                                             &layouts[2], &layouts[2], &preference, 1, &choice,
                                              &found));
     if (found == 0)
         check(CUBLAS_STATUS_NOT_SUPPORTED);
@@ -71,7 +73,7 @@ cublasStatus_t multiply(const NppCudaContext &context, const Matrix &y, float sc
     float beta = adds ? 1.0F : 0.0F;
     return cublasLtMatmul(context.blas, &operation, &scale, b.matrix.data, &layouts[0],
                           a.matrix.data, &layouts[1], &beta, y.data, &layouts[2], y.data,
-                          &layouts[3], &choice.algo, workspace, library_workspace(context),
+                          &layouts[2], &choice.algo, workspace, library_workspace(context),
                           context.stream);
 }
 

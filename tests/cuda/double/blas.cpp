@@ -258,8 +258,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
     SIM_REQUIRE(workspaceSizeInBytes >= algorithm.workspace_bytes &&
                     (uintptr_t)workspace % WORKSPACE_ALIGNMENT == 0,
                 "cuBLASLt's workspace is too small or misaligned");
-    SIM_REQUIRE(c != d || problem.layouts[C].leading == problem.layouts[D].leading,
-                "a product in place has two layouts");
+    SIM_REQUIRE(c != d || Cdesc == Ddesc, "a product in place has two descriptors");
 
     double flops = 2.0 * (double)problem.m * (double)problem.n * (double)problem.k;
     auto work = [=] {

@@ -103,7 +103,12 @@ typedef enum {
      * If attrs.interleaved, the pair is (x[2i], x[2i + 1]). */
     NPP_OP_ROPE,
     /* (x [T, K], w [N, K], keys?, u? [T, r], v? [N, r], bias? [N], addend?*, starts?)
-     *     -> y = attrs.scale * drop(x) w' + u v' + bias.      w may be quantized. */
+     *     -> y = attrs.scale * drop(x) w' + u v' + bias.      w may be quantized.
+     * If attrs.threshold > 0, x w' is LLM.int8's: w is int8, and there are no keys or starts. With
+     * x and the threshold rounded to f16, an outlier is an element of at least that size. Columns
+     * that hold one multiply as floats. The others become int8 codes, as quant.h says, under the
+     * largest size in their row that is no outlier's; the product of codes is exact. The gradients
+     * are those of the plain op. */
     NPP_OP_LINEAR,
     /* (dy [T, N], w [N, K], keys?, addend?*, starts?) -> dx = drop(attrs.scale * dy w). */
     NPP_OP_LINEAR_DX,
@@ -195,7 +200,7 @@ typedef enum {
 typedef struct {
     NppDtype compute;
     NppFunction function;
-    float scale, shift, epsilon, dropout, softcap;
+    float scale, shift, epsilon, dropout, softcap, threshold;
     uint32_t salt;
     int32_t heads, kv_heads, window, offset, groups;
     int32_t kernel[2], stride[2], dilation[2]; /* down, and across */

@@ -36,6 +36,10 @@ NPP_INLINE int8_t npp_int8_code(float weight, float multiplier) {
 }
 
 #define NPP_INT8_STEP (1.0F / 127.0F)
+/* What the reference scales a product of codes by. It is 1 / 127^2 to within 2e-5 of itself. */
+#define NPP_INT8_SQUARED_STEP 6.200124e-05F
+
+enum { NPP_INT8_MOST_DEPTH = 1 << 17 }; /* products of codes whose sum is sure to fit in i32 */
 
 NPP_INLINE float npp_int8_value(int8_t code, float scale) {
     return npp_quant_product((float)code * scale, NPP_INT8_STEP);

@@ -9,6 +9,7 @@
 typedef struct {
     const char *name;
     const NppKernels *kernels;
+    int bits; /* of a vector */
 } InstructionSet;
 
 extern const NppKernels npp_kernels_portable;
@@ -17,10 +18,10 @@ extern const NppKernels npp_kernels_portable;
 extern const NppKernels npp_kernels_avx2, npp_kernels_avx512, npp_kernels_avx512_bf16;
 
 /* Each extends the one before. */
-static const InstructionSet sets[] = {{"portable", &npp_kernels_portable},
-                                      {"avx2", &npp_kernels_avx2},
-                                      {"avx512", &npp_kernels_avx512},
-                                      {"avx512_bf16", &npp_kernels_avx512_bf16}};
+static const InstructionSet sets[] = {{"portable", &npp_kernels_portable, 128},
+                                      {"avx2", &npp_kernels_avx2, 256},
+                                      {"avx512", &npp_kernels_avx512, 512},
+                                      {"avx512_bf16", &npp_kernels_avx512_bf16, 512}};
 
 static int best_set(void) {
     /* Every processor with these two also converts f16. */
@@ -39,7 +40,7 @@ static bool has_fast_bf16_vectors(void) {
     return __builtin_cpu_is("amd");
 }
 #else
-static const InstructionSet sets[] = {{"portable", &npp_kernels_portable}};
+static const InstructionSet sets[] = {{"portable", &npp_kernels_portable, 128}};
 
 static int best_set(void) {
     return 0;
@@ -85,6 +86,7 @@ bool npp_cpu_choose(NppCpuChoice *choice, NppError *error) {
         }
     }
     bool bf16 = (amx && onednn) || (kernels->has_bf16 && has_fast_bf16_vectors());
-    *choice = (NppCpuChoice){sets[set].name, kernels, onednn, bf16 ? NPP_BF16 : NPP_F32};
-    return true;
+    *choice = (NppCpuChoice){sets[set].name, kernels, onednn, bf16 ? NPP_BF16 : NPP_F32,
+                             npp_codes_choose(sets[set].bits, onednn, error)};
+    return choice->multiply_codes != NULL;
 }

@@ -4,6 +4,7 @@
 
 #include <stdatomic.h>
 
+#include "codes.h"
 #include "ops.h"
 #include "team.h"
 
@@ -12,6 +13,7 @@ typedef struct {
     NppTeam *team;
     bool onednn;               /* multiplies dense blocks, in place of our own tiles */
     atomic_bool onednn_failed; /* the one way in which a kernel can fail */
+    NppCodeProduct *multiply_codes;
 } NppCpu;
 
 typedef void NppKernel(const NppLaunch *launch, NppCpu *cpu);
@@ -29,9 +31,10 @@ typedef struct {
     const NppKernels *kernels;
     bool onednn;
     NppDtype compute; /* the fastest */
+    NppCodeProduct *multiply_codes;
 } NppCpuChoice;
 
-/* The best that the processor supports, unless NPP_CPU_ISA or NPP_CPU_GEMM says otherwise. */
+/* The best that the processor supports, unless one of the NPP_CPU_ variables says otherwise. */
 bool npp_cpu_choose(NppCpuChoice *choice, NppError *error);
 
 #endif

@@ -78,8 +78,10 @@ static bool describe(dnnl_primitive_desc_t *description, const NppOnednnShape *s
     const dnnl_dims_t strides[OPERANDS] = {{shape->a_row_stride, shape->a_depth_stride},
                                            {shape->b_depth_stride, shape->b_col_stride},
                                            {shape->c_row_stride, 1}};
-    dnnl_data_type_t type = shape->dtype == NPP_BF16 ? dnnl_bf16 : dnnl_f32;
-    const dnnl_data_type_t types[OPERANDS] = {type, type, dnnl_f32};
+    dnnl_data_type_t type = shape->dtype == NPP_INT8   ? dnnl_s8
+                            : shape->dtype == NPP_BF16 ? dnnl_bf16
+                                                       : dnnl_f32;
+    const dnnl_data_type_t types[OPERANDS] = {type, type, type == dnnl_s8 ? dnnl_s32 : dnnl_f32};
     dnnl_memory_desc_t layouts[OPERANDS] = {0};
     bool ok = true;
 #if DNNL_VERSION_MAJOR >= 3
@@ -146,7 +148,7 @@ static Matmul *find_matmul(Cache *cache, const NppOnednnShape *shape) {
     return matmul_create(matmul, shape) ? matmul : NULL;
 }
 
-bool npp_onednn_multiply(const NppOnednnShape *shape, const void *a, const void *b, float *c) {
+bool npp_onednn_multiply(const NppOnednnShape *shape, const void *a, const void *b, void *c) {
     Cache *cache = thread_cache();
     Matmul *matmul = cache ? find_matmul(cache, shape) : NULL;
     if (!matmul) {
@@ -162,10 +164,17 @@ bool npp_onednn_multiply(const NppOnednnShape *shape, const void *a, const void 
            !dnnl_stream_wait(cache->stream);
 }
 
+/* Each level's constant includes the bits of those that it extends. */
+static bool has_level(unsigned level) {
+    return (dnnl_get_effective_cpu_isa() & level) == level;
+}
+
 bool npp_onednn_has_amx(void) {
-    /* Each level's constant includes the bits of those that it extends. */
-    unsigned amx = dnnl_cpu_isa_avx512_core_amx;
-    return (dnnl_get_effective_cpu_isa() & amx) == amx;
+    return has_level(dnnl_cpu_isa_avx512_core_amx);
+}
+
+bool npp_onednn_has_vnni(void) {
+    return has_level(dnnl_cpu_isa_avx512_core_vnni);
 }
 
 void npp_onednn_version(char *text, size_t size) {

@@ -10,6 +10,8 @@ size_t library_workspace(const NppCudaContext &context) {
 }
 
 cudaDataType_t library_type(NppDtype dtype) {
+    if (!npp_dtype_is_float(dtype))
+        return dtype == NPP_I32 ? CUDA_R_32I : CUDA_R_8I;
     return dtype == NPP_BF16 ? CUDA_R_16BF : dtype == NPP_F16 ? CUDA_R_16F : CUDA_R_32F;
 }
 
@@ -28,7 +30,9 @@ cublasStatus_t multiply(const NppCudaContext &context, const Matrix &y, float sc
     };
 
     cublasLtMatmulDescOpaque_t operation;
-    check(cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+    bool is_integer = y.dtype == NPP_I32;
+    check(cublasLtMatmulDescInit(&operation, is_integer ? CUBLAS_COMPUTE_32I : CUBLAS_COMPUTE_32F,
+                                 is_integer ? CUDA_R_32I : CUDA_R_32F));
     auto orient = [&](cublasLtMatmulDescAttributes_t which, const Factor &factor) {
         int32_t value = factor.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
         check(cublasLtMatmulDescSetAttribute(&operation, which, &value, sizeof value));
@@ -70,11 +74,23 @@ cublasStatus_t multiply(const NppCudaContext &context, const Matrix &y, float sc
         check(CUBLAS_STATUS_NOT_SUPPORTED);
     if (status != CUBLAS_STATUS_SUCCESS)
         return status;
-    float beta = adds ? 1.0F : 0.0F;
-    return cublasLtMatmul(context.blas, &operation, &scale, b.matrix.data, &layouts[0],
-                          a.matrix.data, &layouts[1], &beta, y.data, &layouts[2], y.data,
+    const float floats[] = {scale, adds ? 1.0F : 0.0F};
+    const int32_t integers[] = {1, adds};
+    const void *alpha = is_integer ? (const void *)&integers[0] : &floats[0];
+    const void *beta = is_integer ? (const void *)&integers[1] : &floats[1];
+    return cublasLtMatmul(context.blas, &operation, alpha, b.matrix.data, &layouts[0],
+                          a.matrix.data, &layouts[1], beta, y.data, &layouts[2], y.data,
                           &layouts[2], &choice.algo, workspace, library_workspace(context),
                           context.stream);
+}
+
+void run(Call &call, Matrix y, float scale, Factor a, Factor b, bool adds) {
+    void *workspace = call.scratch(library_workspace(call.context));
+    if (!call.running())
+        return;
+    cublasStatus_t status = multiply(call.context, y, scale, a, b, adds, workspace);
+    if (status != CUBLAS_STATUS_SUCCESS)
+        call.fail("cuBLASLt cannot multiply", cublasLtGetStatusString(status));
 }
 
 } // namespace
@@ -95,12 +111,13 @@ void product(Call &call, Matrix y, float scale, Factor a, Factor b, Matrix adden
         combine(call, y, {}, {}, {}, addend);
     a.matrix = staged(call, a.matrix, compute);
     b.matrix = staged(call, b.matrix, compute);
-    void *workspace = call.scratch(library_workspace(call.context));
-    if (!call.running())
-        return;
-    cublasStatus_t status = multiply(call.context, y, scale, a, b, addend.present, workspace);
-    if (status != CUBLAS_STATUS_SUCCESS)
-        call.fail("cuBLASLt cannot multiply", cublasLtGetStatusString(status));
+    run(call, y, scale, a, b, addend.present);
+}
+
+/* cuBLASLt sees b transposed, then a as it is: the one arrangement that it has for int8. */
+void code_product(Call &call, Matrix sums, Matrix a, Matrix b) {
+    Scope scope{call};
+    run(call, sums, 1, {a, false}, {b, true}, false);
 }
 
 } // namespace npp

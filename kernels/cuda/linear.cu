@@ -34,6 +34,8 @@ struct Linear {
             }
         }
 
+        if (call.op.attrs.threshold > 0)
+            return int8_product(call, y, scale, x, w, addend);
         if (is_thin({w, false}))
             return thin_product(call, shrink(y, scale, x, dropout, {w, true}, addend));
         if (dropout.active)

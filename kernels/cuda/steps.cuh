@@ -77,6 +77,13 @@ struct Factor {
  * any types, and the addend may be y. */
 void product(Call &call, Matrix y, float scale, Factor a, Factor b, Matrix addend);
 
+/* sums = a b' through cuBLASLt, exactly. The factors are int8 codes under the type u8, and b's
+ * sizes are multiples of 4. */
+void code_product(Call &call, Matrix sums, Matrix a, Matrix b);
+
+/* int8.cu: y = scale * x w' + addend by LLM.int8. */
+void int8_product(Call &call, Matrix y, float scale, Matrix x, Matrix w, Matrix addend);
+
 /* routing.cu */
 void op_rank(Call &call);
 void op_dispatch(Call &call);

@@ -20,6 +20,7 @@ local tasks = require "npp.tasks"
 local tokenizers = require "npp.tokenizer"
 
 local OPTIONS = options.join(bitsandbytes.OPTIONS, labels.OPTIONS, {
+  llm_int8_threshold = { "number", min = 0 },
   dtype = { "string", default = "auto", choices = { "auto", "f32", "bf16", "f16" } },
   devices = { "string|table" },
   device_map = { "string|integer|table|function", default = "auto" },
@@ -143,6 +144,10 @@ return function(name, settings, awaits_adapter)
   local source = sources.open(name, { revision = settings.revision })
   local config, net, family, quantization = read_config(source, settings)
   local quantize = quantized_type(wanted, quantization)
+  if settings.llm_int8_threshold and quantize ~= "int8" then
+    errors.raise "npp.load: option 'llm_int8_threshold' needs quantize = \"int8\""
+  end
+  net.llm_int8_threshold = settings.llm_int8_threshold
   local tokenizer = settings.tokenizer and tokenizers.load(source) or nil
   local processor = media.of_model(source, config, family, settings.processor)
   if processor and net.takes_processor_size then

@@ -29,6 +29,8 @@
 ---@class npp.LoadOptions: npp.PlaceOptions
 ---@field quantize? npp.Quantization of the linear layers; without it they stay as stored
 ---@field double_quant? boolean quantizes the 4-bit scales too
+---@field llm_int8_threshold? number quantizes the activations of int8 layers too, but for columns
+---  with a value of this size (LLM.int8; usually 6.0, and 0 for no such columns)
 ---@field dtype? npp.ComputeType of the arithmetic; default auto, the devices' fastest
 ---@field device_map? string|integer|table|function a policy's name, one device, a table from
 ---  module paths to devices, or a policy of your own; default auto

@@ -125,6 +125,7 @@ static NppAttrs check_attrs(lua_State *L) {
     attrs.epsilon = (float)number_field(L, "epsilon", 0);
     attrs.dropout = (float)number_field(L, "dropout", 0);
     attrs.softcap = (float)number_field(L, "softcap", 0);
+    attrs.threshold = (float)number_field(L, "threshold", 0);
     attrs.window = (int32_t)count_field(L, "window", 1 << 29);
     attrs.salt = (uint32_t)count_field(L, "salt", UINT32_MAX);
     attrs.heads = (int32_t)count_field(L, "heads", INT32_MAX);

@@ -48,6 +48,7 @@ static NppUnit *cpu_open(int index, NppError *error) {
                    npp_cores_model(), choice.isa, choice.onednn ? ", oneDNN" : "");
     self->kernels = choice.kernels;
     self->cpu.onednn = choice.onednn;
+    self->cpu.multiply_codes = choice.multiply_codes;
     return &self->unit;
 }
 

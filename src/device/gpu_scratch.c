@@ -53,7 +53,7 @@ typedef struct {
     Gpu gpu;
     const NppView *in;
     NppView out;
-    bool dropout, allows_thin;
+    bool dropout, allows_thin, is_int8;
 } Linear;
 
 /* Whether m, which is [rank, width] or, if `transposed`, [width, rank], suits the thin products. */
@@ -63,11 +63,27 @@ static bool is_thin(const Linear *op, NppView m, bool transposed) {
            rank <= 32 && rank % 4 == 0 && width % 8 == 0 && width <= 1 << 22;
 }
 
+static size_t int8_product(Gpu gpu, NppView y, NppView x) {
+    enum { CHUNK_TOKENS = 2048 };
+    if (npp_view_count(&y) == 0 || x.cols == 0) {
+        return 0;
+    }
+    int64_t depth = pieces(x.cols, 16) * 16, outputs = pieces(y.cols, 8) * 8;
+    int64_t rows = lesser(x.rows, CHUNK_TOKENS);
+    size_t padded = depth != x.cols || outputs != y.cols ? temporary(NPP_U8, outputs, depth) : 0;
+    return temporary(NPP_F32, 1, depth) + temporary(NPP_I32, 1, 1 + x.cols) + padded +
+           temporary(NPP_U8, x.cols, outputs) + temporary(NPP_U8, rows, depth) +
+           temporary(NPP_I32, rows, outputs) + temporary(NPP_F32, rows, 1) + gpu.library;
+}
+
 static size_t forward(const Linear *op) {
     NppView x = op->in[0], w = op->in[1], u = op->in[3], v = op->in[4];
     size_t adapter = !u.present             ? 0
                      : is_thin(op, v, true) ? staged(op->gpu, u)
                                             : product(op->gpu, op->out, u, v);
+    if (op->is_int8) {
+        return greater(adapter, int8_product(op->gpu, op->out, x));
+    }
     if (is_thin(op, w, false)) {
         return greater(adapter, staged(op->gpu, x) + SPLIT_SUM_BYTES);
     }
@@ -98,7 +114,9 @@ static size_t weight_gradient(const Linear *op) {
 }
 
 static size_t linear(Gpu gpu, const NppLaunch *launch, size_t (*way)(const Linear *)) {
-    Linear thin = {gpu, launch->in, launch->out[0], launch->in[2].present, true}, general = thin;
+    Linear thin = {
+        gpu, launch->in, launch->out[0], launch->in[2].present, true, launch->attrs.threshold > 0};
+    Linear general = thin;
     general.allows_thin = false;
     return greater(way(&thin), thin.dropout ? 0 : way(&general));
 }

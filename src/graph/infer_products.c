@@ -1,5 +1,6 @@
 /* The shapes and types of products, attention and the head. */
 #include "graph/infer.h"
+#include "quant.h"
 
 #define MAX_HEAD_SIZE 256
 
@@ -74,6 +75,11 @@ bool npp_infer_linear(NppCall *call, NppError *error) {
                            is_like(u, with_cols(x, v->dims[1]))),
             "the low-rank factors must be [tokens, r] and [out, r]");
     REQUIRE(is_like(call->in[5], vector(NPP_F32, w->dims[0])), "the bias must be [out]");
+    REQUIRE(call->attrs.threshold == 0 ||
+                (w->dtype == NPP_INT8 && w->dims[1].size <= NPP_INT8_MOST_DEPTH && !call->in[2] &&
+                 !call->in[7]),
+            "a threshold needs one int8 weight of up to %d columns, and no dropout",
+            NPP_INT8_MOST_DEPTH);
     NppDim outputs;
     return check_weight(call, call->in[7], &outputs, error) &&
            check_keys(call, call->in[2], x, error) && give(call, with_cols(x, outputs), error);

@@ -18,7 +18,7 @@ static const NppTensor *weight_of(const NppProgram *program, const NppStep *step
 /* Whether the launch would dequantize a weight that stays on the device. Experts' never are. */
 static bool dequantizes(const NppStep *step, const NppLaunch *launch) {
     const NppView *in = launch->in;
-    bool is_product = (launch->op == NPP_OP_LINEAR && !in[7].present) ||
+    bool is_product = (launch->op == NPP_OP_LINEAR && !in[7].present && !launch->attrs.threshold) ||
                       (launch->op == NPP_OP_LINEAR_DX && !in[4].present);
     return is_product && npp_dtype_is_quantized(in[1].dtype) && !step->in[1] &&
            in[0].rows > FEW_TOKENS;

@@ -226,6 +226,50 @@ bool blas_alignment(bool right) {
     return queue.pinned[0] == 1 * 0 + 5 * 1 + 9 * 2 + 13 * 3;
 }
 
+/* Sums = a' b, on codes that are all 1. Rows of a and b are `leading` apart. */
+bool multiply_codes(int32_t transposes_a, int depth, int leading, int offset) {
+    Queue queue(0);
+    auto *codes = (int8_t *)queue.data;
+    auto *sums = (int32_t *)queue.data + COUNT / 2;
+    memset(queue.pinned, 1, 64);
+    cudaMemcpyAsync(codes, queue.pinned, 64, cudaMemcpyHostToDevice, queue.stream);
+    cublasLtHandle_t handle = nullptr;
+    cublasLtMatmulDescOpaque_t operation;
+    cublasLtMatrixLayoutOpaque_t factor, square;
+    cublasLtMatmulPreferenceOpaque_t preference;
+    cublasLtCreate(&handle);
+    cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32I, CUDA_R_32I);
+    cublasLtMatmulDescSetAttribute(&operation, CUBLASLT_MATMUL_DESC_TRANSA, &transposes_a,
+                                   sizeof transposes_a);
+    cublasLtMatrixLayoutInit(&factor, CUDA_R_8I, depth, 4, leading);
+    cublasLtMatrixLayoutInit(&square, CUDA_R_32I, 4, 4, 4);
+    cublasLtMatmulPreferenceInit(&preference);
+    cublasLtMatmulHeuristicResult_t choice;
+    int found = 0;
+    cublasLtMatmulAlgoGetHeuristic(handle, &operation, &factor, &factor, &square, &square,
+                                   &preference, 1, &choice, &found);
+    int32_t one = 1, zero = 0, sum = 0;
+    cublasLtMatmul(handle, &operation, &one, codes + offset, &factor, codes, &factor, &zero, sums,
+                   &square, sums, &square, &choice.algo, nullptr, 0, queue.stream);
+    cudaMemcpyAsync(queue.pinned, sums, sizeof sum, cudaMemcpyDeviceToHost, queue.stream);
+    cudaStreamSynchronize(queue.stream);
+    cublasLtDestroy(handle);
+    memcpy(&sum, queue.pinned, sizeof sum);
+    return sum == depth;
+}
+
+bool int8_order(bool right) {
+    return multiply_codes(right ? CUBLAS_OP_T : CUBLAS_OP_N, 4, 4, 0);
+}
+
+bool int8_depth(bool right) {
+    return multiply_codes(CUBLAS_OP_T, right ? 8 : 6, 8, 0);
+}
+
+bool int8_alignment(bool right) {
+    return multiply_codes(CUBLAS_OP_T, 4, 4, right ? 4 : 2);
+}
+
 /* A capture on a queue that holds 0, 1, 2 and so on, with a second stream to fork to. */
 struct Recording : Queue {
     cudaStream_t aside = nullptr;
@@ -450,20 +494,35 @@ bool two_ranks_on_one_gpu(bool right) {
 int main(int count, char **words) {
 #define SCENARIO(name)                                                                             \
     { #name, name }
-    const std::map<std::string, bool (*)(bool)> scenarios = {
-        SCENARIO(event_wait),      SCENARIO(source_reuse),
-        SCENARIO(foreign_pointer), SCENARIO(host_pointer),
-        SCENARIO(overrun),         SCENARIO(late_copy),
-        SCENARIO(barrier),         SCENARIO(copy_wait),
-        SCENARIO(shared_opt_in),   SCENARIO(shared_limit),
-        SCENARIO(current_device),  SCENARIO(divergent_shuffle),
-        SCENARIO(blas_alignment),  SCENARIO(captured_wait),
-        SCENARIO(captured_event),  SCENARIO(captured_allocation),
-        SCENARIO(captured_copy),   SCENARIO(outside_event),
-        SCENARIO(unjoined_fork),   SCENARIO(ending_stream),
-        SCENARIO(ending_thread),   SCENARIO(stale_graph),
-        SCENARIO(unmatched_send),  SCENARIO(unequal_counts),
-        SCENARIO(crossing_sends),  SCENARIO(two_ranks_on_one_gpu)};
+    const std::map<std::string, bool (*)(bool)> scenarios = {SCENARIO(event_wait),
+                                                             SCENARIO(source_reuse),
+                                                             SCENARIO(foreign_pointer),
+                                                             SCENARIO(host_pointer),
+                                                             SCENARIO(overrun),
+                                                             SCENARIO(late_copy),
+                                                             SCENARIO(barrier),
+                                                             SCENARIO(copy_wait),
+                                                             SCENARIO(shared_opt_in),
+                                                             SCENARIO(shared_limit),
+                                                             SCENARIO(current_device),
+                                                             SCENARIO(divergent_shuffle),
+                                                             SCENARIO(blas_alignment),
+                                                             SCENARIO(int8_order),
+                                                             SCENARIO(int8_depth),
+                                                             SCENARIO(int8_alignment),
+                                                             SCENARIO(captured_wait),
+                                                             SCENARIO(captured_event),
+                                                             SCENARIO(captured_allocation),
+                                                             SCENARIO(captured_copy),
+                                                             SCENARIO(outside_event),
+                                                             SCENARIO(unjoined_fork),
+                                                             SCENARIO(ending_stream),
+                                                             SCENARIO(ending_thread),
+                                                             SCENARIO(stale_graph),
+                                                             SCENARIO(unmatched_send),
+                                                             SCENARIO(unequal_counts),
+                                                             SCENARIO(crossing_sends),
+                                                             SCENARIO(two_ranks_on_one_gpu)};
     if (count != 3 || !scenarios.count(words[1])) {
         (void)fputs("usage: npp_cuda_scenarios NAME right|wrong\n", stderr);
         return 2;

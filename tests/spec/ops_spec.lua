@@ -61,10 +61,11 @@ local function cases_of(op)
   return cases
 end
 
--- Each instruction set of this processor, which the refusal of an unknown one lists, and oneDNN.
+-- Each instruction set of this processor, which the refusal of an unknown one lists; and oneDNN, as
+-- AMX takes it and as Arm does.
 local function kernel_choices()
   local output = shell.lua("require('npp').full({ 1 }, 0, { device = 'cpu' })", "NPP_CPU_ISA=none")
-  local choices = { "NPP_CPU_GEMM=onednn" }
+  local choices = { "NPP_CPU_GEMM=onednn", "NPP_CPU_GEMM=onednn NPP_CPU_ISA=portable" }
   for name in assert(output:match "supports only: ([^\n]+)", output):gmatch "[%w_]+" do
     choices[#choices + 1] = "NPP_CPU_GEMM=tiles NPP_CPU_ISA=" .. name
   end

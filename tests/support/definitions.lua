@@ -347,7 +347,27 @@ local function group_of(attrs, starts, row)
   end
 end
 
+-- What LLM.int8 multiplies in place of x: its outlier columns, and the values of the others' codes.
+local function through_codes(x, threshold)
+  local round, is_outlier, scales = numbers.round, {}, {}
+  threshold = round(threshold, "f16")
+  for at = 0, #x - 1 do
+    local row, size = at // x.cols, math.abs(round(x[at + 1], "f16"))
+    is_outlier[at % x.cols] = is_outlier[at % x.cols] or size >= threshold
+    scales[row] = math.max(scales[row] or 0, size < threshold and size or 0)
+  end
+  return build(x.shape, x.dtype, function(row, col, at)
+    if is_outlier[col] then
+      return x[at]
+    end
+    local multiplier = round(round(1 / scales[row], "f32") * 127, "f32")
+    local code = round(round(x[at], "f16") * multiplier, "f32") + 1.5 * 2 ^ 52 - 1.5 * 2 ^ 52
+    return scales[row] > 0 and code * scales[row] * 127 * 6.200124e-05 or 0
+  end)
+end
+
 function ops.linear(attrs, x, w, keys, u, v, bias, addend, starts)
+  x = attrs.threshold and through_codes(x, attrs.threshold) or x
   x = keys and ops.dropout(attrs, x, keys) or x
   local outputs = w.rows // (attrs.groups or 1)
   return product(x.rows, outputs, w.cols, attrs.dtype, function(row, col)

@@ -198,7 +198,11 @@ KERNEL(linear) {
     if (bias->present) {
         product.bias = row_of(bias, 0);
     }
-    run(&product, launch, &launch->in[7], cpu);
+    if (launch->attrs.threshold > 0) {
+        npp_product_run_int8(&product, launch, cpu);
+    } else {
+        run(&product, launch, &launch->in[7], cpu);
+    }
 }
 
 KERNEL(linear_dx) {

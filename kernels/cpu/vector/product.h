@@ -34,6 +34,10 @@ void npp_product_run(const Product *product, NppCpu *cpu);
 void npp_product_run_groups(const Product *whole, const NppLaunch *launch, const int32_t *starts,
                             NppCpu *cpu);
 
+/* Likewise for one that has a threshold. */
+#define npp_product_run_int8 PER_ISA(npp_product_run_int8)
+void npp_product_run_int8(const Product *product, const NppLaunch *launch, NppCpu *cpu);
+
 /* ---- For the three ways to compute a block of the result ---- */
 
 enum { BLOCK_ROWS = 1024, BLOCK_COLS = 512, FEW_ROWS = 8 };

@@ -30,7 +30,7 @@
     PLAIN(GROUP_NORM_BACK, group_norm_back)                                                        \
     PLAIN(ROPE_TABLE, rope_table)                                                                  \
     PLAIN(ROPE, rope)                                                                              \
-    PLAIN(LINEAR, linear)                                                                          \
+    WITH_WORKSPACE(LINEAR, linear)                                                                 \
     PLAIN(LINEAR_DX, linear_dx)                                                                    \
     PLAIN(LINEAR_DW, linear_dw)                                                                    \
     PLAIN(ATTENTION, attention)                                                                    \

@@ -557,6 +557,7 @@ for n, dtype in ipairs(QUANTIZED) do
 end
 
 require "npp.check.grid_cases"(add)
+require "npp.check.int8_cases"(add)
 
 -- The optimizer -----------------------------------------------------------------------------------
 

@@ -22,7 +22,7 @@ local FIELDS = {
   load_in_4bit = { "boolean" },
   _load_in_8bit = { "boolean", default = false },
   _load_in_4bit = { "boolean", default = false },
-  llm_int8_threshold = { "number" }, -- for activations, which are not quantized here
+  llm_int8_threshold = { "number" }, -- activations are quantized only if npp.load is told to
   llm_int8_skip_modules = { "table" },
   llm_int8_enable_fp32_cpu_offload = { "boolean" }, -- what it spared is stored as floats
   llm_int8_has_fp16_weight = { "boolean" },

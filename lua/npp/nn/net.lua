@@ -17,6 +17,7 @@ local scope = require "npp.scope"
 ---@field config table
 ---@field settled table<string, any> config fields that an export has, whatever its source had
 ---@field head npp.Linear the last layer
+---@field llm_int8_threshold? number as npp.load was given it
 ---@field output_embedding? npp.Linear the head, if it has a row for each token
 ---@field renamed? { from: string, to: string } a prefix that the task's class has for the family's
 ---@field moved_label? string one whose id is not the one that the checkpoint's head has for it

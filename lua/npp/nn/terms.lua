@@ -8,6 +8,7 @@ local ops = require "npp.ops"
 ---@field compute string
 ---@field x npp.Tensor [T, in]
 ---@field weight npp.Tensor [out, in]
+---@field threshold? number of outliers, if the weight multiplies by LLM.int8
 ---@field bias? npp.Tensor [out]
 ---@field u? npp.Tensor [T, r]: scale * drop(x) A'
 ---@field B? npp.Tensor [out, r]
@@ -67,6 +68,9 @@ function Terms.of(layer, x, unfold)
     weight = net:tensor_of(layer.weight),
     bias = net:tensor_of(layer.bias),
   }, Terms)
+  if self.weight.dtype == "int8" then -- to bitsandbytes, 0 means that nothing is an outlier
+    self.threshold = net.llm_int8_threshold == 0 and math.huge or net.llm_int8_threshold
+  end
   if added and added.rows then
     local old = ops.apply("gather", { self.weight, compute.indices(added.ids) }, { dtype = "f32" })
     local attrs = { compute = pass.compute, dtype = "f32" }
@@ -112,7 +116,7 @@ function Terms:sum(dtype, residual)
       plus(ops.apply("scatter_add", operands, { shape = shape }):transpose(), residual, dtype)
   end
   residual = self.add_rows and self.add_rows(self.x, dtype, residual) or residual
-  local attrs = { compute = self.compute, dtype = dtype }
+  local attrs = { compute = self.compute, dtype = dtype, threshold = self.threshold }
   if not self.gain then
     local operands = { self.x, self.weight, nil, self.u, self.B, self.bias, residual }
     return (ops.apply("linear", operands, attrs))

@@ -237,6 +237,7 @@ local function describe(model, tensors)
     ["the model's config"] = ranks.digest(model.config),
     ["the adapter"] = ranks.digest { shapes, model.adapter and model.adapter.config },
     quantize = model.quantize,
+    llm_int8_threshold = model.net.llm_int8_threshold,
     dtype = model.dtype,
   }
 end

@@ -35,7 +35,8 @@ function Bundle.can_take(model, step)
     is_plain = is_plain and getmetatable(module) == Linear and module ~= model.net.head
     is_plain = is_plain and added.A ~= nil and not added.magnitude and not added.bias
   end
-  return is_plain and not next(adapter.copies)
+  local shares_outliers = (model.net.llm_int8_threshold or 0) > 0 -- one trial would sway another
+  return is_plain and not next(adapter.copies) and not shares_outliers
 end
 
 ---@param pass npp.Pass

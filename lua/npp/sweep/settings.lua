@@ -131,6 +131,7 @@ local function fixed_of(settings)
   return tables.merge(fixed, {
     base_weights = ("%08x"):format(weights),
     quantize = model.quantize,
+    llm_int8_threshold = model.net.llm_int8_threshold,
     lora = search.is_plain(settings.lora) and settings.lora or nil,
     halving = settings.halving,
     search = settings.grid and "grid" or settings.random and "random" or "propose",

@@ -119,7 +119,7 @@ end
 local function traits(parts)
   local model = parts.model
   local found = { model_type = model.config.model_type, quantize = model.quantize or false }
-  found.task = model.net.task.name
+  found.task, found.llm_int8_threshold = model.net.task.name, model.net.llm_int8_threshold or false
   for _, field in ipairs(ADAPTER_FIELDS) do
     local value = model.adapter and model.adapter.config[field]
     found[field] = value and not plain.equal(value, {}) and value or false

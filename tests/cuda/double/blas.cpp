@@ -1,6 +1,6 @@
-/* The stand-in for cuBLASLt: column-major products summed in f32, with the manual's rules on types,
- * shapes, alignment and workspace. An algorithm holds its caller to what was promised when it was
- * chosen. Descriptors live in the caller's opaque structures. */
+/* The stand-in for cuBLASLt: column-major products summed in f32 or i32, with the manual's rules on
+ * types, shapes, alignment and workspace. An algorithm holds its caller to what was promised when
+ * it was chosen. Descriptors live in the caller's opaque structures. */
 #include <cublasLt.h>
 
 #include <algorithm>
@@ -24,6 +24,7 @@ enum Operand { A, B, C, D, OPERANDS };
 
 struct Operation {
     int32_t transposed[2]; /* A and B */
+    bool is_integer;
 };
 
 struct Layout {
@@ -31,7 +32,7 @@ struct Layout {
     int64_t rows, cols, leading;
 
     size_t element_bytes() const {
-        return type == CUDA_R_32F ? 4 : 2;
+        return type == CUDA_R_8I ? 1 : type == CUDA_R_32F || type == CUDA_R_32I ? 4 : 2;
     }
     size_t bytes() const {
         return ((cols - 1) * leading + rows) * element_bytes();
@@ -86,11 +87,19 @@ Problem checked_problem(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation,
         (a_transposed ? a.cols : a.rows) == d.rows && (b_transposed ? b.rows : b.cols) == d.cols &&
             (b_transposed ? b.cols : b.rows) == problem.k && c.rows == d.rows && c.cols == d.cols,
         "the shapes of a cuBLASLt product do not agree");
-    SIM_REQUIRE(a.type == b.type && c.type == d.type && (d.type == a.type || d.type == CUDA_R_32F),
+    bool is_integer = problem.operation.is_integer;
+    bool suits_sums = is_integer ? a.type == CUDA_R_8I && d.type == CUDA_R_32I
+                                 : a.type != CUDA_R_8I && a.type != CUDA_R_32I &&
+                                       (d.type == a.type || d.type == CUDA_R_32F);
+    SIM_REQUIRE(a.type == b.type && c.type == d.type && suits_sums,
                 "cuBLASLt has no product of types %d and %d, plus %d, into %d", a.type, b.type,
                 c.type, d.type);
     SIM_REQUIRE(a.type != CUDA_R_16BF || current_gpu().architecture >= 80,
                 "cuBLASLt has no bf16 products on sm_%d", current_gpu().architecture);
+    SIM_REQUIRE(!is_integer || (a_transposed && !b_transposed),
+                "an int8 product must transpose A, and not B");
+    SIM_REQUIRE(!is_integer || (problem.m | problem.k | a.leading | b.leading | d.leading) % 4 == 0,
+                "an int8 product needs m, k and leading dimensions that are multiples of 4");
     return problem;
 }
 
@@ -143,6 +152,20 @@ void multiply(const Problem &problem, float alpha, const void *a, const void *b,
     }
 }
 
+void multiply_codes(const Problem &problem, const int8_t *a, const int8_t *b, bool adds,
+                    const int32_t *c, int32_t *d) {
+    const Layout *layouts = problem.layouts;
+    for (int64_t column = 0; column < problem.n; column++) {
+        for (int64_t row = 0; row < problem.m; row++) {
+            int32_t sum = adds ? c[column * layouts[C].leading + row] : 0;
+            for (int64_t k = 0; k < problem.k; k++) {
+                sum += a[row * layouts[A].leading + k] * b[column * layouts[B].leading + k];
+            }
+            d[column * layouts[D].leading + row] = sum;
+        }
+    }
+}
+
 uint32_t alignment_of(uint64_t bytes) {
     return 1U << __builtin_ctzll(bytes | WIDEST_LOAD);
 }
@@ -173,9 +196,10 @@ cublasStatus_t cublasLtDestroy(cublasLtHandle_t lightHandle) {
 cublasStatus_t cublasLtMatmulDescInit_internal(cublasLtMatmulDesc_t matmulDesc, size_t,
                                                cublasComputeType_t computeType,
                                                cudaDataType_t scaleType) {
-    SIM_REQUIRE(computeType == CUBLAS_COMPUTE_32F && scaleType == CUDA_R_32F,
-                "only products summed and scaled in f32 are simulated");
-    inside<Operation>(matmulDesc) = {};
+    bool is_integer = computeType == CUBLAS_COMPUTE_32I && scaleType == CUDA_R_32I;
+    SIM_REQUIRE(is_integer || (computeType == CUBLAS_COMPUTE_32F && scaleType == CUDA_R_32F),
+                "only products summed and scaled in f32, or in i32, are simulated");
+    inside<Operation>(matmulDesc) = {{}, is_integer};
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -191,7 +215,8 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t matmulDesc,
 cublasStatus_t cublasLtMatrixLayoutInit_internal(cublasLtMatrixLayout_t matLayout, size_t,
                                                  cudaDataType type, uint64_t rows, uint64_t cols,
                                                  int64_t ld) {
-    SIM_REQUIRE(type == CUDA_R_32F || type == CUDA_R_16F || type == CUDA_R_16BF,
+    SIM_REQUIRE(type == CUDA_R_32F || type == CUDA_R_16F || type == CUDA_R_16BF ||
+                    type == CUDA_R_8I || type == CUDA_R_32I,
                 "matrices of type %d are not simulated", type);
     SIM_REQUIRE(rows > 0 && cols > 0 && cols <= INT32_MAX && ld >= (int64_t)rows && ld <= INT32_MAX,
                 "a matrix cannot be %lu x %lu with leading dimension %ld", rows, cols, ld);
@@ -254,7 +279,15 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
     Problem problem = checked_problem(lightHandle, computeDesc, {Adesc, Bdesc, Cdesc, Ddesc});
     const Algorithm algorithm = inside<const Algorithm>(algo);
     SIM_REQUIRE(!find_allocation(alpha) && !find_allocation(beta), "scalars belong on the host");
-    float scale = *(const float *)alpha, kept = *(const float *)beta;
+    bool is_integer = problem.operation.is_integer;
+    auto scalar = [&](const void *value) {
+        return is_integer ? (float)*(const int32_t *)value : *(const float *)value;
+    };
+    float scale = scalar(alpha), kept = scalar(beta);
+    SIM_REQUIRE(!is_integer || (scale == 1 && (kept == 0 || kept == 1)),
+                "an int8 product is simulated with alpha 1, and beta 0 or 1");
+    SIM_REQUIRE(!is_integer || ((uintptr_t)a | (uintptr_t)b) % 4 == 0,
+                "an int8 product needs operands that are aligned to 4 bytes");
     SIM_REQUIRE(workspaceSizeInBytes >= algorithm.workspace_bytes &&
                     (uintptr_t)workspace % WORKSPACE_ALIGNMENT == 0,
                 "cuBLASLt's workspace is too small or misaligned");
@@ -263,7 +296,12 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
     double flops = 2.0 * (double)problem.m * (double)problem.n * (double)problem.k;
     auto work = [=] {
         std::fill_n((char *)workspace, algorithm.workspace_bytes, -1);
-        multiply(problem, scale, a, b, kept, c, d);
+        if (is_integer) {
+            multiply_codes(problem, (const int8_t *)a, (const int8_t *)b, kept != 0,
+                           (const int32_t *)c, (int32_t *)d);
+        } else {
+            multiply(problem, scale, a, b, kept, c, d);
+        }
     };
     if (issue_kernel(queue, KERNEL_SECONDS + flops / FLOPS, work) != cudaSuccess) {
         return CUBLAS_STATUS_EXECUTION_FAILED;

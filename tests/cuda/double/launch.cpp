@@ -89,8 +89,9 @@ void lower_fences(const std::vector<Operand> &operands) {
 /* The kernels multiply up to 8 tokens straight from the codes, and the experts' too. */
 bool dequantizes(const NppLaunch &launch) {
     const NppView *in = launch.in;
-    bool widens = launch.op == NPP_OP_LINEAR ? !in[7].present && in[0].rows > 8
-                                             : launch.op == NPP_OP_LINEAR_DX && !in[4].present;
+    bool widens = launch.op == NPP_OP_LINEAR
+                      ? !in[7].present && in[0].rows > 8 && launch.attrs.threshold == 0
+                      : launch.op == NPP_OP_LINEAR_DX && !in[4].present;
     return launch.op == NPP_OP_CAST ? npp_dtype_is_quantized(in[0].dtype)
                                     : widens && npp_dtype_is_quantized(in[1].dtype);
 }

@@ -321,6 +321,41 @@ describe("the search", function()
     assert.same({ "stopped", "done", "failed" }, column(results, "status"))
   end)
 
+  it("recalls it too if the only trial that is done was cut short with a worse score", function()
+    local function meddle(run)
+      assert(number_of(run) ~= 3 or run.step < 2)
+      run.should_training_stop = number_of(run) == 1
+    end
+    local results = sweeps.run {
+      grid = { learning_rate = { 1e-5, 1e-3, 1e-2 } },
+      halving = { min_steps = 1 },
+      max_steps = 3,
+      eval_data = npp.data.from(tiny.rows(10)),
+      callbacks = { { on_step_end = meddle } },
+    }
+    assert.same({ "done", "done", "failed" }, column(results, "status"))
+    assert.equal(2, results.best.number)
+  end)
+
+  it("does not drop a trial for one bad step at the end of a round", function()
+    local rows = tiny.rows(12)
+    for i, row in ipairs(rows) do
+      row.weight = i == 5 and 3e38 or 1
+    end
+    local function loss(output)
+      return -(output:row_sums(output:token_logprobs()) * output:row_values "weight"):sum(),
+        "targets"
+    end
+    local model <close> = sweeps.model()
+    local options =
+      { model = model, data = npp.data.from(rows), shuffle = false, loss = loss, max_steps = 4 }
+    local results =
+      sweeps.run(fixtures.merge(options, { grid = { r = { 2, 3 } }, halving = { min_steps = 2 } }))
+    assert.same({ 4, 3 }, runs.column(results.trials, "steps"))
+    local alone = sweeps.alone(model, results.best.options, options)
+    assert(runs.adapter(results.best.output_dir) == runs.adapter(alone))
+  end)
+
   it("asks a function, which may wait for results, and ranks by any metric", function()
     local seen = {}
     local results = sweeps.run {
@@ -352,6 +387,7 @@ describe("the search", function()
       ["'r' must be a list of the values"] = { grid = { r = 4 } },
       ["'r' must be at least 1, not 0"] = { grid = { r = { 4, 0 } } },
       ["'eval_data' must be the same for all trials"] = { grid = { eval_data = { {} } } },
+      ["'data' #1"] = { grid = { data = { { "a row" } } } },
       ["'random' needs 'num_trials'"] = { random = GRID },
       ["above 0 with 'log'"] = {
         random = { weight_decay = { min = 0, max = 1, log = true } },
@@ -483,6 +519,37 @@ describe("a sweep resumes", function()
       assert.equal(4, #assert_whole(folder).trials)
     end)
   end
+
+  it("after a signal that comes while trials fail as they start", function()
+    local folder = shell.scratch()
+    local code = [[require("support.sweeps").run {
+      output_dir = %q, grid = { r = { 1, 2, 3, 4 } },
+      callbacks = { { on_train_begin = function()
+        io.popen("kill -TERM $PPID"):close()
+        error "no"
+      end } },
+    }]]
+    assert.equal(143, (select(2, shell.run(runs.command(code:format(folder))))))
+    assert.equal("waiting", json.read(folder .. "/sweep.json").trials[2].status)
+  end)
+
+  it("with a mistyped option mended, if no trial took a step", function()
+    local options = { output_dir = shell.scratch(), resume = true, grid = { r = { 2 } } }
+    options.max_steps, options.lora = 1, { target_modules = { "q_prj" } }
+    assert.matches("no trial has finished", select(2, pcall(sweeps.run, options)))
+    options.lora = { target_modules = { "q_proj" } }
+    assert.equal("done", sweeps.run(options).best.status)
+  end)
+
+  it("only with the same data sets to choose from, but with any callbacks", function()
+    local options = { output_dir = shell.scratch(), resume = true, max_steps = 1, callbacks = {} }
+    options.grid = { data = { held_out(), npp.data.from(tiny.rows(5)) } }
+    local best = sweeps.run(options).best
+    options.callbacks = { { on_step_end = error } }
+    assert.same(best, sweeps.run(options).best)
+    options.grid.data[2] = npp.data.from(tiny.rows(6))
+    assert.matches("'data #2' was", select(2, pcall(sweeps.run, options)), 1, true)
+  end)
 
   -- Its second trial had not ended; the trials' folders are left out.
   local function version_1(options)

@@ -2,6 +2,7 @@
 local core = require "npp.core"
 local devices = require "npp.devices"
 local errors = require "npp.errors"
+local files = require "npp.files"
 local json = require "npp.json"
 local tables = require "npp.tables"
 
@@ -23,11 +24,11 @@ local function run(command)
   return json.decode(line, "a measurement's output")
 end
 
----@param module string of lua/npp/bench: a function from a job to its figures
+---@param module string
 ---@param job table
 ---@param environment? table<string, string>
----@return table figures
-function launch.ours(module, job, environment)
+---@return string
+local function command_of(module, job, environment)
   local code = [[local json = require "npp.json"
     print(json.encode(require(%q)(json.decode(%q, "the job"))))]]
   local words = {}
@@ -36,7 +37,39 @@ function launch.ours(module, job, environment)
   end
   local text = json.encode(tables.merge(job, { started = core.clock() }))
   words[#words + 1] = quote(arg[-1]) .. " -e " .. quote(code:format("npp.bench." .. module, text))
-  return run(table.concat(words, " "))
+  return table.concat(words, " ")
+end
+
+---@param module string of lua/npp/bench: a function from a job to its figures
+---@param job table
+---@param environment? table<string, string>
+---@return table figures
+function launch.ours(module, job, environment)
+  return run(command_of(module, job, environment))
+end
+
+---As `ours`, for a measurement that works only when it is asked to. It reads a line before each
+---stretch of work, and writes a line of JSON after it. Hold the result in a `<close>` variable.
+---@param module string
+---@param job table
+---@return fun(): table go_on has it do one stretch
+function launch.paced(module, job)
+  local path = ("%s/npplua-pace-%d"):format(files.scratch_folder(), core.process_id())
+  errors.check(os.execute("mkfifo " .. quote(path)), "cannot make " .. path)
+  local answers = errors.check(io.popen(command_of(module, job) .. " < " .. quote(path)))
+  local asks = errors.check(io.open(path, "w"))
+  files.remove(path)
+  return setmetatable({}, {
+    __call = function()
+      asks:write("\n"):flush()
+      local line = errors.check(answers:read(), "a measurement failed")
+      return json.decode(line, "a measurement's output")
+    end,
+    __close = function()
+      asks:close()
+      answers:close()
+    end,
+  }) --[[@as function]]
 end
 
 ---The same job on the Python stack.

@@ -7,22 +7,37 @@ local tables = require "npp.tables"
 
 local sweep = {}
 
+---The two sides work by turns, a few steps at a time, so a machine whose speed drifts serves both
+---alike.
 ---@param args table
 ---@param job npp.SweepJob
----@return table[] results in turn, and as a sweep: the fastest round of each
+---@return table[] results in turn, and as a sweep
+local function one_round(args, job)
+  local together <close> = launch.paced("trials", job)
+  local second = together()
+  local map = args.same_map and second.device_map or nil
+  local in_turn <close> =
+    launch.paced("trials", tables.merge(job, { in_turn = true, device_map = map }))
+  local first = {}
+  repeat
+    first = first.seconds and first or in_turn()
+    second = second.seconds and second or together()
+  until first.seconds and second.seconds
+  first.stack, first.base, second.stack, second.base = "in turn", job.base, "sweep", job.base
+  return { first, second }
+end
+
+---@param args table
+---@param job npp.SweepJob
+---@return table[] results of the round that took the least time in all
 local function measure(args, job)
-  local results = {}
+  local best, least = {}, math.huge
   for _ = 1, args.rounds do
-    for i = 2, 1, -1 do
-      local in_turn = i == 1
-      local map = in_turn and args.same_map and results[2].device_map or nil
-      local figures =
-        launch.ours("trials", tables.merge(job, { in_turn = in_turn, device_map = map }))
-      figures.stack, figures.base = in_turn and "in turn" or "sweep", job.base
-      results[i] = results[i] and results[i].seconds < figures.seconds and results[i] or figures
-    end
+    local results = one_round(args, job)
+    local seconds = results[1].seconds + results[2].seconds
+    best, least = seconds < least and results or best, math.min(seconds, least)
   end
-  return results
+  return best
 end
 
 ---@param figures table

@@ -1,9 +1,11 @@
 -- One side of `npplua bench --sweep`: eight trials as a sweep, or one after another with npp.train.
--- It is meant to have a process to itself, whose memory it reports.
+-- It is meant to have a process to itself, whose memory it reports; see launch.paced.
 local Trace = require "npp.report.trace"
 local core = require "npp.core"
 local devices = require "npp.devices"
+local errors = require "npp.errors"
 local files = require "npp.files"
+local json = require "npp.json"
 local npp = require "npp"
 local random = require "npp.random"
 local scope = require "npp.scope"
@@ -12,6 +14,7 @@ local tables = require "npp.tables"
 
 local GRID = { learning_rate = { 1e-4, 2e-4, 4e-4, 8e-4 }, r = { 8, 16 } }
 local LORA = { lora_alpha = 32, lora_dropout = 0.05 }
+local STEPS_AT_A_TIME = 8
 
 ---@class npp.SweepJob
 ---@field model string
@@ -37,6 +40,24 @@ local function random_data(job, model)
     rows[row] = { input_ids = ids }
   end
   return npp.data.from(rows)
+end
+
+---@return number seconds
+local function wait_for_turn()
+  local started = core.clock()
+  errors.check(io.read(), "the benchmark has ended")
+  return core.clock() - started
+end
+
+---Takes the other side's turns out of the actions' times.
+---@param actions npp.TracedAction[]
+---@param waits table<integer, number> seconds, by the action that came next
+local function close_gaps(actions, waits)
+  local waited = 0
+  for i, action in ipairs(actions) do
+    waited = waited + (waits[i] or 0)
+    action.start, action.stop = action.start - waited, action.stop - waited
+  end
 end
 
 ---@param actions npp.TracedAction[]
@@ -70,6 +91,7 @@ end
 ---@param job npp.SweepJob
 ---@return table figures
 return function(job)
+  wait_for_turn()
   local quantize = job.base ~= "float" and job.base or nil
   local model <close> = npp.load(
     job.model,
@@ -92,8 +114,15 @@ return function(job)
   local figures, started = { hardware = core.device(job.devices[1]).description }, core.clock()
   local trace <close> = Trace.start()
   local warm -- how many actions came before any trial's second step
-  local function note(run)
-    warm = warm or run.step == 1 and #trace.actions
+  local begun, waits = 0, {}
+  local function note(run) -- the devices are idle
+    warm, begun = warm or run.step == 1 and #trace.actions, begun + 1
+    if begun % STEPS_AT_A_TIME == 0 then
+      print(json.encode { device_map = tables.merge(model.applied_map) })
+      io.stdout:flush()
+      local seconds, next_action = wait_for_turn(), #trace.actions + 1
+      started, waits[next_action] = started + seconds, (waits[next_action] or 0) + seconds
+    end
   end
   common.callbacks = { { on_step_begin = note } }
   if job.in_turn then
@@ -110,6 +139,7 @@ return function(job)
     figures.peak_mib = peak(model)
   end
   figures.seconds, figures.compute = core.clock() - started, model.dtype
+  close_gaps(trace.actions, waits)
   figures.busy = busy_from(trace.actions, warm + 1)
   figures.blocks, figures.device_map = {}, tables.merge(model.applied_map)
   for _, unit in ipairs(model.net.units) do

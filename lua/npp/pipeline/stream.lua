@@ -140,16 +140,19 @@ function Stream:run_to(stop)
     jobs[job].leg = self:leg(job, stop, leavers)
   end
   local results, started = Program.run_all(jobs)
-  local unended = {}
+  local unended, ended = {}, {}
   for job, flight in ipairs(self.flights) do
     collect(flight, results[job], started)
     if end_of(flight) > stop then
       table.insert(unended, flight)
     elseif flight.index == #flight.work.micro_batches then
-      flight.work.on_end(true)
+      table.insert(ended, flight.work)
     end
   end
-  self.flights, self.now = unended, stop
+  self.flights, self.now = unended, stop -- first, so that Ctrl-C cannot have a step end twice
+  for _, work in ipairs(ended) do
+    work.on_end(true)
+  end
 end
 
 ---Runs until the first device would have to wait for more work, and at least one step has ended.

@@ -53,7 +53,8 @@ end
 
 ---@param settings table
 ---@param state npp.SweepState
-local function check_resumable(settings, state)
+---@return string?
+local function obstacle_to_resuming(settings, state)
   local problem = states.difference(state.fixed, settings.fixed)
   for number, record in ipairs(settings.propose and {} or state.trials) do
     local point = settings.points[number]
@@ -64,9 +65,18 @@ local function check_resumable(settings, state)
   if not problem and state.round > 1 and #settings.points > #state.trials then
     problem = "trials cannot be added once halving has stopped some"
   end
-  if problem then
-    errors.raise("cannot resume the sweep in %s: %s", settings.output_dir, problem)
+  return problem
+end
+
+---@param state npp.SweepState
+---@return boolean whether every trial failed before its first step, as from a mistyped option
+local function never_began(state)
+  for _, record in ipairs(state.trials) do
+    if record.status ~= "failed" or record.steps > 0 or record.round > 1 then
+      return false
+    end
   end
+  return true
 end
 
 ---Reads the sweep that is to go on, or else makes way for a new one.
@@ -75,10 +85,12 @@ end
 ---@return npp.SweepState
 local function open_state(settings, folder)
   local state = settings.resume and states.read(folder.path)
-  if state then
-    check_resumable(settings, state)
+  local obstacle = state and obstacle_to_resuming(settings, state)
+  if state and not obstacle then
     return state
-  elseif settings.resume_from_checkpoint then
+  elseif state and not never_began(state) then
+    errors.raise("cannot resume the sweep in %s: %s", settings.output_dir, obstacle)
+  elseif not state and settings.resume_from_checkpoint then
     errors.raise("npp.sweep: %s has no sweep; with resume = true, one then starts", folder.path)
   end
   local ours, earlier = tables.set { states.FILE, report.FILE, table.unpack(Results.FILES) }, {}
@@ -230,6 +242,9 @@ local function start_trials(sweep)
   local crew, settings, records = sweep.crew, sweep.settings, waiting(sweep)
   local passed_over = false
   while #crew.trials < settings.max_concurrent and not crew.problem do
+    if not settings.replicas.are_together then -- ranks stop together, at a step
+      crew.signals:check()
+    end
     local is_taken = crew.trials[1] and crew.trials[1].order.is_solo
     local record = not is_taken
       and (table.remove(records, 1) or not passed_over and ask_for_trial(sweep))

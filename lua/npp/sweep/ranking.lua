@@ -30,12 +30,17 @@ function ranking.of(state)
   return trials
 end
 
----If all that went on have come to nothing, the best that was stopped goes on to its end.
+---If all that went on have come to nothing, the best that was stopped goes on to its end,
+---unless one that ended early has a better score.
 ---@param state npp.SweepState
 ---@return boolean has_changed
 local function recall(state)
-  local best = ranking.of(state)[1]
-  if not best or best.status ~= "stopped" then
+  local firsts = {}
+  for _, trial in ipairs(ranking.of(state)) do
+    firsts[trial.status] = firsts[trial.status] or trial
+  end
+  local best, done = firsts.stopped, firsts.done
+  if not best or done and is_better(state, done, best) then
     return false
   end
   state.round = state.round + 1
@@ -57,7 +62,7 @@ function ranking.halve(state, factor)
     end
   end
   if not has_paused then
-    return recall(state)
+    return #scored == 0 and recall(state)
   end
   table.sort(scored, function(a, b)
     return is_better(state, a, b)

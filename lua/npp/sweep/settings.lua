@@ -52,6 +52,7 @@ local HALVING = {
 
 -- A resumed sweep may change these, since no score depends on them. A token must not be stored.
 local FREE = tables.set {
+  "callbacks",
   "disable_tqdm",
   "hub_token",
   "local_rank",
@@ -116,6 +117,12 @@ local function read_metric(settings)
 end
 
 ---@param settings table
+---@return table[]? sets that the trials choose from
+local function varied_data(settings)
+  return (settings.grid or settings.random or {}).data
+end
+
+---@param settings table
 ---@return table<string, any> what must be the same for old scores to stand beside new ones
 local function fixed_of(settings)
   local model, fixed = settings.model, {}
@@ -123,6 +130,9 @@ local function fixed_of(settings)
     if not FREE[name] and search.is_plain(value) then
       fixed[name] = value
     end
+  end
+  for i, data in ipairs(varied_data(settings) or {}) do
+    fixed["data #" .. i] = data:fingerprint()
   end
   local digests, weights = base.describe(model).digests, 0
   for _, name in ipairs(errors.names(digests)) do
@@ -159,7 +169,10 @@ return function(given)
   read_model(settings)
   read_search(settings)
   read_metric(settings)
-  if not (settings.grid or settings.random or {}).data or settings.data then
+  for i, data in ipairs(varied_data(settings) or {}) do
+    Dataset.check(data, ("npp.sweep: 'data' #%d"):format(i), settings.model)
+  end
+  if not varied_data(settings) or settings.data then
     Dataset.check(settings.data, "npp.sweep: option 'data'", settings.model)
   end
   if settings.eval_data then

@@ -90,7 +90,9 @@ function Trial:watcher()
     end,
     on_log = function(run, figures)
       self.is_unsound = not losses.is_finite(figures.loss + figures.grad_norm)
-      pause(run)
+      if not self.is_unsound then -- a run cannot end on such a step, and may yet recover
+        pause(run)
+      end
     end,
   }
 end

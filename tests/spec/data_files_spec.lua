@@ -265,6 +265,11 @@ describe("CSV", function()
     refuses("rows.csv", CSV, { delimiter = "::" }, "one character")
   end)
 
+  it("may leave out its last empty cells, where that cannot be a split row", function()
+    assert.same({ "a", "b", "c" }, texts("rows.csv", "id,text,note\n1,a\n2,b,x\n3,c\n"))
+    assert.same({ "a", "b" }, texts("rows.csv", "id,text,note\n1,a\n2,b\n"))
+  end)
+
   it("keeps spaces, bare quotes and digits as they are written", function()
     local text = 'text,n\n a 5" nail ,1\n007,2\n1.50,3\nNone,4\n'
     assert.same({ ' a 5" nail ', "007", "1.50", "None" }, texts("rows.csv", text))
@@ -310,6 +315,8 @@ describe("CSV", function()
   for message, text in pairs {
     ["line 5: expected 2 cells"] = CSV .. "a,b,c\n",
     ["line 2: expected 3 cells"] = "prompt,completion,note\nHi, you,Hello,\na,b,\n",
+    ["line 3: the row has fewer than 2 cells"] = "text,note\nab,one\ntwo\ncd,e\n",
+    ["line 2: the row has fewer than 3 cells"] = "id,text,note\n1,Two\n\nlines,a\n2,cd,b\n",
     ["line 5: 'completion' is empty"] = CSV .. "a\n",
     ["line 5: a cell that opens with a quote"] = CSV .. '"a" b,c\nd,"e"\n',
     ["line 6: a cell that opens with a quote"] = CSV .. 'a,b\nc,"d\ne,f\n',

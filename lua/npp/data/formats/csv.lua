@@ -1,5 +1,6 @@
 -- Records in CSV and TSV. The delimiter and the header are found in the start of the file.
 local Footer = require "npp.data.formats.footer"
+local Splits = require "npp.data.formats.splits"
 local Stream = require "npp.data.formats.stream"
 local columns = require "npp.data.columns"
 local core = require "npp.core"
@@ -208,7 +209,7 @@ function csv.read(stream, settings, emit)
     stream:fail(line, problem, #names, errors.show(table.concat(names, ", ")), count, delimiter)
   end
   local footer, width = Footer.new(settings.skipfooter, emit), names and #names
-  local is_apart, has_exact, wide = false, false, nil
+  local is_apart, has_exact, wide, splits = false, false, nil, Splits.new()
   each_row(stream, layout, settings.quotes, function(cells, line)
     local last = select(2, measure(cells))
     if last > 0 and not names then
@@ -229,11 +230,18 @@ function csv.read(stream, settings, emit)
       if record then
         local place = ("%s, line %d"):format(stream.path, line)
         footer:add(record, place, #names > 1 and cells or nil, is_apart)
+        splits:add(cells, #names, line)
       end
     end
     is_apart = last == 0
   end)
   footer:finish()
+  local split_line = splits:find(settings.skipfooter)
+  if split_line then
+    local problem = "the row has fewer than %d cells, as if a line break had split it; a cell that "
+      .. "holds one needs quotes, and an empty cell needs its delimiter"
+    stream:fail(split_line, problem, #names)
+  end
 end
 
 ---Whether a .txt file is a table, as Excel's "Unicode Text" and "Tab delimited Text" are. Prose has

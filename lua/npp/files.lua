@@ -20,10 +20,19 @@ function files.scratch_folder()
   return (os.getenv "NPP_SCRATCH_DIR" or ""):match ".+" or "/var/tmp"
 end
 
+---The most bytes of a file that is read whole.
+files.LARGEST_WHOLE = 256 << 20
+
 ---@param path string
+---@param most? number bytes; a larger file is refused unread
 ---@return string
-function files.read(path)
+function files.read(path, most)
+  most = most or files.LARGEST_WHOLE
   local file <close> = errors.check(io.open(path, "rb"))
+  local kind, size = core.file_kind(path)
+  if kind == "file" and size > most then
+    errors.raise("%s is past the limit of %d MiB", path, most // (1 << 20))
+  end
   local text, problem = file:read "a"
   return errors.check(text, ("%s: %s"):format(path, problem))
 end
@@ -41,10 +50,11 @@ files.muted = false
 ---@return table guard for a `<close>` variable
 function files.mute(muted)
   local before = files.muted
-  files.muted = muted
-  return scope.on_exit(function()
+  local guard = scope.on_exit(function()
     files.muted = before
   end)
+  files.muted = muted
+  return guard
 end
 
 ---Makes a folder and the folders above it.

@@ -1,6 +1,7 @@
 -- Indexing and slicing of tensors. Places count from 1, or from the end if they are negative, and a
 -- range includes both its ends. The result is a copy, through which gradients flow.
 local errors = require "npp.errors"
+local options = require "npp.options"
 
 ---@class npp.Tensor
 ---@field [integer|table] npp.Tensor as in t[2], t[-1], t[{ 2, 3 }] and t[{ {}, { 1, -2 } }]
@@ -199,6 +200,7 @@ end
 ---@param last? integer default: -1
 ---@return npp.Tensor
 function Tensor:slice(dim, first, last)
+  options.required("slice: the first", first, "integer")
   return pick(self, { [from_start(self, dim, #self.shape, "the dimensions")] = { first, last } })
 end
 

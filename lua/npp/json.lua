@@ -2,6 +2,7 @@
 local core = require "npp.core"
 local errors = require "npp.errors"
 local files = require "npp.files"
+local options = require "npp.options"
 
 local json = { null = core.json_null }
 
@@ -13,11 +14,12 @@ json.empty_object = setmetatable({}, { __name = "json.empty_object" })
 ---@param keys string[]
 ---@return table object
 function json.ordered(object, keys)
+  errors.check(type(object) == "table" and type(keys) == "table", "json.ordered takes two tables")
   return setmetatable(object, table.move(keys, 1, #keys, 1, { is_key_order = true }))
 end
 
 ---Whether a table remembers the order of its keys.
----@param value table
+---@param value any
 ---@return boolean whether it is an object, however empty, whose keys have an order
 function json.is_ordered(value)
   local order = getmetatable(value)
@@ -28,6 +30,7 @@ end
 ---@param object table
 ---@return any[]
 function json.keys(object)
+  errors.check(type(object) == "table", "json.keys takes a table")
   local keys, listed = {}, {}
   for _, key in ipairs(json.is_ordered(object) and getmetatable(object) or {}) do
     keys[#keys + 1] = object[key] ~= nil and not listed[key] and key or nil
@@ -49,14 +52,17 @@ end
 ---@field keep_nulls? boolean gives `json.null` for a null, which is otherwise left out
 ---@field keep_order? boolean of each object's keys, for `json.keys`
 
+local SETTINGS = { line = { "integer" }, keep_nulls = { "boolean" }, keep_order = { "boolean" } }
+
 ---The value that a JSON text holds.
 ---@param text string
----@param where string the file that it came from, for messages
+---@param where? string the file that it came from, for messages
 ---@param settings? npp.JsonSettings
 ---@return any
 function json.decode(text, where, settings)
-  settings = settings or {}
-  text = files.without_mark(text)
+  settings = settings == nil and {} or options.check("json.decode", settings, SETTINGS)
+  where = options.value("json.decode: the name", where, { "string", default = "json.decode" })
+  text = files.without_mark(options.required("json.decode: the text", text, "string"))
   local ok, value, problem, line =
     pcall(core.json_decode, text, settings.keep_nulls, settings.keep_order)
   if not ok or value == nil then
@@ -71,7 +77,8 @@ end
 ---@param settings? npp.JsonSettings
 ---@return any
 function json.read(path, settings)
-  return json.decode(files.read(files.expand(path)), path, settings)
+  local text = files.read(options.value("json.read: the path", path, options.PATH))
+  return json.decode(text, path, settings)
 end
 
 ---The shortest text that reads back as the same number.
@@ -93,11 +100,16 @@ local function encode_number(number)
   return text:find "[.e]" and text or text .. ".0"
 end
 
+local MAX_DEPTH = 200 -- as in decoding
+
 ---@param value any
+---@param depth integer how many tables it is in
 ---@param margin string? the current indentation; nil for one line
 ---@return string
-local function encode(value, margin)
-  if type(value) == "string" then
+local function encode(value, depth, margin)
+  if depth > MAX_DEPTH then
+    errors.raise("JSON cannot hold a table that holds itself, or is over %d levels deep", MAX_DEPTH)
+  elseif type(value) == "string" then
     return errors.check(core.json_quote(value), "JSON cannot hold text that is not UTF-8")
   elseif type(value) == "number" then
     return encode_number(value)
@@ -112,8 +124,8 @@ local function encode(value, margin)
   end
   local inner, items, is_list = margin and margin .. "  ", {}, value[1] ~= nil
   for i, item in ipairs(is_list and value or json.keys(value)) do
-    items[i] = is_list and encode(item, inner)
-      or encode(tostring(item)) .. ": " .. encode(value[item], inner)
+    items[i] = is_list and encode(item, depth + 1, inner)
+      or encode(tostring(item), 0) .. ": " .. encode(value[item], depth + 1, inner)
   end
   local body = table.concat(items, "," .. (inner or " "))
   return (is_list and "[%s%s%s]" or "{%s%s%s}"):format(inner or "", body, margin or "")
@@ -123,14 +135,15 @@ end
 ---@param value any
 ---@return string
 function json.encode(value)
-  return encode(value)
+  return encode(value, 0)
 end
 
 ---Writes an indented file.
 ---@param path string
 ---@param value any
 function json.write(path, value)
-  files.write(files.expand(path), encode(value, "\n") .. "\n")
+  path = options.value("json.write: the path", path, options.PATH)
+  files.write(path, encode(value, 0, "\n") .. "\n")
 end
 
 return json

@@ -18,6 +18,7 @@ local options = require "npp.options"
 local placed = require "npp.placement.model"
 local prediction = require "npp.prediction"
 local saving = require "npp.ranks.saving"
+local structure = require "npp.structure"
 local trainable = require "npp.trainable"
 local value_head = require "npp.lora.value_head"
 local vocabulary = require "npp.vocabulary"
@@ -183,6 +184,8 @@ end
 ---@return any ... what `finish` returns
 function Model:record(settings, finish)
   self:check_open()
+  structure.check("model:record: settings", settings, { extents = { ["*"] = structure.COUNT } })
+  options.required("model:record: the function", finish, "function")
   trainable.settle(self)
   local graph <close> = Graph.new(self.net.units[1].device, settings)
   local pass = Pass.new(graph, {

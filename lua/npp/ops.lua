@@ -385,6 +385,7 @@ end
 ---@param wanted? boolean
 ---@return npp.Tensor self
 function Tensor:requires_grad(wanted)
+  options.value("requires_grad: the argument", wanted, { "boolean" })
   if wanted == false and self.grad then
     self:storage():set_gradient(nil)
     self.grad:close()

@@ -120,7 +120,7 @@ end
 ---@return npp.Tensor[]
 function AdamW:moments_of(tensor)
   self:allocate()
-  return self.moments[tensor]
+  return errors.check(self.moments[tensor], "optimizer:moments_of takes a tensor that it trains")
 end
 
 ---As in Trainer, biases and norms are exempt. They are all the vectors but DoRA's magnitudes.

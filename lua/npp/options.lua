@@ -73,6 +73,15 @@ function options.value(label, given, option)
   return value
 end
 
+---Checks an argument that must be given.
+---@param label string
+---@param given any
+---@param types string as in npp.Option
+---@return any
+function options.required(label, given, types)
+  return options.value(label, given, { types, required = true })
+end
+
 ---Raises if a list has a gap, or a named field such as an option that slipped into it.
 ---@param label string
 ---@param list table

@@ -50,8 +50,10 @@ local function read_header(path)
   local prefix = file:read(9) or ""
   local length = #prefix == 9 and prefix:sub(9) == "{" and string.unpack("<i8", prefix)
   stored_tensors.refuse_pointer(path, prefix)
-  if not length or length < 2 or length > MAX_HEADER_BYTES then
+  if not length or length < 2 then
     errors.raise("%s is damaged, or is not a safetensors file", path)
+  elseif length > MAX_HEADER_BYTES then
+    errors.raise("%s is damaged: its header is past the limit of %d bytes", path, MAX_HEADER_BYTES)
   elseif 8 + length > size then
     errors.raise("%s is cut short: it ends within its header", path)
   end

@@ -1,5 +1,7 @@
 -- Schedules: the order in which each device runs the forward and backward part of its stages.
 local errors = require "npp.errors"
+local options = require "npp.options"
+local structure = require "npp.structure"
 
 ---@alias npp.Action { [1]: "forward"|"backward", [2]: integer, [3]: integer } stage, micro-batch
 
@@ -11,6 +13,8 @@ local errors = require "npp.errors"
 ---@alias npp.Schedule fun(shape: npp.StepShape): table<string, npp.Action[]>
 
 local schedules = { NAMES = { "naive", "gpipe", "1f1b", "interleaved" } }
+
+local SHAPE = { devices = { "string" }, micro_batches = structure.COUNT }
 
 ---@param shape npp.StepShape
 ---@return integer
@@ -29,7 +33,9 @@ end
 ---  the counts of stages, micro-batches and devices.
 ---@return npp.Schedule
 function schedules.from_clock(clock)
+  options.required("schedules.from_clock: the clock", clock, "function")
   return function(shape)
+    structure.check("a schedule's shape", shape, SHAPE)
     local stages, timed, lists = #shape.devices, {}, {}
     local devices = count_devices(shape)
     for micro_batch = 1, shape.micro_batches do
@@ -88,14 +94,14 @@ for _, name in ipairs(schedules.NAMES) do
 end
 
 ---Whether a schedule is one of those that are built in.
----@param schedule npp.Schedule?
+---@param schedule any
 ---@return boolean whether it is built in, and so serves any shape
 function schedules.is_ours(schedule)
   return names[schedule] ~= nil
 end
 
 ---What a schedule is called in plans and checkpoints.
----@param schedule npp.Schedule?
+---@param schedule any
 ---@return string
 function schedules.name(schedule)
   return names[schedule] or "custom"
@@ -107,7 +113,10 @@ end
 ---@param size integer
 ---@return npp.Schedule
 function schedules.in_waves(schedule, size)
+  options.required("schedules.in_waves: the schedule", schedule, "function")
+  structure.check("schedules.in_waves: the size", size, structure.integer(1))
   local function waves(shape)
+    structure.check("a schedule's shape", shape, SHAPE)
     local lists = {}
     for before = 0, shape.micro_batches - 1, size do
       local count = math.min(size, shape.micro_batches - before)
@@ -148,6 +157,8 @@ end
 ---@param shape npp.StepShape
 ---@return npp.Action[]
 function schedules.actions(schedule, shape)
+  options.required("schedules.actions: the schedule", schedule, "function")
+  structure.check("schedules.actions: shape", shape, SHAPE)
   local lists = schedule {
     devices = { table.unpack(shape.devices) },
     micro_batches = shape.micro_batches,

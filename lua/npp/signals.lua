@@ -2,6 +2,7 @@
 local core = require "npp.core"
 local errors = require "npp.errors"
 local methods = require "npp.methods"
+local options = require "npp.options"
 local ranks = require "npp.ranks"
 local scope = require "npp.scope"
 
@@ -18,13 +19,14 @@ Signals.__index = Signals
 ---Makes Ctrl-C and SIGTERM wait until it is closed. Hold it in a `<close>` variable.
 ---@return npp.Signals
 function Signals.hold()
+  local hold = setmetatable({ was_held = false }, Signals) -- first, as it may fail
   core.catch_termination(true)
-  local was_held = core.hold_interrupts(true)
+  hold.was_held = core.hold_interrupts(true)
   if open_holds == 0 then
     ranks.signalled = nil
   end
   open_holds = open_holds + 1
-  return setmetatable({ was_held = was_held }, Signals)
+  return hold
 end
 
 ---Ranks that step together all get one answer, as of their latest step.
@@ -49,6 +51,7 @@ end
 ---@param ... any
 ---@return any ... its results
 function Signals:allow(work, ...)
+  options.required("signals:allow: the work", work, "function")
   local _ <close> = scope.on_exit(function()
     core.hold_interrupts(not self.closed or self.was_held)
   end)

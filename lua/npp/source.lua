@@ -1,6 +1,7 @@
 -- Where a checkpoint's files come from: a folder, or one commit of a model on the Hub.
 local core = require "npp.core"
 local errors = require "npp.errors"
+local files = require "npp.files"
 local hub = require "npp.hub"
 local json = require "npp.json"
 local names = require "npp.hub.names"
@@ -9,6 +10,8 @@ local options = require "npp.options"
 local SHARED = ".npp-shared" -- marks a folder into which any checkpoint may link
 
 local source = {}
+
+local LARGEST_JSON = 64 << 20 -- its values take many times that
 
 ---@class npp.Source
 ---@field name string the folder or the Hub name, as given
@@ -85,7 +88,7 @@ end
 ---@return table? object nil if the checkpoint has no such file
 function Source:json(filename, settings)
   local path = self:find(filename)
-  local value = path and json.read(path, settings)
+  local value = path and json.decode(files.read(path, LARGEST_JSON), path, settings)
   if path and (type(value) ~= "table" or value[1] ~= nil) then
     errors.raise("%s, line 1: expected a JSON object", path)
   end

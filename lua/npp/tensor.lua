@@ -231,6 +231,12 @@ end
 ---@return string
 function Tensor:bytes(offset, length)
   local handle, owner = self:storage(), devices.owner(self.device)
+  if offset ~= nil or length ~= nil then
+    local size = handle:size()
+    offset = options.value("bytes: the offset", offset, { "integer", min = 0, max = size })
+    local rest = size - (offset or 0)
+    length = options.value("bytes: the length", length, { "integer", min = 0, max = rest })
+  end
   if not owner then
     return handle:read(offset, length)
   end
@@ -242,6 +248,7 @@ end
 ---Overwrites its memory with that of a tensor of its type and size, on any device.
 ---@param source npp.Tensor
 function Tensor:copy_from(source)
+  errors.check(Tensor.is(source), "copy_from takes a tensor")
   Tensor.copy_all { { self, source } }
 end
 
@@ -313,11 +320,15 @@ function Tensor:drop_twins()
   self.twins = nil
 end
 
+local OFFLOAD =
+  { on = { "string", required = true, choices = { "cpu", "disk" } }, folder = { "string" } }
+
 ---Moves it in place, with its gradient and its optimizer state.
 ---@param device string|integer
 ---@param offload? npp.Offload for a frozen tensor
 function Tensor:move(device, offload)
   device = devices.name(device)
+  offload = offload and options.check("move", offload, OFFLOAD) or nil
   local handle, old = self:storage(), self.offload or {}
   self:drop_twins()
   local is_kept = old.on == (offload or {}).on and old.folder == (offload or {}).folder

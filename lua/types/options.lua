@@ -384,7 +384,7 @@
 ---@field truncation_mode? "keep_start"|"keep_end"|"split" of such rows; default keep_start
 ---@field text? string the column that holds the text
 ---@field text_pair? string the column of a second text, for a classifier
----@field label? string the column of the label
+---@field label? string|string[] the column of the label, or those of several
 ---@field words? string the column of the words, for token classification
 ---@field tags? string the column of their labels
 ---@field question? string the column of the question

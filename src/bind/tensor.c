@@ -16,7 +16,9 @@ static NppDim check_dim(lua_State *L, const NppGraph *graph) {
     int is_integer = 0;
     lua_Integer size = lua_tointegerx(L, -1, &is_integer);
     if (!is_integer || size < 0) {
-        luaL_error(L, "a shape holds whole sizes, not '%s'", luaL_tolstring(L, -1, NULL));
+        NppError error;
+        npp_error_set(&error, "a shape holds whole sizes, not '%s'", luaL_tolstring(L, -1, NULL));
+        npp_bind_raise(L, &error);
     }
     return (NppDim){size, 0};
 }
@@ -24,7 +26,9 @@ static NppDim check_dim(lua_State *L, const NppGraph *graph) {
 NppType npp_check_shape(lua_State *L, int index, const NppGraph *graph) {
     index = lua_absindex(L, index);
     if (!lua_istable(L, index) || lua_rawlen(L, index) > NPP_MAX_RANK) {
-        luaL_error(L, "a shape is a list of at most %d sizes", NPP_MAX_RANK);
+        NppError error;
+        npp_error_set(&error, "a shape is a list of at most %d sizes", NPP_MAX_RANK);
+        npp_bind_raise(L, &error);
     }
     NppType type = {.rank = (int)lua_rawlen(L, index)};
     for (int i = 0; i < type.rank; i++) {

@@ -1,9 +1,8 @@
 -- help(x), and the annotations that it reads: those of the whole public API are walked.
 local annotations = require "npp.repl.annotations"
+local api = require "support.api"
 local errors = require "npp.errors"
 local help = require "npp.repl.help"
-local members = require "npp.repl.members"
-local npp = require "npp"
 local options = require "npp.options"
 local shell = require "support.shell"
 local tiny = require "support.tiny"
@@ -20,38 +19,10 @@ local function printed(...)
 end
 
 describe("the public API's annotations", function()
-  local calls, objects = {}, {}
+  local calls, objects
 
   setup(function()
-    local model, tokenizer = npp.load(tiny.with_tokenizer())
-    tokenizer.chat_template = "{{ messages }}"
-    objects = {
-      model = model:add_lora(),
-      tokenizer = tokenizer,
-      data = npp.data.from(tiny.rows(2)),
-      tensor = npp.tensor { 1 },
-      pipeline = npp.pipeline(model),
-      optimizer = npp.optim.adamw(model:trainable()),
-      plan = model:plan { max_length = 8 },
-      hook = model:hook("lm_head", print),
-      signals = npp.hold_signals(),
-    }
-    objects.signals:close()
-    local function add(prefix, holder)
-      for name, value in pairs(holder) do
-        if type(value) == "function" then
-          calls[prefix .. name] = { fn = value }
-        elseif type(value) == "table" and holder == npp then
-          add(prefix .. name .. ".", value)
-        end
-      end
-    end
-    add("npp.", npp)
-    for noun, object in pairs(objects) do
-      for _, name in ipairs(members.methods(object)) do
-        calls[noun .. ":" .. name] = { fn = object[name], owner = object }
-      end
-    end
+    calls, objects = api.walk()
   end)
 
   teardown(function()

@@ -100,7 +100,7 @@ function Staging:sole_change(leaving)
       return nil
     elseif name:find "%.safetensors$" then
       weights[#weights + 1] = name
-    elseif files.read(old) ~= files.read(new) then
+    elseif files.read(old, math.huge) ~= files.read(new, math.huge) then
       return nil
     end
   end

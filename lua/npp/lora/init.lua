@@ -154,10 +154,10 @@ function lora.without(model, body)
     errors.raise "model:disable_adapter takes a function to run; model:disable_adapters() lasts"
   end
   local was_disabled = model.adapters_disabled
-  lora.disable(model)
   local _ <close> = scope.on_exit(function()
     select(model, model.active_adapter, was_disabled)
   end)
+  lora.disable(model)
   return body()
 end
 

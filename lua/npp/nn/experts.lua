@@ -3,6 +3,7 @@
 -- They have the two forms that transformers has: a linear layer for each expert, or one stack of
 -- all the experts' matrices. Either may be quantized, offloaded, adapted or trained.
 local activations = require "npp.nn.activations"
+local errors = require "npp.errors"
 local ops = require "npp.ops"
 
 local experts = {}
@@ -75,6 +76,17 @@ end
 ---@alias npp.Experts fun(x: npp.Tensor, routes: npp.Routes): npp.Tensor
 ---  from [tokens, width] to [tokens, k, width], which `routes:combine` takes
 
+local MOST_EXPERTS = 1 << 15 -- in a model: each costs memory before any weight is looked for
+
+---@param net npp.Net
+---@param count integer of one layer
+local function count_experts(net, count)
+  net.expert_count = (net.expert_count or 0) + count
+  if net.expert_count > MOST_EXPERTS then
+    errors.raise("its layers are past the limit of %d experts in all", MOST_EXPERTS)
+  end
+end
+
 ---@class npp.SeparateExperts
 ---@field count integer
 ---@field k integer how many a token has
@@ -92,6 +104,7 @@ end
 ---@param settings npp.SeparateExperts
 ---@return npp.Experts
 function experts.separate(unit, name, settings)
+  count_experts(unit.net, settings.count)
   local sizes, layers = { settings.width, settings.inner, settings.width }, { {}, {} }
   for expert = 0, settings.count - 1 do
     for i, list in ipairs(layers) do
@@ -160,6 +173,7 @@ end
 ---@param settings npp.StackedExperts
 ---@return npp.Experts
 function experts.stacked(unit, name, settings)
+  count_experts(unit.net, settings.count)
   local width, inner, names = settings.width, settings.inner, settings.names
   local gate_up = stack(
     unit,

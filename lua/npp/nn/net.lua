@@ -41,6 +41,7 @@ local scope = require "npp.scope"
 ---@field long_length? integer a row this long computes even its first tokens otherwise, so one
 ---  that grows to it cannot keep its KV cache
 ---@field whole_prompts? boolean whether generation must not cut a prompt into pieces
+---@field expert_count? integer in all its layers
 ---@field hooks npp.Hook[]
 ---@field private pass? npp.Pass
 local Net = {}

@@ -16,6 +16,7 @@ local options = require "npp.options"
 local random = require "npp.random"
 local schedules = require "npp.schedules"
 local scope = require "npp.scope"
+local structure = require "npp.structure"
 
 ---@class npp.StepReport
 ---@field tokens integer
@@ -261,7 +262,7 @@ end
 ---@return any[] predictions for each row, or for each piece of a packed one
 ---@return any[] labels the targets themselves
 function Pipeline:predict(batch, loss)
-  loss = losses.predicting(loss or losses.default)
+  loss = losses.predicting(options.value("the loss", loss, { "function" }) or losses.default)
   return self.replicas:call("an evaluation", self.forward, self, batch, loss, true)
 end
 
@@ -288,9 +289,18 @@ function Pipeline:state()
   }
 end
 
+---@type npp.Outline
+Pipeline.STATE = {
+  steps = structure.COUNT,
+  scale = "number",
+  clean_steps = structure.COUNT,
+  ["choices?"] = Planner.CHOICES,
+}
+
 ---Takes up an earlier random state, loss scale and plan.
 ---@param state table from `state`, of a pipeline with the same seed
 function Pipeline:restore(state)
+  structure.check("pipeline:restore: state", state, Pipeline.STATE)
   self.trainer:restore(state.choices)
   self.steps = state.steps
   self.loss_scale.value, self.loss_scale.clean_steps = state.scale, state.clean_steps

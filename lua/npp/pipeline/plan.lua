@@ -1,13 +1,17 @@
 -- What a job needs on each device, from the same code that allocates it, and how long a step takes.
+local Model = require "npp.model"
 local Timeline = require "npp.placement.timeline"
 local batching = require "npp.pipeline.batching"
 local devices = require "npp.devices"
 local dora = require "npp.lora.dora"
 local errors = require "npp.errors"
 local memory = require "npp.placement.memory"
+local methods = require "npp.methods"
+local options = require "npp.options"
 local rates = require "npp.placement.rates"
 local schedules = require "npp.schedules"
 local sight = require "npp.placement.sight"
+local structure = require "npp.structure"
 local taps = require "npp.hooks.taps"
 local text = require "npp.pipeline.plan_text"
 
@@ -242,6 +246,8 @@ end
 ---@param name string
 ---@param bytes table<string, integer> what it needs on each device, beside the parameters
 function Plan:add_phase(name, bytes)
+  options.required("plan:add_phase: the name", name, "string")
+  structure.check("plan:add_phase: bytes", bytes, { ["*"] = "number" })
   local host = self.offload.cpu and self.offload.cpu.bytes or 0
   self.fits = true
   for _, entry in ipairs(self.devices) do
@@ -283,6 +289,7 @@ end
 ---@param model npp.Model
 ---@param measured? table<string, npp.Rates> by device; default: the nominal ones
 function Plan:predict(model, measured)
+  Model.check(model, "plan:predict: the model")
   local job, stages, rate, used = self.job, self.stages, {}, self.job.devices
   for _, device in ipairs(used) do
     rate[device] = measured and measured[device] or rates.nominal(model, device, used)
@@ -358,5 +365,7 @@ function Plan:figures()
   end
   return figures
 end
+
+methods.guard(Plan, "plan")
 
 return Plan

@@ -15,6 +15,7 @@ local map = require "npp.placement.map"
 local micro_batches = require "npp.pipeline.micro_batches"
 local placement = require "npp.placement"
 local schedules = require "npp.schedules"
+local structure = require "npp.structure"
 local tables = require "npp.tables"
 
 -- Exact plans that a choice may take. Each teaches the cost model, and two nearly always do.
@@ -378,6 +379,19 @@ function Planner:choose(parts, loss)
   end
   return plan
 end
+
+---@type npp.Outline
+Planner.CHOICES = {
+  job = "string",
+  device_map = { ["*"] = "string" },
+  micro_batches = structure.integer(1, 1 << 20),
+  tokens = structure.integer(1, (1 << 31) - 1),
+  ["streams?"] = { ["*"] = structure.COUNT },
+  least_tokens = structure.COUNT,
+  batch_tokens = structure.COUNT,
+  batch_rows = structure.COUNT,
+  recompute = { "string" },
+}
 
 ---Takes over an earlier run's choices if they were made for these devices and options, so that the
 ---steps to come have that run's bits, whatever memory happens to be free now.

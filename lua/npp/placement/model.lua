@@ -1,12 +1,14 @@
 -- The methods of a model that say where it is, and move it.
 local core = require "npp.core"
 local devices = require "npp.devices"
+local errors = require "npp.errors"
 local files = require "npp.files"
 local map = require "npp.placement.map"
 local memory = require "npp.placement.memory"
 local options = require "npp.options"
 local placement = require "npp.placement"
 local scope = require "npp.scope"
+local structure = require "npp.structure"
 local trainable = require "npp.trainable"
 
 ---@class npp.Placed
@@ -48,6 +50,7 @@ end
 ---@param place string a device; or "cpu" or "disk", for what is offloaded
 ---@return integer bytes that its weights, gradients and optimizer state hold there now
 function Placed.resident_bytes(self, place)
+  options.required("model:resident_bytes: the place", place, "string")
   local bytes = self.other_trials and self.other_trials(place) or 0
   for _, parameter in ipairs(self:parameters()) do
     local tensor = parameter.tensor
@@ -106,6 +109,8 @@ end
 ---@param self npp.Model
 ---@param device_map npp.DeviceMap
 function Placed.apply_map(self, device_map)
+  structure.check("model:apply_map: map", device_map, { ["*"] = "string" })
+  errors.check(device_map[self.net.units[1].name], "model:apply_map: the first unit has no device")
   local before, after = {}, {}
   for i, unit in ipairs(self.net.units) do
     before[i] = unit.device and map.join(unit.device, unit.storage)

@@ -183,7 +183,7 @@ end
 ---@return number mean of the finite losses in the last tenth of the steps
 local function final_loss(folder)
   local path, lines, sum, count = folder .. "/" .. Log.FILES.train, {}, 0, 0
-  for line in files.read(path):gmatch "[^\n]+" do
+  for line in files.read(path, math.huge):gmatch "[^\n]+" do
     lines[#lines + 1] = line
   end
   for i = #lines - (#lines - 1) // 10, #lines do

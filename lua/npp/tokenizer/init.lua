@@ -247,7 +247,7 @@ local function add(self, token)
 end
 
 ---A token that is there already keeps its id.
----@param list (string|npp.AddedToken)[]
+---@param list string|(string|npp.AddedToken)[]
 ---@return integer count of new ids
 function Tokenizer:add_tokens(list)
   local count = 0
@@ -269,7 +269,11 @@ end
 ---@return integer count of new ids
 function Tokenizer:add_special_tokens(given)
   local caller = "tokenizer:add_special_tokens"
-  given = options.check(caller, given, SPECIAL_OPTIONS)
+  given = options.check(
+    caller,
+    options.required(caller .. ": the tokens", given, "table"),
+    SPECIAL_OPTIONS
+  )
   local tokens, role_of = {}, {}
   for _, role in ipairs(config.ROLES) do
     if given[role] then

@@ -3,6 +3,7 @@
 local core = require "npp.core"
 local errors = require "npp.errors"
 local json = require "npp.json"
+local options = require "npp.options"
 local plain = require "npp.train.plain"
 local random = require "npp.random"
 local stored_tensors = require "npp.checkpoint.stored"
@@ -20,6 +21,15 @@ local ROWS_AT_ONCE = 1024
 ---@field name string
 ---@field config string config.json
 ---@field digests table<string, string> by parameter
+
+---@type npp.Outline
+base.OUTLINE = {
+  name = "string",
+  config = function(label, text)
+    options.required(label, json.decode(options.required(label, text, "string"), label), "table")
+  end,
+  digests = { ["*"] = "string" },
+}
 
 ---@param stored npp.StoredTensor
 ---@param by_rows boolean

@@ -1,6 +1,7 @@
 -- npp.checkpoint: all that a loop needs to go on exactly, by name, and so free of devices.
 -- Format version 1 must open in every later release: docs/resume.md says what may change.
 local Model = require "npp.model"
+local Pipeline = require "npp.pipeline"
 local Signals = require "npp.signals"
 local base = require "npp.train.base"
 local core = require "npp.core"
@@ -15,6 +16,7 @@ local safetensors = require "npp.safetensors"
 local saving = require "npp.ranks.saving"
 local store = require "npp.train.store"
 local stored_tensors = require "npp.checkpoint.stored"
+local structure = require "npp.structure"
 local trainable = require "npp.trainable"
 
 local checkpoint = {}
@@ -33,6 +35,28 @@ local ADAPTER_FIELDS = {
   "lora_dropout",
   "trainable_token_indices",
   "ensure_weight_tying",
+}
+
+---@param label string
+---@param saved any an optimizer's options and counters
+local function check_optimizer(label, saved)
+  options.required(label, saved, "table")
+  for name, option in pairs(optim.OPTIONS) do
+    options.value(label .. "." .. name, saved[name], option)
+  end
+  for _, name in ipairs(optim.COUNTERS) do
+    structure.check(label .. "." .. name, saved[name], structure.COUNT)
+  end
+end
+
+---@type npp.Outline
+local RECORD = {
+  traits = "table",
+  fixed = "table",
+  base = base.OUTLINE,
+  pipeline = Pipeline.STATE,
+  optimizers = { check_optimizer },
+  state = "table",
 }
 
 -- One table serves both calls, so loading takes `state` and `write`, and has no use for them.
@@ -165,6 +189,13 @@ local function save(path, parts)
     safetensors.write(partial .. WEIGHTS, weights)
     safetensors.write(partial .. MOMENTS, named_moments(owners, weights))
     json.write(partial .. STATE, record)
+    local _, size = core.file_kind(partial .. STATE)
+    if (size or 0) > files.LARGEST_WHOLE then -- it could not be loaded
+      errors.raise(
+        "npp.checkpoint.save: the state is past the limit of %d MiB",
+        files.LARGEST_WHOLE >> 20
+      )
+    end
   end)
 end
 
@@ -231,8 +262,11 @@ local function mismatch(path, record, parts)
   end
   local moments = safetensors.index(path .. MOMENTS)
   for _, name in ipairs(errors.names(owners)) do
-    if not moments[name .. MOMENT_NAMES[1]] then
-      return ("it has no optimizer state for '%s'"):format(name)
+    for _, ending in ipairs(MOMENT_NAMES) do
+      local moment = moments[name .. ending]
+      if not (moment and plain.equal(moment.shape, weights[name].shape)) then
+        return ("it has no optimizer state for '%s'"):format(name)
+      end
     end
   end
   for _, name in ipairs(errors.names(parts.optimizer and weights or {})) do
@@ -266,7 +300,8 @@ function checkpoint.load(folder, given)
   end
   local damage = store.damage(path)
   errors.check(not damage, ("%s is damaged: %s"):format(path, damage))
-  local record = plain.unpack(json.decode(files.read(path .. STATE), path .. STATE))
+  local record = plain.unpack(json.read(path .. STATE))
+  structure.check(path .. STATE .. " is damaged: record", record, RECORD)
   local problem = mismatch(path, record, parts)
   errors.check(not problem, ("cannot resume from %s: %s"):format(path, problem))
   local changed = base.changed_fields(record.base, base.describe(parts.model))
@@ -284,10 +319,11 @@ function checkpoint.load(folder, given)
   fill(path .. MOMENTS, named_moments(owners, weights))
   for i, optimizer in ipairs(parts.optimizers) do
     optimizer:zero_grad()
-    for name, value in pairs(record.optimizers[i]) do
-      if optimizer[name] ~= nil then
-        optimizer[name] = value
-      end
+    for name, value in pairs(options.select(record.optimizers[i], optim.OPTIONS)) do
+      optimizer[name] = value
+    end
+    for _, counter in ipairs(optim.COUNTERS) do
+      optimizer[counter] = record.optimizers[i][counter]
     end
   end
   if parts.pipeline then

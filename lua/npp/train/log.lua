@@ -5,6 +5,7 @@ local errors = require "npp.errors"
 local events = require "npp.train.events"
 local files = require "npp.files"
 local json = require "npp.json"
+local structure = require "npp.structure"
 local tables = require "npp.tables"
 
 ---@class npp.Log
@@ -27,6 +28,16 @@ local function event_of(kind, line)
     scalars[#scalars + 1] = not NOT_PLOTTED[name] and { kind .. "/" .. name, value } or nil
   end
   return events.scalars(figures.time, figures.step, scalars)
+end
+
+---@param line string
+---@param path string
+---@param number integer
+local function check_line(line, path, number)
+  local figures = json.decode(line, path, { line = number })
+  local label = ("%s, line %d: figures"):format(path, number)
+  structure.check(label, figures, { step = structure.COUNT, time = structure.COUNT })
+  structure.check(label, figures, { ["*"] = "number" })
 end
 
 ---@private
@@ -60,10 +71,11 @@ function Log.open(folder, settings)
   local self = setmetatable({ folder = folder, lines = {}, open_files = {} }, Log)
   for kind, name in pairs(Log.FILES) do
     local source = settings.from and settings.from .. "/" .. name
-    local text = source and core.file_kind(source) and files.read(source) or ""
+    local text = source and core.file_kind(source) and files.read(source, math.huge) or ""
     self.lines[kind] = {}
     for line in text:gmatch "[^\n]*\n" do
       table.insert(self.lines[kind], line)
+      check_line(line, source --[[@as string]], #self.lines[kind])
     end
   end
   self:write_into(folder)

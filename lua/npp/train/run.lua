@@ -13,6 +13,7 @@ local options = require "npp.options"
 local plain = require "npp.train.plain"
 local rates = require "npp.train.rates"
 local store = require "npp.train.store"
+local structure = require "npp.structure"
 local team = require "npp.train.team"
 
 ---It is part of the checkpoint format: a field may be added, but none may change its meaning.
@@ -27,6 +28,24 @@ local team = require "npp.train.team"
 ---@field best? { step: integer, value: number, metrics: table }
 ---@field misses integer evaluations in a row that did not improve on the best
 ---@field plateau table see rates.on_plateau
+
+local COUNT = structure.COUNT
+
+---@type npp.Outline
+local STATE = {
+  name = function(label, name)
+    local is_word = options.required(label, name, "string"):find "^[%w-]+$"
+    errors.check(is_word, label .. " cannot name a folder")
+  end,
+  step = COUNT,
+  totals = { loss = "number", tokens = COUNT, seconds = "number" },
+  control = { learning_rate = "number", state = "table" },
+  options = "table",
+  ["evaluated?"] = { step = COUNT, metrics = "table" },
+  ["best?"] = { step = COUNT, value = "number", metrics = "table" },
+  misses = COUNT,
+  plateau = { ["*"] = "number" },
+}
 
 ---@class npp.Run
 ---@field settings table
@@ -152,6 +171,7 @@ function Run.open(parts)
   if from then
     self.state = checkpoint.load(from, self:contents()).trainer
     errors.check(self.state, ("%s was not saved by npp.train"):format(from))
+    structure.check(from .. "/state.json is damaged: trainer", self.state, STATE)
     self:take_new_options()
     if not settings.disable_tqdm then
       io.stderr:write(("resuming from %s\n"):format(from))

@@ -121,7 +121,7 @@ function store.damage(folder)
   end
   for _, name in ipairs(errors.names(manifest.files)) do
     local entry, kind, bytes = manifest.files[name], core.file_kind(folder .. "/" .. name)
-    if type(entry) ~= "table" then
+    if type(entry) ~= "table" or type(name) ~= "string" then
       return store.MANIFEST .. " cannot be read"
     elseif kind ~= "file" then
       return name .. " is missing"

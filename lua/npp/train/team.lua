@@ -8,6 +8,7 @@ local json = require "npp.json"
 local plain = require "npp.train.plain"
 local ranks = require "npp.ranks"
 local store = require "npp.train.store"
+local structure = require "npp.structure"
 
 local team = {}
 
@@ -84,6 +85,14 @@ function team.can_rescue(run, problem, is_sound)
   return pcall(ranks.agree, "saving a stopped run", { step = step }) and is_sound
 end
 
+local SIZE = structure.integer(1, (1 << 31) - 1)
+
+---@type npp.Outline
+local BATCHES = {
+  fixed = { global_batch_size = SIZE, rows_per_epoch = SIZE },
+  state = { trainer = { ["shares?"] = { replicas = SIZE, rows = SIZE } } },
+}
+
 ---@param settings table
 ---@return table? record of the checkpoint that the run should go on from, which is checked later
 local function peek(settings)
@@ -94,6 +103,7 @@ local function peek(settings)
   for _, path in ipairs(paths) do
     local ok, record = pcall(function()
       local whole = plain.unpack(json.decode(files.read(path .. "/state.json"), path))
+      structure.check(path, whole, BATCHES)
       return { fixed = whole.fixed, shares = whole.state.trainer.shares }
     end)
     if ok and core.file_kind(path .. "/" .. store.MANIFEST) then

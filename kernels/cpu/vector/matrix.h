@@ -75,7 +75,8 @@ INLINE Vec vec_drop(Vec x, Bits random, int half, uint32_t threshold) {
     __mmask32 keeps = _mm512_cmpge_epu16_mask((__m512i)random, _mm512_set1_epi16((short)threshold));
     return _mm512_maskz_mov_ps((__mmask16)(half ? _kshiftri_mask32(keeps, LANES) : keeps), x);
 #else
-    Ints drops = (Ints)vec_from_u16((const uint16_t *)&random + half * LANES) < (int32_t)threshold;
+    Ints drops =
+        (Ints)vec_from_u16((const uint16_t *)&random + (half ? LANES : 0)) < (int32_t)threshold;
     return vec_select(drops, vec_zero(), x);
 #endif
 }

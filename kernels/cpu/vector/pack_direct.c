@@ -11,10 +11,10 @@ enum { ROWS_AHEAD = 8 };
 #define DROPPED NPP_DTYPE_COUNT
 
 typedef struct {
-    const char *data;
     VecTable table; /* of 4-bit values, scaled; in its first part rounded to bf16, if paired */
-    float scale;    /* of int8 codes */
-    Bits counter;
+    Bits counter;   /* of dropout, like the threshold */
+    const char *data;
+    float scale; /* of int8 codes */
     uint32_t threshold;
 } Run;
 

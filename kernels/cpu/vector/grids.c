@@ -2,6 +2,8 @@
 #include "launch.h"
 #include "windows.h"
 
+enum { PART = 512 }; /* channels that are handled at once */
+
 static NppSpot spot_of(const NppView *grids, int64_t row, bool is_window) {
     return npp_spot_of(grids->data, grids->rows, row, is_window);
 }
@@ -27,28 +29,106 @@ INLINE void move(Cursor to, int64_t to_step, const char *from, int64_t from_step
     }
 }
 
-static void unfold_row(const NppLaunch *launch, int64_t row) {
+INLINE void braid_range(char *restrict to, const char *a, const char *b, const char *c,
+                        size_t count, size_t size) {
+    for (size_t i = 0; i < count; i++) {
+        memcpy(to + (3 * i) * size, a + i * size, size);
+        memcpy(to + (3 * i + 1) * size, b + i * size, size);
+        memcpy(to + (3 * i + 2) * size, c + i * size, size);
+    }
+}
+
+/* Takes an element from each of three in turn. Compilers make shuffles of a run of fixed length. */
+INLINE void braid(char *to, const char *const from[3], int64_t count, size_t size) {
+    size_t at = 0, end = (size_t)count * size, run = sizeof(Vec);
+    for (; at + run <= end; at += run) {
+        braid_range(to + 3 * at, from[0] + at, from[1] + at, from[2] + at, run / size, size);
+    }
+    braid_range(to + 3 * at, from[0] + at, from[1] + at, from[2] + at, (end - at) / size, size);
+}
+
+/* A window of 1 x 3 is the braid of its taps, and one of 3 x 3 the braid of its columns' braids. */
+INLINE void unfold_threes(const NppLaunch *launch, const NppSpot *window, int64_t row,
+                          size_t size) {
+    static const char zeros[PART * sizeof(float)];
+    const NppView *x = &launch->in[0];
+    int32_t height = launch->attrs.kernel[0];
+    for (int64_t first = 0; first < x->cols; first += PART) {
+        int64_t count = least(PART, x->cols - first);
+        _Alignas(Vec) char braids[3][3 * sizeof zeros];
+        const char *columns[3], *taps[3] = {zeros, zeros, zeros};
+        for (int32_t across = 0; across < 3; across++) {
+            for (int32_t down = 0; down < height; down++) {
+                int32_t point = npp_window_point(&launch->attrs, window, down, across);
+                taps[down] =
+                    point < 0 ? zeros : element_of(x, window->grid.first + point, first).data;
+            }
+            if (height == 3) {
+                braid(braids[across], taps, count, size);
+            }
+            columns[across] = height == 3 ? braids[across] : taps[0];
+        }
+        braid(element_of(&launch->out[0], row, first * height * 3).data, columns, count * height,
+              size);
+    }
+}
+
+/* Where channels lie apart, each line of a window that has no padding is one run on both sides. */
+static void unfold_lines(const NppLaunch *launch, const NppSpot *window, int64_t row) {
+    const NppAttrs *attrs = &launch->attrs;
+    const NppView *x = &launch->in[0];
+    int64_t size = element_bytes(x->dtype), line = attrs->kernel[1] * size;
+    int64_t corner =
+        npp_point_element(attrs, &window->grid, npp_window_point(attrs, window, 0, 0), x->cols);
+    int64_t below = size * attrs->dilation[0] * window->grid.width;
+    char *to = element_of(&launch->out[0], row, 0).data;
+    for (int64_t c = 0; c < x->cols; c++) {
+        const char *from =
+            element_of(x, 0, corner + c * npp_channel_step(attrs, &window->grid)).data;
+        for (int32_t down = 0; down < attrs->kernel[0]; down++, to += line) {
+            memcpy(to, from + down * below, (size_t)line);
+        }
+    }
+}
+
+static void unfold_taps(const NppLaunch *launch, const NppSpot *window, int64_t row) {
     const NppAttrs *attrs = &launch->attrs;
     const NppView *x = &launch->in[0], *y = &launch->out[0];
-    NppSpot window = spot_of(&launch->in[1], row, true);
-    int64_t taps = y->cols / x->cols, step = npp_channel_step(attrs, &window.grid), tap = 0;
+    int64_t taps = y->cols / x->cols, step = npp_channel_step(attrs, &window->grid), tap = 0;
     for (int32_t down = 0; down < attrs->kernel[0]; down++) {
         for (int32_t across = 0; across < attrs->kernel[1]; across++) {
-            int32_t point = npp_window_point(attrs, &window, down, across);
+            int32_t point = npp_window_point(attrs, window, down, across);
             const char *from =
                 point < 0
                     ? NULL
-                    : element_of(x, 0, npp_point_element(attrs, &window.grid, point, x->cols)).data;
+                    : element_of(x, 0, npp_point_element(attrs, &window->grid, point, x->cols))
+                          .data;
             move(element_of(y, row, tap++), taps, from, step, x->cols);
         }
+    }
+}
+
+static void unfold_row(const NppLaunch *launch, int64_t row) {
+    const NppAttrs *attrs = &launch->attrs;
+    NppSpot window = spot_of(&launch->in[1], row, true);
+    int32_t height = attrs->kernel[0], width = attrs->kernel[1];
+    bool is_threes = !attrs->planar && width == 3 && (height == 1 || height == 3);
+    if (is_threes && launch->in[0].dtype == NPP_F32) {
+        unfold_threes(launch, &window, row, 4);
+    } else if (is_threes) {
+        unfold_threes(launch, &window, row, 2);
+    } else if (attrs->planar && attrs->dilation[1] == 1 &&
+               npp_window_point(attrs, &window, 0, 0) >= 0 &&
+               npp_window_point(attrs, &window, height - 1, width - 1) >= 0) {
+        unfold_lines(launch, &window, row);
+    } else {
+        unfold_taps(launch, &window, row);
     }
 }
 
 KERNEL(unfold) {
     npp_each_row(launch, cpu, &launch->out[0], unfold_row);
 }
-
-enum { PART = 512 }; /* channels that are summed at once */
 
 /* What one window adds to `count` channels of a point, from `first` on. */
 typedef void Share(const NppLaunch *launch, const NppSpot *window, int32_t tap, int64_t first,

@@ -50,7 +50,14 @@ local FIELDS = {
   init_lora_weights = { "boolean|string", default = true, choices = { "gaussian" } },
   task_type = {
     "string",
-    choices = { "CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS" },
+    choices = {
+      "CAUSAL_LM",
+      "SEQ_2_SEQ_LM",
+      "SEQ_CLS",
+      "TOKEN_CLS",
+      "QUESTION_ANS",
+      "FEATURE_EXTRACTION",
+    },
   },
   peft_type = { "string", choices = { "LORA" } },
   fan_in_fan_out = { "boolean" }, -- as in PEFT, the layer's type decides

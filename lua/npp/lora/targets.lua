@@ -2,6 +2,7 @@
 local core = require "npp.core"
 local errors = require "npp.errors"
 local experts = require "npp.lora.experts"
+local former_paths = require "npp.lora.former_paths"
 local json = require "npp.json"
 local module_paths = require "npp.lora.module_paths"
 
@@ -234,6 +235,7 @@ function targets.complete(model, config)
     or type(defaults) == "table" and { table.unpack(defaults) }
     or defaults
   targets.check_fields(config)
+  former_paths.convert(model, config, targets.matches)
   experts.convert(model, config, function(path, module)
     return is_target(config, path, module)
   end)

@@ -31,6 +31,11 @@ return function(name)
         clip.projection(net, side.projection, side.key, config.hidden_size, width, true)
       else
         clip.allow_prefix(net, module .. ".")
+        for _, unit in ipairs(net.units) do
+          for _, inner in ipairs(unit.modules) do
+            inner.former_path = module .. "." .. inner.path
+          end
+        end
       end
       clip.finish(net, config.hidden_size, width, function(state, pass)
         return state[side.key]:gather(pass:target_rows())

@@ -118,8 +118,9 @@ function tower.layers(net, path, settings)
     local unit = net:unit(path .. "." .. layer)
     local block, modules = tower.block(unit, settings)
     for key, module in pairs(stored and modules or {}) do
+      module.former_path = table.concat({ stored.path, layer, stored.names[key] }, ".")
       for field, parameter in pairs { weight = module.weight, bias = module.bias } do
-        parameter.stored_name = table.concat({ stored.path, layer, stored.names[key], field }, ".")
+        parameter.stored_name = module.former_path .. "." .. field
       end
     end
     function unit.forward(state)

@@ -74,7 +74,8 @@ end
 ---Replaces a file in one step: the old one stays until the new one is whole and on the disk.
 ---@param path string
 ---@param content string|fun(write: fun(text: string, offset?: integer)) the text, or what writes it
-function files.write(path, content)
+---@param how? { is_cache?: boolean } a cache's file need not reach the disk
+function files.write(path, content, how)
   if files.muted then
     return type(content) == "function" and content(function() end) or nil
   end
@@ -97,7 +98,7 @@ function files.write(path, content)
   else
     content(write)
   end
-  check(core.sync_file(file))
+  check((how and how.is_cache and file.flush or core.sync_file)(file))
   check(os.rename(partial, path))
 end
 

@@ -25,6 +25,10 @@ function core.open_input(path, encoding) end
 ---@return string? problem
 function core.open_parquet(library, pattern) end
 
+---@param text string a binary column's value in a row of Parquet
+---@return string bytes
+function core.unescape_blob(text) end
+
 ---@class npp.Cells
 ---@field [integer] string
 ---@field line integer how many lines came before the row

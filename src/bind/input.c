@@ -68,6 +68,26 @@ static int read_parquet(lua_State *L) {
     return 1;
 }
 
+static int hex_digit(char digit) {
+    return (digit & 15) + (digit > '9' ? 9 : 0);
+}
+
+/* unescape_blob(text) -> the bytes that DuckDB spells so, with \xAB for each that is not plain */
+static int unescape_blob(lua_State *L) {
+    size_t size = 0, count = 0;
+    const char *text = luaL_checklstring(L, 1, &size);
+    luaL_Buffer buffer;
+    char *bytes = luaL_buffinitsize(L, &buffer, size);
+    for (size_t i = 0; i < size; i++) {
+        bool is_escape = size - i > 3 && text[i] == '\\' && text[i + 1] == 'x';
+        bytes[count++] =
+            (char)(is_escape ? hex_digit(text[i + 2]) << 4 | hex_digit(text[i + 3]) : text[i]);
+        i += is_escape ? 3 : 0;
+    }
+    luaL_pushresultsize(&buffer, count);
+    return 1;
+}
+
 /* count_newlines(text, first, last) */
 static int count_newlines(lua_State *L) {
     size_t size = 0;
@@ -158,11 +178,9 @@ static const NppHandleType parquet_type = {"npp.Parquet", release_parquet, parqu
 
 void npp_bind_input(lua_State *L) {
     static const luaL_Reg functions[] = {
-        {"open_input", open_input},
-        {"open_parquet", open_parquet},
-        {"count_newlines", count_newlines},
-        {"cut_json", cut_json},
-        {NULL, NULL},
+        {"open_input", open_input},       {"open_parquet", open_parquet},
+        {"unescape_blob", unescape_blob}, {"count_newlines", count_newlines},
+        {"cut_json", cut_json},           {NULL, NULL},
     };
     npp_handle_register(L, &input_type);
     npp_handle_register(L, &parquet_type);

@@ -8,6 +8,7 @@ from common import FIXTURES, write_json_list
 
 import datasets
 import pandas
+import pyarrow.parquet
 import transformers
 from trl import SFTConfig, SFTTrainer
 
@@ -122,9 +123,20 @@ def write_frames():
     many.to_parquet(FOLDER / "many.parquet", row_group_size=3000, compression="zstd")
 
 
+def write_pictures():
+    """Two of the media fixtures, embedded as on the Hub."""
+    names = ["plain.jpg", "palette.png"]
+    images = [{"bytes": (FOLDER.parent / "media" / n).read_bytes(), "path": n} for n in names]
+    label = datasets.ClassLabel(names=["cat", "dog"])
+    features = datasets.Features({"image": datasets.Image(), "label": label})
+    table = pyarrow.table({"image": images, "label": [1, 0]}, schema=features.arrow_schema)
+    pyarrow.parquet.write_table(table, FOLDER / "pictures.parquet")
+
+
 if __name__ == "__main__":
     datasets.disable_progress_bars()
     # Only a cache needs fingerprints, and making one fails on a type of this pyarrow.
     datasets.fingerprint.Hasher.hash = classmethod(lambda *_: "0")
     write_rows()
     write_frames()
+    write_pictures()

@@ -7,6 +7,7 @@ local data = require "support.data"
 local expect = require "support.expect"
 local files = require "npp.files"
 local fixtures = require "support.fixtures"
+local hub_settings = require "npp.hub.settings"
 local labels = require "npp.tasks.labels"
 local media = require "support.media"
 local npp = require "npp"
@@ -68,6 +69,46 @@ describe("a data set of pictures", function()
     local wanted = model.processor:image(media.root .. "tall.jpg").pixel_values
     assert.equal(wanted:bytes(), set:row(2).pixel_values:bytes())
     assert.matches("b%.JPG.*«cat»$", set.preparer:show(set:row(2), false))
+  end)
+
+  describe("whose rows hold their files", function()
+    local cache
+    local find_cache = hub_settings.datasets_cache
+    before_each(function()
+      cache = shell.scratch()
+      function hub_settings.datasets_cache()
+        return cache
+      end
+    end)
+    after_each(function()
+      hub_settings.datasets_cache = find_cache
+    end)
+
+    local function assert_picture(name, row)
+      local wanted = model.processor:image(media.root .. name).pixel_values
+      assert.equal(wanted:bytes(), row.pixel_values:bytes())
+    end
+
+    it("mends its cache, and names a row whose bytes are cut short", function()
+      local rows = { { image = { bytes = PLAIN, path = "gone.jpg" }, label = "dog" } }
+      local path = npp.data.from(rows, { model = model }):row(1).image
+      assert.equal(cache, path:sub(1, #cache))
+      files.write(path, WIDE)
+      assert_picture("plain.jpg", npp.data.from(rows, { model = model }):row(1))
+      rows[2] = { image = { bytes = PLAIN:sub(1, -200) }, label = "cat" }
+      expect.failure(function()
+        npp.data.from(rows, { model = model })
+      end, "2: ", "cut short")
+    end)
+
+    local with_duckdb = os.getenv "NPP_DUCKDB" and it or pending
+
+    with_duckdb("is read from Parquet (needs NPP_DUCKDB)", function()
+      local set = load "tests/fixtures/data/pictures.parquet"
+      assert.same({ 1, 0 }, data.column(set, "labels"))
+      assert_picture("plain.jpg", set:row(1))
+      assert_picture("palette.png", set:row(2))
+    end)
   end)
 
   it("says which files it leaves out", function()

@@ -6,6 +6,7 @@ local Tensor = require "npp.tensor"
 local Values = require "npp.media.values"
 local columns = require "npp.data.columns"
 local core = require "npp.core"
+local embedded = require "npp.data.embedded"
 local errors = require "npp.errors"
 local files = require "npp.files"
 local forms = require "npp.data.forms"
@@ -62,7 +63,9 @@ local function locate(preparer, record, role)
   end
   local name = is_bare and "text" or preparer:needed(record, role)
   local value = forms.value(record, name)
-  if type(value) == "table" and value.bytes == nil then -- as `datasets` writes such a column
+  if type(value) == "table" and type(value.bytes) == "string" then -- as `datasets` writes it
+    return embedded.store(value.bytes), columns.find(record, name) or name
+  elseif type(value) == "table" and value.bytes == nil then
     value = value.path
   end
   value = math.type(value) == "integer" and tostring(value) or value

@@ -67,9 +67,19 @@ end
 ---@field ca_file? string
 ---@field ca_folder? string
 
+---@return string
+local function find_home()
+  return variable "HF_HOME" or (variable "XDG_CACHE_HOME" or "~/.cache") .. "/huggingface"
+end
+
+---@return string folder in which the `datasets` library keeps what it has prepared
+function settings.datasets_cache()
+  return files.expand(variable "HF_DATASETS_CACHE" or find_home() .. "/datasets")
+end
+
 ---@return npp.HubSettings
 function settings.read()
-  local home = variable "HF_HOME" or (variable "XDG_CACHE_HOME" or "~/.cache") .. "/huggingface"
+  local home = find_home()
   local endpoint = variable "HF_ENDPOINT" or "https://huggingface.co"
   if not endpoint:find "^https?://[^/]" then
     errors.raise "HF_ENDPOINT must start with https:// or http://"

@@ -21,7 +21,12 @@ function parquet.read(path, emit)
     elseif text then
       record, failure = decode(text)
     end
-    emit(record or errors.raise("%s: %s", place, failure), place)
+    for _, value in pairs(record or errors.raise("%s: %s", place, failure)) do
+      if type(value) == "table" and type(value.bytes) == "string" then -- an embedded file
+        value.bytes = core.unescape_blob(value.bytes)
+      end
+    end
+    emit(record, place)
   end
 end
 

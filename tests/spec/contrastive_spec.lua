@@ -116,6 +116,19 @@ describe("the contrastive loss", function()
     assert.equal(3, passes)
   end)
 
+  it("has its first pass in the plan's time", function()
+    local function uncoupled(output)
+      return (output.state.image_embeds * output.state.text_embeds):sum(), "rows"
+    end
+    local model <close> = families.model(CLIP)
+    local function ratio(options)
+      local pipeline <close> = npp.pipeline(model, options)
+      return pipeline:plan(CLIP.rows).seconds / pipeline:plan(CLIP.rows, uncoupled).seconds
+    end
+    local more = ratio { micro_batch_size = 2 } / ratio { schedule = "naive" }
+    assert(more > 1.2 and more < 1.6, more) -- a forward pass is a third to a half of a step
+  end)
+
   it("is evaluated in the memory that was planned", function()
     local devices = { "cpu:4", "cpu:5" }
     local model <close> =
@@ -173,6 +186,19 @@ describe("CLIP", function()
     expect.failure(function()
       model:embed { "a cat" }
     end, "input 1 must be a table with one of image")
+  end)
+
+  it("has a row for each caption of a list in a CSV cell", function()
+    local model <close> = fixtures.model(towers.checkpoint({ model_type = "clip" }, "clip-vocab"))
+    local folder = media.folder {
+      ["a.png"] = media.read "wide.png",
+      ["metadata.csv"] = "file_name,text\na.png,\"['a', 'the end']\"\na.png,[a]\n",
+    }
+    local rows = npp.data.load(folder, { model = model })
+    assert.equal(3, #rows)
+    for i, text in ipairs { "a", "the end", "[a]" } do
+      assert.same(model.tokenizer:encode(text), rows:row(i).input_ids)
+    end
   end)
 
   it("trains on captioned files, merges, and labels pictures", function()

@@ -251,7 +251,7 @@ end
 ---@field private own? integer how many terms are the loss's own, if the layers add others
 ---@field private shares integer
 ---@field coupling npp.Coupling
----@field private only_couples boolean whether the first pass serves nothing else, in training
+---@field only_couples boolean whether the first pass serves nothing else, in training
 ---@field counter? npp.Program a first pass: the counts that are tensors, the pass's shares, and the
 ---  coupled values
 local Step = {}

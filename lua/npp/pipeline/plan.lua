@@ -56,6 +56,7 @@ local text = require "npp.pipeline.plan_text"
 ---@field schedule npp.Schedule
 ---@field private warned table<string, true>
 ---@field private segments npp.core.Segment[]
+---@field private first_segments? npp.core.Segment[] those of the first pass
 ---@field package stages string[] the device of each
 ---@field package job npp.PlannedJob
 local Plan = { __name = "plan", __tostring = text.of }
@@ -63,6 +64,7 @@ Plan.__index = Plan
 
 ---@class npp.PlannedJob
 ---@field first_pass? npp.Program
+---@field skips_first_pass? boolean
 ---@field split npp.MicroBatch[]
 ---@field devices npp.Group the first replica's
 ---@field replicas integer
@@ -285,23 +287,21 @@ local function streaming(self, model, rate)
   return forward, backward
 end
 
----Sets `seconds`, and each device's busy share.
+---@param self npp.Plan
 ---@param model npp.Model
----@param measured? table<string, npp.Rates> by device; default: the nominal ones
-function Plan:predict(model, measured)
-  Model.check(model, "plan:predict: the model")
-  local job, stages, rate, used = self.job, self.stages, {}, self.job.devices
-  for _, device in ipairs(used) do
-    rate[device] = measured and measured[device] or rates.nominal(model, device, used)
-  end
-  local parts, scales, mean = parts_of(job.split), {}, batching.of(job.split).mean
+---@param rate table<string, npp.Rates>
+---@param pass { segments: table[], stages: string[], backward?: boolean, schedule: npp.Schedule }
+---@param working table<string, number> gains the seconds for which each device works
+---@return number seconds that the micro-batches take to go through
+local function time_pass(self, model, rate, pass, working)
+  local job, stages = self.job, pass.stages
+  local scales, mean = {}, batching.of(job.split).mean
   for i, micro_batch in ipairs(job.split) do
     scales[i] = micro_batch.size / mean
   end
-  local total, _, length = batching.measure(parts)
-  local forward, backward = streaming(self, model, rate)
-  local durations, working = {}, {}
-  for index, segment in ipairs(self.segments) do
+  local length = select(3, batching.measure(parts_of(job.split)))
+  local durations, forward, backward = {}, streaming(self, model, rate)
+  for index, segment in ipairs(pass.segments) do
     local stage = math.min(index, 2 * #stages + 1 - index)
     local device, work = stages[stage], {}
     for _, kind in ipairs(rates.KINDS) do -- the segments were counted at their capacity
@@ -313,11 +313,40 @@ function Plan:predict(model, measured)
       + rate[device].action
     working[device] = (working[device] or 0) + durations[index] * #job.split
   end
-  local shape = { devices = stages, micro_batches = #job.split, backward = job.training }
+  local shape = { devices = stages, micro_batches = #job.split, backward = pass.backward }
   local handed = 4 * mean * model.net.head.in_features
   local delay = #stages > 1 and handed * rate[stages[1]].link or 0
-  self.seconds = Timeline.new(job.schedule, shape):seconds(durations, delay, scales)
-  self.batch_tokens, self.is_measured = total * self.replicas, measured ~= nil
+  return Timeline.new(pass.schedule, shape):seconds(durations, delay, scales)
+end
+
+---Sets `seconds`, and each device's busy share.
+---@param model npp.Model
+---@param measured? table<string, npp.Rates> by device; default: the nominal ones
+function Plan:predict(model, measured)
+  Model.check(model, "plan:predict: the model")
+  local job, rate, working, used = self.job, {}, {}, self.job.devices
+  for _, device in ipairs(used) do
+    rate[device] = measured and measured[device] or rates.nominal(model, device, used)
+  end
+  local parts, first = parts_of(job.split), job.first_pass
+  local pass = {
+    segments = self.segments,
+    stages = self.stages,
+    backward = job.training,
+    schedule = job.schedule,
+  }
+  self.seconds = time_pass(self, model, rate, pass, working)
+  if first and not job.skips_first_pass then
+    self.first_segments = self.first_segments or sight.profile(first, parts)
+    pass = {
+      segments = self.first_segments,
+      stages = first.devices,
+      backward = false,
+      schedule = schedules.gpipe,
+    }
+    self.seconds = self.seconds + time_pass(self, model, rate, pass, working)
+  end
+  self.batch_tokens, self.is_measured = batching.measure(parts) * self.replicas, measured ~= nil
   for _, entry in ipairs(self.devices) do
     entry.busy = (working[entry.like or entry.device] or 0) / self.seconds
   end

@@ -152,6 +152,7 @@ function Planner:exact(parts, loss)
     self.plans[#split] = Plan.new(model, self.step.program, {
       split = split,
       first_pass = self.step.counter,
+      skips_first_pass = self.step.only_couples and #all == 1,
       devices = self:devices(),
       replicas = settings.replicas.count,
       tokens = self.tokens,

@@ -1,6 +1,7 @@
 -- Rows that pair a picture with a text. A record with a list of captions gives a row for each.
 local Base = require "npp.data.heads.base"
 local Texts = require "npp.data.heads.texts_alone"
+local columns = require "npp.data.columns"
 local errors = require "npp.errors"
 local forms = require "npp.data.forms"
 
@@ -21,6 +22,10 @@ function Captions:make(record)
   end
   local name = self:needed(record, "text")
   local texts, made, is_cut = forms.value(record, name), {}, false
+  local is_cell = getmetatable(record) == columns.CELLS and type(texts) == "string"
+  if is_cell and texts:find "^%s*%[%s*[\"'].*[\"']%s*%]%s*$" then -- a list, as pandas writes one
+    texts = forms.structure_of(record, name)
+  end
   texts = type(texts) == "table" and texts or { self:text(record, "text") }
   for i = 1, math.max(#texts, 1) do
     if type(texts[i]) ~= "string" or not texts[i]:find "%S" then

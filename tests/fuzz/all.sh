@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Fuzzes every target, one on each core, and fails if any has a finding:
-#   tests/fuzz/all.sh PROGRAM FOLDER [libFuzzer's options, such as -max_total_time=600]
+#   tests/fuzz/all.sh PROGRAM FOLDER [short | libFuzzer's options, such as -max_total_time=600]
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 

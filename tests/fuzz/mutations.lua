@@ -1,4 +1,4 @@
--- Changes that keep JSON well formed, so that they reach what reads its values.
+-- Changes of a file, drawn with math.random.
 local mutations = {}
 
 local VALUES = {
@@ -52,7 +52,8 @@ local function some_value(text)
   end
 end
 
--- Replaces a value, by an odd one or by another of the text. Gives nil if it finds none.
+-- Replaces a value, by an odd one or by another of the text. JSON stays well formed, so that the
+-- change reaches what reads the value. Gives nil if it finds none.
 function mutations.json(text)
   local first, last = some_value(text)
   local from, to = some_value(text)
@@ -63,6 +64,14 @@ function mutations.json(text)
   end
   local value = from and math.random(4) == 1 and text:sub(from, to) or VALUES[math.random(#VALUES)]
   return text:sub(1, first - 1) .. value .. text:sub(last + 1)
+end
+
+-- Replaces a few bytes, by a random one or by a few from elsewhere.
+function mutations.bytes(text)
+  local at, from = math.random(#text + 1), math.random(#text + 1)
+  local piece = math.random(2) == 1 and string.char(math.random(0, 255))
+    or text:sub(from, from + math.random(-1, 8))
+  return text:sub(1, at - 1) .. piece .. text:sub(at + math.random(0, 2))
 end
 
 return mutations

@@ -1,10 +1,13 @@
 -- Fuzzes one target, in a build with NPP_FUZZ, from the repository's root:
---   npplua tests/fuzz/run.lua TARGET FOLDER [libFuzzer's options, or inputs to try again]
+--   npplua tests/fuzz/run.lua TARGET FOLDER [libFuzzer's options | inputs to try again | short]
 -- The corpus grows in FOLDER/corpus, and what fails is kept in FOLDER/findings. An input is the
 -- name of a fixture, on a line, and then what that file holds instead.
 --
 -- Bad input must be refused with a message of ours. An error that Lua itself raised is a finding,
--- like a crash, a sanitizer's report, ten seconds of work or 2 GiB of memory.
+-- like a crash, a sanitizer's report, twenty seconds of work or 2 GiB of memory.
+--
+-- What Lua covers varies with its tables' order. So "short" does not follow coverage: it tries the
+-- same seeded changes of the fixtures every time.
 package.path = "tests/?.lua;" .. package.path
 local errors = require "npp.errors"
 local files = require "npp.files"
@@ -23,14 +26,14 @@ end
 
 files.make_directories(corpus)
 files.make_directories(findings)
-local originals, copies, first = {}, {}, nil
+local originals, copies, seeds, first = {}, {}, {}, nil
 local listing = shell.run(("cd %s && bash -c 'ls -d %s'"):format(ROOT, target.fixtures))
 for name in listing:gmatch "[^\n]+" do
   originals[name], first = files.read(ROOT .. name), first or name
-  write(corpus .. "/" .. name:gsub("/", "-"), name .. "\n" .. originals[name])
+  seeds[#seeds + 1] = name .. "\n" .. originals[name]
 end
-for i, text in ipairs(target.more and target.more() or {}) do
-  write(corpus .. "/more-" .. i, first .. "\n" .. text)
+for _, text in ipairs(target.more and target.more() or {}) do
+  seeds[#seeds + 1] = first .. "\n" .. text
 end
 
 local function test(input)
@@ -49,6 +52,11 @@ local function test(input)
   write(path, originals[name])
   local message = not ok and tostring(problem):gsub("\nstack traceback:.*", "") or ""
   local place = message:match "[%w_/]+%.lua:%d+" or message:match "bad argument #%d+ to '[%w_]+'"
+  local is_sound = bytes == originals[name]
+  for _, pattern in ipairs(target.refused or {}) do
+    is_sound = is_sound and not name:find(pattern)
+  end
+  place = place or is_sound and not ok and name
   if place then
     local finding = findings .. "/" .. place:gsub("%W", "-")
     write(finding, input)
@@ -62,14 +70,28 @@ local function mutate(input, seed)
   return name .. (math.random(4) > 1 and mutations.json(bytes) or fuzz.mutate(bytes))
 end
 
+local count = 0
+local function next_seeded()
+  count = count + 1
+  math.randomseed(count)
+  local name, bytes = seeds[math.random(#seeds)]:match "^([^\n]*\n)(.*)"
+  return name .. (math.random(4) > 1 and mutations.json(bytes) or mutations.bytes(bytes))
+end
+
 errors.speaker = false
 local words = {
-  "-timeout=10",
+  "-timeout=20",
   "-rss_limit_mb=2048",
   "-max_len=32768",
   "-detect_leaks=0", -- after each input, which would find what awaits Lua's collector
   "-artifact_prefix=" .. findings .. "/",
-  table.unpack(arg, 3),
 }
+if arg[3] == "short" then
+  fuzz.run(test, next_seeded, "-runs=" .. target.short, table.unpack(words))
+end
+for i, seed in ipairs(seeds) do
+  write(("%s/seed-%d"):format(corpus, i), seed)
+end
+table.move(arg, 3, #arg, #words + 1, words)
 words[#words + 1] = words[#words]:find "^%-" and corpus or nil
 fuzz.run(test, mutate, table.unpack(words))

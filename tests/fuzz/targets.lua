@@ -1,5 +1,7 @@
 -- What is fuzzed. A target has fixtures, as shell patterns, and uses one that has been changed as a
--- script would. `use` gets a copy of the fixture's folder, and the file in it.
+-- script would. `use` gets a copy of the fixture's folder, and the file in it. It must succeed on
+-- the fixtures as they are, but for those that `refused` matches. `short` counts CI's inputs.
+local Tensor = require "npp.tensor"
 local core = require "npp.core"
 local files = require "npp.files"
 local jinja = require "npp.jinja"
@@ -19,7 +21,7 @@ local targets = {}
 
 local function read_tensors(index)
   for _, stored in pairs(index) do
-    if stored.dtype ~= "text" then
+    if Tensor.KINDS[stored.dtype] then
       stored_tensors.read(stored, "cpu:0"):close()
     end
   end
@@ -27,6 +29,7 @@ end
 
 targets.safetensors = {
   fixtures = "checkpoints/torch/*.safetensors checkpoints/version-1/*-2/weights.safetensors",
+  short = 500,
   use = function(_, path)
     local header, rest = files.read(path):match "^........(%b{} *)(.*)"
     local file = assert(io.open(path, "r+b"))
@@ -41,6 +44,8 @@ targets.safetensors = {
 
 targets.pickle = {
   fixtures = "checkpoints/torch/*.bin",
+  refused = { "module", "object", "wrapped" },
+  short = 1000,
   use = function(_, path)
     read_tensors(pytorch.index(path))
   end,
@@ -51,6 +56,7 @@ local TEXTS = { "", " Hello,  wörld! It's 2024.\n\n\t<s>[CLS]<|endoftext|> 你�
 targets.tokenizer = {
   fixtures = "tokenizers/*/*[^d].json tokenizers/*/*.{txt,model} "
     .. "tokenizer_classes/*/*[^d].json tokenizer_classes/*/*.{txt,model}",
+  short = 200,
   use = function(folder)
     local tokenizer = tokenizers.load(source.open(folder))
     for _, text in ipairs(tokenizer and TEXTS or {}) do
@@ -64,10 +70,12 @@ targets.tokenizer = {
 
 local AS_WRITTEN = { keep_order = true, keep_nulls = true }
 local variables = json.read("tests/fixtures/chat/variables.json", AS_WRITTEN)
+variables.bos_token, variables.eos_token = "<s>", "</s>"
 variables.messages = json.read("tests/fixtures/chat/chats.json")["several turns"].messages
 
 targets.template = {
   fixtures = "chat/*.jinja",
+  short = 1000,
   more = function()
     local texts = {}
     for i, case in ipairs(json.read "tests/fixtures/chat/syntax.json") do
@@ -83,6 +91,7 @@ targets.template = {
 -- A training checkpoint. Its hashes are made right again, or nothing would get past them.
 targets.checkpoint = {
   fixtures = "checkpoints/version-1/checkpoint-4/{state.json,checkpoint.json,*.jsonl,[ow]*}",
+  short = 30,
   use = function(folder, path)
     local name = path:match "[^/]*$"
     if name ~= "checkpoint.json" then
@@ -114,10 +123,14 @@ targets.checkpoint = {
 targets.model = {
   fixtures = "families/*/{config,generation_config}.json models/*/*.index.json "
     .. "checkpoints/quantized/*/config.json checkpoints/bin/llama-deep/*.json",
+  refused = { "olmo2", "lilt%-answers" },
+  short = 100,
   use = function(folder)
     local model <close> = npp.load(folder, { dtype = "f32" })
     local task = model.net.task
-    npp.pipeline(model):plan { task.sample(model.net, 6, 3, 2) }
+    local pipeline <close> = npp.pipeline(model:add_lora { r = 2 })
+    pipeline:plan { task.sample(model.net, model.net.usual_length or 6, 3, 2) }
+    model:load_weights()
     if task.generates and not next(model.net.streams) then
       model:generate({ 4, 5, 6 }, { max_new_tokens = 2 })
     end
@@ -126,6 +139,7 @@ targets.model = {
 
 targets.adapter = {
   fixtures = "adapters/gpt2*/adapter_config.json",
+  short = 100,
   use = function(folder)
     local model <close> = tiny.load "gpt2"
     model:load_adapter(folder, { trainable = true })
@@ -148,6 +162,8 @@ local RECORDS = {
 
 targets.data = {
   fixtures = "data/pandas-lines.json data/p*[^t].json data/*.{csv,tsv}",
+  refused = { "table" },
+  short = 400,
   more = function()
     local texts = {}
     for i, record in ipairs(RECORDS) do
@@ -158,7 +174,7 @@ targets.data = {
   use = function(_, path)
     for _, packing in ipairs { false, true } do
       local data =
-        npp.data.load(path, { tokenizer = tokenizer, max_length = 64, packing = packing })
+        npp.data.load(path, { tokenizer = tokenizer, max_length = 256, packing = packing })
       for batch in data:batches(2) do
         assert(#batch > 0)
       end

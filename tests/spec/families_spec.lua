@@ -75,6 +75,11 @@ for _, case in ipairs(families.cases) do
         end
         assert.same(expected, trainable_names(model))
       end)
+    else
+      it("takes an adapter with no target_modules", function()
+        local model <close> = families.base(case)
+        assert.is_true(#model:add_lora({ r = 2 }):trainable() > 0)
+      end)
     end
   end)
 end

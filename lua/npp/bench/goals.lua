@@ -87,12 +87,12 @@ local function memory_and_start(is_small)
     {
       name = "memory / peer's",
       most = is_small and 1 / 10 or 1 / 8,
-      needs = { { job = { steps = 2 } }, { job = { steps = 2 }, peer = "eager" } },
+      needs = { { job = {} }, { job = {}, peer = "eager" } },
       judge = ratio("peak_mib", "MiB"),
     },
   }
   for _, base in ipairs { "int8", "nf4" } do
-    local job = { base = base, steps = 2 }
+    local job = { base = base }
     list[#list + 1] = {
       name = base .. " start-up / peer's",
       most = 1 / 10,
@@ -169,7 +169,9 @@ function goals.of(model, hardware)
       cases[#cases + 1] = { name = name, goals = training(job, hardware) }
     end
   end
-  cases[#cases + 1] = { name = "4x256 q,v", goals = memory_and_start(model == "smollm2-135m") }
+  for _, goal in ipairs(memory_and_start(model == "smollm2-135m")) do
+    table.insert(cases[1].goals, goal)
+  end
   cases[#cases + 1] = { name = "16x256 q,v", goals = { STAGES } }
   cases[#cases + 1] = { name = "fortunes", goals = { REAL_TEXT } }
   cases[#cases + 1] = { name = "one row", goals = { GENERATION } }

@@ -50,7 +50,9 @@ return {
   },
   build = function(config, net)
     fields.follow_aliases(config, { attention_probs_dropout_prob = "attention_dropout" })
-    if config.attention_type == "block_sparse" and net.task.name ~= "causal_lm" then
+    if net.task.name == "causal_lm" then -- the decoder alone
+      net.lora_targets = { "q_proj", "v_proj" }
+    elseif config.attention_type == "block_sparse" then
       block_sparse.declare(config, net)
     end
     bart.build(config, net, {

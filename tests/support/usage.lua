@@ -26,10 +26,6 @@ function usage.resident()
   return files.read("/proc/self/status"):match "RssAnon:%s*(%d+)" << 10
 end
 
-function usage.is_sanitized()
-  return files.read("/proc/self/maps"):find "lib[at]san" ~= nil
-end
-
 -- Twice, as what has a finalizer outlives one collection.
 function usage.collect()
   collectgarbage()

@@ -69,6 +69,7 @@ function fields.follow_aliases(config, aliases)
   end
 end
 
+-- Those of GPT-2 and its kin.
 local GPT_ALIASES = {
   hidden_size = "n_embd",
   max_position_embeddings = "n_positions",
@@ -76,7 +77,16 @@ local GPT_ALIASES = {
   num_hidden_layers = "n_layer",
 }
 
----Those of GPT-2 and its kin.
+---Declares the aliases too. Each is checked as the field it stands for, and has no default.
+---@param declared table<string, npp.Option>
+---@return table<string, npp.Option> declared
+function fields.with_gpt_aliases(declared)
+  for alias, name in pairs(GPT_ALIASES) do
+    declared[alias] = name == "n_layer" and fields.layers() or fields.size()
+  end
+  return declared
+end
+
 ---@param config table
 function fields.follow_gpt_aliases(config)
   fields.follow_aliases(config, GPT_ALIASES)

@@ -70,17 +70,13 @@ return {
   tasks = TASKS,
   classes = { causal_lm = "GPT2LMHeadModel", multiple_choice = "GPT2DoubleHeadsModel" },
   lora_targets = { "c_attn" },
-  config = {
+  config = fields.with_gpt_aliases {
     vocab_size = fields.size(50257),
     n_positions = fields.size(1024),
     n_embd = fields.size(768),
     n_layer = fields.layers(12),
     n_head = fields.size(12),
     n_inner = fields.size(),
-    max_position_embeddings = fields.size(),
-    hidden_size = fields.size(),
-    num_hidden_layers = fields.layers(),
-    num_attention_heads = fields.size(),
     activation_function = fields.activation "gelu_new",
     resid_pdrop = fields.probability(0.1),
     embd_pdrop = fields.probability(0.1),

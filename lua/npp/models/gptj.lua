@@ -51,7 +51,7 @@ return {
   prefix = "transformer",
   tasks = { "causal_lm", "sequence_classification", "question_answering" },
   lora_targets = { "q_proj", "v_proj" },
-  config = {
+  config = fields.with_gpt_aliases {
     vocab_size = fields.size(50400),
     n_positions = fields.size(2048),
     n_embd = fields.size(4096),
@@ -59,10 +59,6 @@ return {
     n_head = fields.size(16),
     n_inner = fields.size(),
     rotary_dim = fields.size(64),
-    max_position_embeddings = fields.size(),
-    hidden_size = fields.size(),
-    num_hidden_layers = fields.layers(),
-    num_attention_heads = fields.size(),
     activation_function = fields.activation "gelu_new",
     resid_pdrop = fields.probability(0),
     embd_pdrop = fields.probability(0),

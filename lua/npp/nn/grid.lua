@@ -209,11 +209,4 @@ function Windows:max_pool(x, outside)
   return self:apply("pool", x, { shape = shape, fn = "maximum", shift = outside or -math.huge })
 end
 
----@param x npp.Tensor [input, channels]; padding counts, as zeros
----@return npp.Tensor [output, channels]
-function Windows:average_pool(x)
-  local shape = { self.output.name, x.shape[2] }
-  return self:apply("pool", x, { shape = shape, fn = "add", scale = 1 / self:taps() })
-end
-
 return Grid

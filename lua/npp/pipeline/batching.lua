@@ -38,16 +38,6 @@ function batching.measure(parts)
   return tokens, longest, squares / tokens
 end
 
----@param parts npp.Part[]
----@return integer rows a packed one counts once
-function batching.rows(parts)
-  local rows = 0
-  for i, part in ipairs(parts) do
-    rows = rows + (i > 1 and parts[i - 1].batch_row == part.batch_row and 0 or 1)
-  end
-  return rows
-end
-
 ---@param split npp.MicroBatch[]
 ---@return npp.Batching
 function batching.of(split)

@@ -210,7 +210,7 @@ function Planner:decide(parts, cut, recompute)
     tokens = cut.tokens,
     least_tokens = math.max(math.min(least, total // cut.micro_batches), 1),
     batch_tokens = total,
-    batch_rows = batching.rows(parts),
+    batch_rows = #micro_batches.by_rows(parts, 1),
     recompute = recompute,
   }
 end
@@ -447,7 +447,8 @@ function Planner:plan(batch, loss)
   local choices, total, longest = self.choices, batching.measure(parts)
   local plan
   if choices and self.moves == self.model.moves then
-    local has_no_more = total <= choices.batch_tokens and batching.rows(parts) <= choices.batch_rows
+    local has_no_more = total <= choices.batch_tokens
+      and #micro_batches.by_rows(parts, 1) <= choices.batch_rows
     if has_no_more and longest <= choices.tokens then
       plan = self:exact(parts, loss)
     end

@@ -23,7 +23,7 @@ end
 
 -- The heaps and stacks, without the pages of programs, which come in as they are first run.
 function usage.resident()
-  return files.read("/proc/self/status"):match "RssAnon:%s*(%d+)" << 10
+  return tonumber(files.read("/proc/self/status"):match "RssAnon:%s*(%d+)") * 1024
 end
 
 -- Twice, as what has a finalizer outlives one collection.

@@ -173,9 +173,18 @@ end
 local function each_row(stream, layout, has_quotes, visit)
   local parser <close> = core.csv_parser(layout.delimiter, has_quotes, layout.is_padded)
   local first_line, pending = stream.line, 0
+  local function check_size(line, bytes)
+    if bytes > Stream.LARGEST_RECORD then
+      local problem = "the row is larger than %d MiB; is a quote left open?"
+      stream:fail(line, problem, Stream.LARGEST_RECORD >> 20)
+    end
+  end
   repeat
     local text = stream:take_some()
     local rows, ok, open_line = parser:feed(text)
+    if rows[1] and pending > 0 then -- it has come in several pieces
+      check_size(first_line + rows[1].line, #table.concat(rows[1], ","))
+    end
     for _, cells in ipairs(rows) do
       visit(cells, first_line + cells.line)
     end
@@ -184,10 +193,8 @@ local function each_row(stream, layout, has_quotes, visit)
       local problem = "a cell that opens with a quote must end with one, and double those within "
         .. "it; if quotes are just text in this file, give quotes = false"
       stream:fail(first_line + open_line, problem)
-    elseif pending > Stream.LARGEST_RECORD then
-      local problem = "the row is larger than %d MiB; is a quote left open?"
-      stream:fail(first_line + open_line, problem, Stream.LARGEST_RECORD >> 20)
     end
+    check_size(first_line + open_line, pending)
   until text == ""
 end
 

@@ -62,6 +62,7 @@ local function take_value(stream)
       stream:extend()
     end
   end
+  stream:check_size(#text)
   local value, problem, line = decode(text)
   if value == nil then
     local start = line and line > 1 and ", in the record that starts on line " .. stream.line or ""

@@ -32,15 +32,20 @@ function Stream:fail(line, format, ...)
   errors.raise("%s, line %d: %s", self.path, line, format:format(...))
 end
 
----At least doubles what is buffered and not taken, so that a long record is not scanned often.
----@return boolean grown false at the end of the file
-function Stream:extend()
-  local pieces, added = { self.text:sub(self.at) }, 0
-  if #pieces[1] > Stream.LARGEST_RECORD then
+---@param bytes integer of the record that starts at `at`, or of as much of it as has been read
+function Stream:check_size(bytes)
+  if bytes > Stream.LARGEST_RECORD then
     local text = "the record is larger than %d MiB; if it holds all the rows, give the option "
       .. "'field', or save them as JSON Lines"
     self:fail(self.line, text, Stream.LARGEST_RECORD >> 20)
   end
+end
+
+---At least doubles what is buffered and not taken, so that a long record is not scanned often.
+---@return boolean grown false at the end of the file
+function Stream:extend()
+  local pieces, added = { self.text:sub(self.at) }, 0
+  self:check_size(#pieces[1])
   while not self.has_ended and added <= math.min(#pieces[1], Stream.LARGEST_RECORD - #pieces[1]) do
     core.check_interrupt()
     local piece, position = self.input:read()

@@ -183,6 +183,20 @@ describe("a sweep's stream", function()
     assert(limited.peaks["cpu:0"] <= limits[1] and limited.peaks["cpu:1"] <= limits[2])
   end)
 
+  it("lets later trials use the memory that loading took", function()
+    local function trial(training)
+      local entry = { device = "cpu:0", budget_bytes = 1000, peak_bytes = 1000, weight_bytes = 300 }
+      entry.adapter_bytes, entry.optimizer_bytes, entry.dequantized_bytes = 50, 50, 0
+      entry.phases = { loading = 1000, training = training }
+      return { plan = { devices = { entry }, offload = {} }, bytes = { ["cpu:0"] = 100 } }
+    end
+    local crew = require("npp.sweep.crew").new()
+    crew.trials = { trial(900), trial(900) }
+    assert.is_true(crew:fits())
+    crew.trials[2] = trial(901)
+    assert.is_false(crew:fits())
+  end)
+
   it("leaves no memory behind, and the model's own adapter as it was", function()
     local model <close> = sweeps.model():add_lora { r = 3, init_lora_weights = false }
     model:place(model.device_map)
@@ -258,6 +272,19 @@ describe("a trial that goes wrong", function()
     end
   end)
 
+  it("has no score if a callback ends it before its first step", function()
+    local function skip(run)
+      run.should_training_stop = number_of(run) == 1
+    end
+    local results = sweeps.run {
+      grid = { r = { 2, 3 } },
+      max_steps = 1,
+      callbacks = { { on_train_begin = skip } },
+    }
+    assert.same({ "failed", "done" }, column(results, "status"))
+    assert.equal("it has no loss", results.by_number[1].message)
+  end)
+
   it("is an error if every trial does", function()
     assert.error_matches(function()
       sweeps.run { grid = { target_modules = { { "absent" } } } }
@@ -286,6 +313,9 @@ describe("the search", function()
     for _, count in ipairs(ranks) do
       assert.near(100, count, 35)
     end
+    local seeds = search.random({ seed = { min = 0, max = math.maxinteger } }, 2, 0)
+    assert.not_equal(seeds[1].values.seed, seeds[2].values.seed)
+    assert.equal("integer", math.type(seeds[1].values.seed))
     assert.same(points[3], search.random(space, 3, 1)[3])
     assert.not_same(points[3], search.random(space, 3, 2)[3])
     local results = sweeps.run { random = space, num_trials = 2, search_seed = 1, max_steps = 1 }

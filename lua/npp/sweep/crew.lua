@@ -69,7 +69,8 @@ function Crew:needs()
 end
 
 ---A trial's own plan has the base, and its steps and evaluations when they run alone. The stream
----may need more than those, and the other trials' tensors come on top.
+---may need more than those, and the other trials' tensors come on top. The base has been loaded
+---before a second trial starts.
 ---@private
 ---@param trial npp.RunningTrial
 ---@param needs npp.Needs
@@ -85,18 +86,20 @@ function Crew:plan_beside(trial, needs)
     local slots, scratch = Slots.bytes(needs, device), needs.scratch[device] or 0
     local alone = 0
     for phase, bytes in pairs(entry.phases) do
-      alone = math.max(alone, bytes - (phase == "training" and entry.dequantized_bytes or 0))
+      local optional = phase == "training" and entry.dequantized_bytes or 0
+      alone = phase ~= "loading" and math.max(alone, bytes - optional) or alone
     end
     local peak = others + math.max(alone, resident + slots + scratch)
     local spared = math.max(math.min(entry.dequantized_bytes, (entry.budget_bytes - peak) // 2), 0)
+    peak = math.max(peak + spared, entry.phases.loading or 0)
     entries[i] = tables.merge(entry, {
       adapter_bytes = entry.adapter_bytes + others // 2,
       optimizer_bytes = entry.optimizer_bytes + others // 2,
       activation_bytes = slots,
       workspace_bytes = scratch,
       dequantized_bytes = spared,
-      peak_bytes = peak + spared,
-      headroom_bytes = entry.budget_bytes - peak - spared,
+      peak_bytes = peak,
+      headroom_bytes = entry.budget_bytes - peak,
     })
   end
   return entries

@@ -213,6 +213,7 @@ local function record_end(sweep, trial)
   if summary then
     score = summary.eval and (summary.eval[trial.settings.metric] or summary.eval[settings.metric])
       or not summary.eval
+        and summary.steps > 0
         and team.ask(settings, "a trial's score", function()
           return final_loss(trial.order.training.output_dir)
         end)

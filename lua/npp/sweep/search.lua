@@ -123,7 +123,7 @@ local function read_range(label, name, given)
   -- These are counts from 1 on, and shares of the run below that.
   is_whole = is_whole or name:find "_steps$" and high > 1
   return function(share)
-    local top = is_whole and high + 1 or high
+    local top = is_whole and high + 1.0 or high -- an integer could wrap round
     local value = range.log and low * (top / low) ^ share or low + (top - low) * share
     value = is_whole and math.floor(value) or tonumber(("%.3g"):format(value)) + 0.0
     return math.max(math.min(value, high), low)

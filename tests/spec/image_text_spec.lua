@@ -70,6 +70,7 @@ local MODELS = {
     { size = 8, size_divisor = 1 },
   },
 }
+MODELS.one_picture = { merge(MODELS.vilt[1], { num_images = 1 }), table.unpack(MODELS.vilt, 2) }
 
 local folders = {}
 
@@ -187,6 +188,35 @@ describe("image_to_text", function()
     assert.same(ids(t5, "you"), row.labels)
   end)
 
+  it("never learns a row's prompt as its target, nor drops its question", function()
+    local model <close> = load "opt"
+    for _, prompt in ipairs { "say", "say\n" } do
+      local data = data_of(
+        model,
+        { { image = "a", text = prompt, label = "me" } },
+        { prompt = "text" }
+      )
+      local whole = ids(model, prompt == "say" and "say me" or "say\nme")
+      assert.same(joined({ 2047, 2047 }, whole, { 2 }), data:row(1).input_ids)
+    end
+    expect.failure(function()
+      data_of(model, { { image = "a", text = "say" } }, { prompt = "text" })
+    end, "line 1", "'text' is both given and to be written")
+    expect.failure(function()
+      data_of(model, { { image = "a", text = "Who?", answer = "me" } })
+    end, "line 1", 'question = "text"')
+  end)
+
+  it("ends a row's text with one newline if that is the EOS, and refuses more lines", function()
+    local model <close> = load "opt"
+    model.config.eos_token_id = ids(model, "\n", true)[1]
+    local row = data_of(model, { { image = "a", caption = "the sea\n" } }):row(1)
+    assert.same(joined({ -100, -100, -100 }, ids(model, "the sea\n", true)), row.labels)
+    expect.failure(function()
+      data_of(model, { { image = "a", caption = "the sea\na tree" } })
+    end, "line 1", "where generation would stop")
+  end)
+
   it("writes Pix2Struct's question above the picture, or starts its text with a prompt", function()
     local record = { image = "a", question = "Who?", answer = "you" }
     local plain <close> = load "pix2struct"
@@ -294,6 +324,21 @@ describe("ViLT", function()
     expect.failure(function()
       data_of(model, { { left = "a", right = "c", sentence = "they", label = 0 } })
     end, "line 1", "/c")
+  end)
+
+  it("refuses a row's second picture if the model reads one", function()
+    local asked <close>, row = families.model(families.cases.vilt), families.cases.vilt.rows[1]
+    expect.failure(function()
+      asked:logits(merge(row, { second_pixel_values = row.pixel_values }))
+    end, "the model reads one picture")
+    local model <close> =
+      load("one_picture", { task = "visual_reasoning", id2label = { "a", "b" } })
+    expect.failure(function()
+      data_of(model, { { left = "a", right = "b", sentence = "they differ", label = "a" } })
+    end, "line 1", "'num_images' is 1")
+    expect.failure(function()
+      model:predict { image = WIDE, second_image = TALL, text = "they differ" }
+    end, "'num_images' is 1")
   end)
 
   it("masks captions, and tags words", function()

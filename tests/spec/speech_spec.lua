@@ -36,6 +36,14 @@ describe("Whisper", function()
     assert.same({ EN, TRANSCRIBE, UNTIMED, EOS }, labels(own, options))
   end)
 
+  it("learns a row's translation when it translates, and else what was said", function()
+    local record = { language = "de", text = "a", translation = "b" }
+    assert.same({ DE, TRANSCRIBE, UNTIMED, 0, EOS }, labels(record))
+    assert.same({ DE, TRANSLATE, UNTIMED, 1, EOS }, labels(record, { speech_task = "translate" }))
+    local options = { speech_task = "translate", text = "text" }
+    assert.same({ DE, TRANSLATE, UNTIMED, 0, EOS }, labels(record, options))
+  end)
+
   it("names the row whose language is unknown, or whose sound or text is too long", function()
     for problem, record in pairs {
       ["give the option 'language'"] = {},

@@ -1,5 +1,6 @@
 -- Rows for image_to_text: a picture, perhaps a question or a prompt, and the text to follow.
 local classes = require "npp.data.heads.classes"
+local columns = require "npp.data.columns"
 local errors = require "npp.errors"
 local forms = require "npp.data.forms"
 local query_tokens = require "npp.tasks.query_tokens"
@@ -52,11 +53,32 @@ function Descriptions:prompt(record)
   return not (processor and processor.is_vqa) and prompt or nil
 end
 
+---Keeps what the model is given apart from what it is to write.
+---@param record table
+---@return string name
+function Descriptions:target_column(record)
+  local settings = self.settings
+  local given = settings.question or settings.prompt
+  for _, name in ipairs(given and not settings.text and self.usual.text or {}) do
+    local is_other = columns.fold(name) ~= columns.fold(given) and columns.find(record, name)
+    self.found.text = self.found.text or is_other and name
+  end
+  local name = self:needed(record, "text")
+  if given and columns.fold(name) == columns.fold(given) then
+    errors.raise("'%s' is both given and to be written; the option 'text' names the latter", name)
+  elseif not settings.text and name:find "^answer" and forms.value(record, "text") ~= nil then
+    local is_asked = self:column(record, "question") or self:column(record, "prompt")
+    local text = "it has an answer, a 'text' and no question; give question = \"text\", "
+    errors.check(is_asked, text .. "or name what is to be written with the option 'text'")
+  end
+  return name
+end
+
 ---Of several, the one that most people gave, or else the first.
 ---@param record table
 ---@return string
 function Descriptions:target(record)
-  local name = self:needed(record, "text")
+  local name = self:target_column(record)
   local list = type(record[name]) == "table" and record[name]
     or name:lower() == "answers" and classes.value(record, name)
   if type(list) ~= "table" then
@@ -86,6 +108,24 @@ function Descriptions:ids(text, is_bare)
   return (tokenizer:encode(text, { add_special_tokens = not is_bare }))
 end
 
+---BLIP-2's OPT ends a text with a newline, so it could never write a second line.
+---@param text string
+---@param eos integer
+---@return integer[] ids with one EOS, at their end
+function Descriptions:ended(text, eos)
+  local ids = self:ids(text, true)
+  while ids[#ids] == eos do
+    ids[#ids] = nil
+  end
+  for _, id in ipairs(ids) do
+    if id == eos then
+      local problem = "its text goes on after %s, the model's EOS, where generation would stop"
+      errors.raise(problem, errors.show(self:decode { eos }))
+    end
+  end
+  return append(ids, { eos })
+end
+
 ---@param record table
 ---@return table[]
 ---@return boolean is_cut
@@ -106,8 +146,8 @@ function Descriptions:make(record)
   elseif #(row.input_ids or {}) > (settings.max_length or math.huge) then
     errors.raise("its prompt has %d tokens, and max_length cuts only targets", #row.input_ids)
   end
-  local space = prompt and before[1] and not config.is_encoder_decoder and " " or ""
-  local target = append(self:ids(space .. self:target(record), true), { eos })
+  local space = prompt and prompt:find "%S$" and not config.is_encoder_decoder and " " or ""
+  local target = self:ended(space .. self:target(record), eos)
   local room = (settings.max_target_length or settings.max_length or math.maxinteger) - #before
   local is_cut = #target > room
   target = is_cut and table.move(target, 1, room, 1, {}) or target

@@ -1,6 +1,7 @@
 -- Rows for Whisper: a recording and its text. The labels are the tokens of the language and of the
 -- task, the one that asks for no timestamps, the text, and the EOS.
 local Base = require "npp.data.heads.base"
+local columns = require "npp.data.columns"
 local errors = require "npp.errors"
 local forms = require "npp.data.forms"
 local languages = require "npp.audio.languages"
@@ -19,6 +20,7 @@ local Transcripts = {
 
 function Transcripts:start()
   self.known.language, self.known.locale, self.known.task = true, true, true
+  self.known.translation = true
   errors.check(not self.settings.max_length, "a transcript is never cut; leave out 'max_length'")
 end
 
@@ -31,15 +33,33 @@ end
 
 ---The options hold for the whole file, whatever its columns say.
 ---@param record table
+---@return string
+function Transcripts:task_of(record)
+  return self.settings.speech_task
+    or options.value("'task'", forms.value(record, "task"), TASK)
+    or "transcribe"
+end
+
+---A set for translation, such as CoVoST, has what was said beside what is to be written.
+---@param record table
+---@return string
+function Transcripts:target(record)
+  local is_translated = not self.settings.text and self:task_of(record) == "translate"
+  if is_translated and columns.find(record, "translation") then
+    errors.check(forms.value(record, "translation"), "'translation' is null or empty")
+    return forms.text_of(record, "translation")
+  end
+  return self:text(record, "text")
+end
+
+---@param record table
 ---@return integer[] ids of the language and the task
 function Transcripts:prefix(record)
   local settings, tokenizer = self.settings, self.settings.tokenizer
   local language = settings.language
     or forms.value(record, "language")
     or forms.value(record, "locale")
-  local task = settings.speech_task
-    or options.value("'task'", forms.value(record, "task"), TASK)
-    or "transcribe"
+  local task = self:task_of(record)
   local id = language
     and languages.id(language, "the language", function(token)
       return tokenizer:token_to_id(token)
@@ -57,7 +77,7 @@ end
 ---@return table[]
 function Transcripts:make(record)
   local tokenizer = errors.check(self.settings.tokenizer, "text needs the option 'tokenizer'")
-  local ids = tokenizer:encode(self:text(record, "text"), { add_special_tokens = false })
+  local ids = tokenizer:encode(self:target(record), { add_special_tokens = false })
   local labels, untimed = self:prefix(record), self:special "notimestamps"
   local first = ids[1] and tokenizer:id_to_token(ids[1]) or ""
   labels[#labels + 1] = not first:find "^<|%d+%.%d+|>$" and untimed or nil

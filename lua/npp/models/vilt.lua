@@ -69,6 +69,9 @@ local function embeddings(config, net, count)
     end
   end
   function net.read_picture(row)
+    if count == 1 and row[FIELDS[2]] then
+      errors.raise("%s has '%s', and the model reads one picture", row.place, FIELDS[2])
+    end
     pictured.unstack(row, count, channels)
     for i = 1, config.max_image_length >= 0 and not row.is_sample and count or 0 do
       local down, across = windows[i].output.size { row = row }

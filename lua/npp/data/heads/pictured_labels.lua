@@ -80,6 +80,8 @@ function Labelled:make(record)
     local path, column = named_files.locate(self, record, "second_image")
     fields[column] = path
     fields.second_pixel_values = self.settings.processor:image(path).pixel_values
+  elseif self.settings.task == "visual_reasoning" and self:column(record, "second_image") then
+    errors.raise "it has a second picture, and the model reads one: its 'num_images' is 1"
   end
   return { fields }, is_cut
 end

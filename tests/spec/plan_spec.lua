@@ -17,7 +17,7 @@ local MIB, GIB = 1 << 20, 1 << 30
 local POOL = { "cpu:8", "cpu:9", "cpu:10", "cpu:11" } -- no other spec leaves anything on these
 
 -- A sanitizer's own memory counts as the process's.
-local unless_sanitized = files.read("/proc/self/maps"):find "lib[at]san" and pending or it
+local unless_sanitized = require("support.usage").is_sanitized() and pending or it
 
 local function plan_command(...)
   return shell.run(shell.npplua .. " plan " .. table.concat({ ... }, " "))

@@ -26,6 +26,10 @@ function usage.resident()
   return tonumber(files.read("/proc/self/status"):match "RssAnon:%s*(%d+)") * 1024
 end
 
+function usage.is_sanitized()
+  return files.read("/proc/self/maps"):find "lib[at]san" ~= nil
+end
+
 -- Twice, as what has a finalizer outlives one collection.
 function usage.collect()
   collectgarbage()

@@ -100,14 +100,16 @@ describe("a CPU device", function()
   it("gives the same gradients of attention however it divides the heads", function()
     local code = [[
       local operands, ops = require "npp.check.operands", require "npp.ops"
-      for _, compute in ipairs { "f32", "bf16" } do
+      for _, case in ipairs { { "f32" }, { "bf16" }, { "bf16", window = 128 } } do
+        local compute = case[1]
         local function floats(heads, seed)
           local x = operands.make(operands.floats { 259, heads * 128 }, seed)
           return x:cast(compute)
         end
         local q, k, v = floats(21, 1), floats(7, 2), floats(7, 3)
         local spans = operands.make(operands.given({ 0, 259, 0, 259 }, "i32", { 1, 4 }), 4)
-        local attrs = { compute = compute, heads = 21, kv_heads = 7, scale = 0.1, causal = true }
+        local attrs = { compute = compute, heads = 21, kv_heads = 7, scale = 0.1 }
+        attrs.causal, attrs.window = not case.window, case.window
         local o, lse = ops.apply("attention", { q, k, v, spans }, attrs)
         local inputs = { q, q, k, v, o, lse, spans }
         for _, result in ipairs { ops.apply("attention_back", inputs, attrs) } do
@@ -119,7 +121,7 @@ describe("a CPU device", function()
         end
       end]]
     local alone = output_of(code, SIX_CORES .. "NPP_NUM_THREADS=1")
-    assert.matches(("%d%d+\n%-?"):rep(6), alone)
+    assert.matches(("%d%d+\n%-?"):rep(9), alone)
     assert.equal(alone, output_of(code, SIX_CORES))
   end)
 end)

@@ -325,6 +325,7 @@ static void run_keys(const Task *task, Range keys) {
     Range seeing = {
         most(task->queries.begin, keys.begin - npp_last_seen(&attention->scoring, task->span)),
         least(task->queries.end, keys.end - npp_first_seen(&attention->scoring, task->span))};
+    seeing.begin -= seeing.begin % 2; /* so that queries pair up alike in any block of keys */
     for (meeting.head = task->heads.begin; meeting.head < task->heads.end; meeting.head++) {
         for (int64_t query = seeing.begin; query < seeing.end; query += QUERIES) {
             meeting.queries = (Range){query, least(query + QUERIES, seeing.end)};

@@ -71,6 +71,10 @@ local MODELS = {
   },
 }
 MODELS.one_picture = { merge(MODELS.vilt[1], { num_images = 1 }), table.unpack(MODELS.vilt, 2) }
+MODELS.no_heads = {
+  merge(MODELS.bridgetower[1], { architectures = { "BridgeTowerForMaskedLM" } }),
+  table.unpack(MODELS.bridgetower, 2),
+}
 
 local folders = {}
 
@@ -376,6 +380,26 @@ describe("ViLT", function()
 end)
 
 describe("retrieval", function()
+  it("gives BridgeTower the contrastive heads that it lacks, and saves them", function()
+    local model <close>, folder = load("no_heads", { task = "contrastive" }), shell.scratch()
+    local data =
+      data_of(model:add_lora(), { { image = "a", text = "the sea" }, { image = "b", text = "a" } })
+    model:load_weights()
+    expect.near({ 2.6592 }, { model.modules.logit_scale.weight.tensor:item() }, 1e-6)
+    local run = { model = model, data = data, output_dir = folder, disable_tqdm = true }
+    npp.train(merge(run, { max_steps = 2, learning_rate = 0.01 }))
+    local again <close> = load("no_heads", { task = "contrastive", seed = 7 })
+    again:load_adapter(folder)
+    expect.near(
+      npp.evaluate({ model = model, data = data }).loss,
+      npp.evaluate({ model = again, data = data }).loss,
+      1e-6
+    )
+    model:save_merged(folder .. "/merged", { verbose = false })
+    local merged <close> = npp.load(folder .. "/merged")
+    assert.equal("contrastive", merged.net.task.name)
+  end)
+
   for _, name in ipairs { "vilt", "bridgetower", "retrieval" } do
     it("learns which texts match their files: " .. name, function()
       local model <close> = load(name, { task = "image_text_matching" })

@@ -48,6 +48,13 @@ describe("Jukebox", function()
     assert.same({ 0, 0, 4, 2 }, SongLabels.around({ 4, 2 }, 4, 0.2))
   end)
 
+  it("takes a list of genres", function()
+    local model <close> = fixtures.model(jukebox(), { level = 1 })
+    local song = fixtures.merge(SONG, { genre = { "Folk", "Sea Shanty" } })
+    local ids = npp.data.from({ song }, { model = model }):row(1).metadata_ids
+    assert.same(NAMES[1], { table.unpack(ids, 4) })
+  end)
+
   for level = 0, 2 do
     it(("makes rows of all of a song for prior %d, which learns them"):format(level), function()
       local folder, window = jukebox(), 96 >> level

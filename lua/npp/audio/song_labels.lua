@@ -54,13 +54,15 @@ function SongLabels:find(name, text)
 end
 
 ---@param artist string "" if it is not known
----@param genres string
+---@param genres string|string[]
 ---@return integer[] ids of the artist, and then of the genres
 function SongLabels:names(artist, genres)
   local ids = { artist ~= "" and self:find("artists", artist) or 0 }
   local is_whole = self.versions[self.model.net.music.level + 1] == "v3"
-  for genre in genres:gmatch(is_whole and ".+" or "[^_]+") do
-    ids[#ids + 1] = self:find("genres", genre)
+  for _, text in ipairs(type(genres) == "table" and genres or { genres }) do
+    for genre in text:gmatch(is_whole and ".+" or "[^_]+") do
+      ids[#ids + 1] = self:find("genres", genre)
+    end
   end
   ids[2] = ids[2] or 0
   return ids

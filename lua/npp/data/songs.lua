@@ -3,6 +3,7 @@
 local Base = require "npp.data.heads.base"
 local SongLabels = require "npp.audio.song_labels"
 local Values = require "npp.media.values"
+local classes = require "npp.data.heads.classes"
 local columns = require "npp.data.columns"
 local errors = require "npp.errors"
 local forms = require "npp.data.forms"
@@ -41,6 +42,20 @@ function Songs:optional(record, role)
     self:needed(record, role)
   end
   return name and forms.text_of(record, name) or ""
+end
+
+---@param record table
+---@return string|string[] genres a list may be a cell's JSON
+function Songs:genres(record)
+  local name = self:column(record, "genre")
+  local list, names = name and classes.value(record, name), {}
+  if type(list) ~= "table" then
+    return self:optional(record, "genre")
+  end
+  for i, genre in ipairs(list) do
+    names[i] = classes.name(genre)
+  end
+  return names
 end
 
 ---The encoder is small, and is held no longer than it is needed.
@@ -98,7 +113,7 @@ function Songs:make(record)
     errors.raise(text, windows[1].recipe.path, total / rate, config.max_duration)
   end
   local names = config.metadata_conditioning
-    and self.labels:names(self:optional(record, "artist"), self:optional(record, "genre"))
+    and self.labels:names(self:optional(record, "artist"), self:genres(record))
   local lyrics = music.lyrics > 0 and self.labels:lyrics(self:optional(record, "lyrics"))
   local codes = self:encode_windows(music.level, windows)
   local coarse = music.factor and self:encode_windows(music.level - 1, windows) or {}

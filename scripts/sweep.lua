@@ -29,7 +29,7 @@ local results = npp.sweep {
   save_total_limit = 1,
 }
 
-local best = results.best
+local best = assert(results.best, "no trial has a score")
 local closing = "trial %d is the best, with r = %d and a rate of %g: held-out loss %.4f"
 print(closing:format(best.number, best.options.r, best.options.learning_rate, best.score))
 model:load_adapter(best.output_dir)

@@ -7,6 +7,7 @@ local MODEL, FALLBACK = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/disti
 local FORTUNES = { "/usr/share/games/fortunes/wisdom", "/usr/share/games/fortunes/literature" }
 local PROMPT = "The secret of a good life"
 local name, output_dir, steps = arg[1], arg[2] or "outputs", tonumber(arg[3]) or arg[3] or 60
+---@cast steps integer npp.train refuses anything else
 
 ---A line that holds only % ends each quotation.
 ---@return string[]

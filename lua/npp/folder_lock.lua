@@ -23,7 +23,8 @@ function FolderLock.take(folder)
   end
   local key = core.real_path(folder) or folder
   held[key] = true
-  return setmetatable({ file = file, key = key }, FolderLock), not can_lock and locked or nil
+  return setmetatable({ file = file, key = key }, FolderLock),
+    not can_lock and tostring(locked) or nil
 end
 
 ---Raises if another process's run has the folder. It leaves no file behind.

@@ -29,6 +29,7 @@ local function from_start(tensor, place, size, what)
     local text = "%d is out of range for %s of %s: it counts from 1 to %d, or from -1 backwards"
     errors.raise(text, number, what, tensor:type(), size)
   end
+  ---@cast number integer
   return number < 0 and size + 1 + number or number
 end
 
@@ -51,6 +52,7 @@ local function read_pick(tensor, dim, given)
   for key in pairs(given) do
     errors.check(key == 1 or key == 2, "a range is { first, last }")
   end
+  ---@cast size integer
   local first = from_start(tensor, given[1] or 1, size, what)
   local last = from_start(tensor, given[2] or -1, size, what)
   if last < first then

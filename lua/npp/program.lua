@@ -120,7 +120,10 @@ local function for_engine(job)
     end
     for name, input in pairs(program.inputs) do
       local list, count = input.feeder(micro_batch)
-      feeds[m][name] = type(list) == "string" and list or core.pack(input.value.dtype, list, count)
+      if type(list) ~= "string" then
+        list = core.pack(input.value.dtype, list, count)
+      end
+      feeds[m][name] = list
     end
   end
   for tensor in pairs(program.written) do

@@ -47,6 +47,7 @@ local function check_link(folder, path)
     return
   end
   for stop in target:gmatch "()/" do
+    ---@cast stop +integer, -string
     if core.file_kind(target:sub(1, stop) .. SHARED) then
       return
     end

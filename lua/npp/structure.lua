@@ -42,7 +42,7 @@ end
 ---@param max? integer default: one far from overflow
 ---@return npp.Outline outline of an integer
 function structure.integer(min, max)
-  local option = { "integer", required = true, min = min, max = max or 1 << 53 }
+  local option = { "integer", required = true, min = min, max = max or (1 << 53) }
   return function(label, value)
     options.value(label, value, option)
   end

@@ -144,7 +144,11 @@ function core.offloaded_bytes(on_disk) end
 ---@field scratch_bytes integer
 ---@field [string] number
 
----@alias npp.core.Pool { first: integer, last: integer, bytes: integer, device: string }
+---@class npp.core.Pool
+---@field first integer
+---@field last integer
+---@field bytes integer
+---@field device string
 
 ---@class npp.core.Program
 ---@field profile fun(self): npp.core.Segment[], npp.core.Pool[]

@@ -3,21 +3,45 @@
 -- declares what it accepts; tests/spec/help_spec.lua holds the two together. A flag is off unless
 -- its default is given.
 
----@alias npp.Quantization "int8"|"nf4"|"fp4"
+---@alias npp.QuantizedType "int8"|"nf4"|"fp4"
 ---@alias npp.ComputeType "auto"|"f32"|"bf16"|"f16"
 
 ---@alias npp.TaskName string
----| "causal_lm" | "seq2seq_lm" | "masked_lm" | "sequence_classification" | "token_classification"
----| "speech_seq2seq" | "audio_classification" | "music_modeling" | "audio_codes"
----| "image_to_text" | "image_text_matching" | "visual_question_answering" | "visual_reasoning"
----| "question_answering" | "multiple_choice" | "image_classification"
----| "contrastive" | "text_embedding" | "image_embedding" | "object_detection"
----| "image_segmentation" | "one_shot_segmentation"
+---| "causal_lm"
+---| "seq2seq_lm"
+---| "masked_lm"
+---| "sequence_classification"
+---| "token_classification"
+---| "speech_seq2seq"
+---| "audio_classification"
+---| "music_modeling"
+---| "audio_codes"
+---| "image_to_text"
+---| "image_text_matching"
+---| "visual_question_answering"
+---| "visual_reasoning"
+---| "question_answering"
+---| "multiple_choice"
+---| "image_classification"
+---| "contrastive"
+---| "text_embedding"
+---| "image_embedding"
+---| "object_detection"
+---| "image_segmentation"
+---| "one_shot_segmentation"
 
 ---@alias npp.RateSchedule
----| "linear" | "cosine" | "constant" | "constant_with_warmup" | "cosine_with_restarts"
----| "cosine_with_min_lr" | "cosine_warmup_with_min_lr" | "inverse_sqrt" | "polynomial"
----| "reduce_lr_on_plateau" | "warmup_stable_decay"
+---| "linear"
+---| "cosine"
+---| "constant"
+---| "constant_with_warmup"
+---| "cosine_with_restarts"
+---| "cosine_with_min_lr"
+---| "cosine_warmup_with_min_lr"
+---| "inverse_sqrt"
+---| "polynomial"
+---| "reduce_lr_on_plateau"
+---| "warmup_stable_decay"
 
 ---@alias npp.ProblemType "single_label_classification"|"multi_label_classification"|"regression"
 ---@alias npp.FileFormat "json"|"csv"|"tsv"|"text"|"parquet"|"imagefolder"|"audiofolder"
@@ -27,7 +51,7 @@
 ---@field max_memory? table the most to take of each device, as in { [0] = "10GiB", cpu = "30GiB" }
 
 ---@class npp.LoadOptions: npp.PlaceOptions
----@field quantize? npp.Quantization of the linear layers; without it they stay as stored
+---@field quantize? npp.QuantizedType of the linear layers; without it they stay as stored
 ---@field double_quant? boolean quantizes the 4-bit scales too
 ---@field llm_int8_threshold? number quantizes the activations of int8 layers too, but for columns
 ---  with a value of this size (LLM.int8; usually 6.0, and 0 for no such columns)
@@ -84,7 +108,7 @@
 ---@field adapter_name? string which to save; without it, the active one
 
 ---@class npp.ExportOptions
----@field quantize? npp.Quantization in bitsandbytes' format; without it, floats
+---@field quantize? npp.QuantizedType in bitsandbytes' format; without it, floats
 ---@field double_quant? boolean quantizes the 4-bit scales too
 ---@field dtype? npp.ComputeType of the floats; default auto, which loses nothing
 ---@field original_weights? boolean merges into the checkpoint's floats, not the dequantized ones
@@ -459,5 +483,5 @@
 ---@field device? string|integer where it is; without it, the first of npp.devices()
 
 ---@class npp.TensorOptions: npp.FullOptions
----@field dtype? "f32"|"bf16"|"f16"|"i32"|"i64"|"u8"|npp.Quantization of the elements; default f32
+---@field dtype? "f32"|"bf16"|"f16"|"i32"|"i64"|"u8"|npp.QuantizedType of the elements; default f32
 ---@field shape? integer[] in place of the lists' own

@@ -48,7 +48,7 @@ end
 ---@return integer frames before the padding
 local function heard_frames(row, frames)
   local features = row.input_features
-  if Values.is(features) then
+  if features and Values.is(features) then
     return math.min(-(-features.recipe.count // features.recipe.hop_length), frames)
   end
   return row.heard_frames or frames

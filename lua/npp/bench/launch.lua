@@ -48,11 +48,15 @@ function launch.ours(module, job, environment)
   return run(command_of(module, job, environment))
 end
 
+---A call has it do one stretch of work.
+---@class npp.PacedMeasurement
+---@overload fun(): table
+
 ---As `ours`, for a measurement that works only when it is asked to. It reads a line before each
 ---stretch of work, and writes a line of JSON after it. Hold the result in a `<close>` variable.
 ---@param module string
 ---@param job table
----@return fun(): table go_on has it do one stretch
+---@return npp.PacedMeasurement
 function launch.paced(module, job)
   local path = ("%s/npplua-pace-%d"):format(files.scratch_folder(), core.process_id())
   errors.check(os.execute("mkfifo " .. quote(path)), "cannot make " .. path)
@@ -69,7 +73,7 @@ function launch.paced(module, job)
       asks:close()
       answers:close()
     end,
-  }) --[[@as function]]
+  }) --[[@as npp.PacedMeasurement]]
 end
 
 ---The same job on the Python stack.

@@ -32,7 +32,9 @@ local function measure(args, need)
   job.model = shapes.resolve(job.model, args.shapes, job.vocabulary_share)
   job.batches = job.text and os.tmpname()
   local _ <close> = scope.on_exit(function()
-    return job.batches and os.remove(job.batches)
+    if job.batches then
+      os.remove(job.batches)
+    end
   end)
   if job.batches then
     padding = fortunes.write(job.model, job.steps, job.batches)

@@ -18,7 +18,7 @@ local shuffled = require "npp.data.order"
 ---@field name string
 ---@field skipped integer rows that were left out because they have no target
 ---@field truncated integer rows that lost tokens to `max_length`
----@field private preparer npp.Preparer
+---@field preparer npp.Preparer
 ---@field private store npp.Store
 local Dataset = { __name = "dataset" }
 Dataset.__index = Dataset

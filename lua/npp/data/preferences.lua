@@ -56,7 +56,7 @@ local function implicit_prompt(sides)
   local is_text, items = type(sides[1]) == "string", {}
   for i, side in ipairs(sides) do
     items[i] = is_text and {} or side
-    for character in (is_text and side or ""):gmatch(utf8.charpattern) do
+    for character in (type(side) == "string" and side or ""):gmatch(utf8.charpattern) do
       table.insert(items[i], character)
     end
   end
@@ -74,7 +74,7 @@ end
 ---@return npp.Turns[] sides each with the prompt
 function Preferences:read_turns(record)
   local name, sides = self:column(record, "prompt"), {}
-  local prompt = name and turns.read(record, name)
+  local prompt = name and turns.read(record, name) ---@type npp.Turns?
   for i, role in ipairs(SIDES) do
     sides[i] = turns.read(record, self:needed(record, role))
   end

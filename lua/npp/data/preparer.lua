@@ -13,6 +13,8 @@ local rows = require "npp.data.rows"
 ---@field private first? { form: npp.Form, place: string }
 ---@field packs boolean whether its rows are a causal LM's, which can be packed
 ---@field media? table<string, string> the roles whose columns name files, with their kinds
+---@field media_kind? "image"|"audio" of those files, masks aside
+---@field needs_model? boolean whether `settings` is to keep the `model`
 ---@field form? string the option `form`, of rows that are not for npp.train
 ---@field check_row? fun(self, row: npp.Row, model: npp.Model) of those
 ---@field lack? string what is wrong with the rows that are skipped

@@ -300,9 +300,10 @@ function rows.join(members)
   }
 end
 
+---@generic T
 ---@param length integer
----@param value integer
----@return integer[]
+---@param value T
+---@return T[]
 function rows.filled(length, value)
   local list = {}
   for i = 1, length do

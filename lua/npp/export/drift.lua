@@ -35,6 +35,7 @@ function drift.row(model, caller, prompt)
     ids[#ids] = model.net.shift and math.type(eos) and eos or ids[#ids] -- BART classifies there
   end
   errors.check(#ids > 0, caller .. ": the prompt has no tokens; it is text, or a list of ids")
+  ---@cast ids integer[]
   row.input_ids = ids
   rows.check(row, model, caller .. ": the prompt")
   return row

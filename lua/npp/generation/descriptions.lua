@@ -34,7 +34,7 @@ local function read_part(model, preparer, given, label)
     errors.check(not is_unclear, label .. " has a 'text'; give it as 'prompt' or 'question'")
     errors.check(model.tokenizer, label .. ": with no tokenizer, give the model's own inputs")
     preparer.found = {} -- each picture may or may not have a question
-    row = preparer:rows(records.from({ row }, preparer.settings)(), label)[1]
+    row = preparer:rows(assert(records.from({ row }, preparer.settings)()), label)[1]
   end
   row.labels, row.place = nil, label
   return model.net.task.unlabelled(row, model, label)[1], is_text

@@ -274,7 +274,8 @@ function generation.bytes(model, shape)
   job.sources = has_source and {} or nil
   local source = model.net:sample_floats() --[[@as npp.Sequence]]
   source.input_ids, source.source_ids = { 0 }, rows.filled(shape.prompt_length, 0)
-  source.source_length = has_source and model.net.streams.source.length { row = source } or nil
+  local part = { row = source }
+  source.source_length = has_source and model.net.streams.source.length(part) or nil
   for i = 1, shape.rows do
     job.lengths[i] = job.beams * math.min(length, model.net.max_length or length)
     table.insert(job.sources or {}, source)

@@ -175,7 +175,7 @@ local function bare_output(module, call, x, more)
 end
 
 ---@param module npp.Module
----@param tap fun(input: npp.Tensor, compute_output: fun(): npp.Tensor, slots?: npp.Slots)
+---@param tap fun(input: npp.Tensor, compute_output: (fun(): npp.Tensor), slots?: npp.Slots)
 ---@return table class the module's own, but that it tells `tap`
 local function watching(module, tap)
   local class = getmetatable(module)

@@ -62,6 +62,7 @@ function taps.check_room(jobs)
   local needed = 0
   for _, job in ipairs(jobs) do
     for _, tap in ipairs(job and job.program.taps or {}) do
+      ---@cast job npp.ProgramJob
       needed = needed + COPIES * #job.micro_batches * tap.bytes
     end
   end
@@ -140,6 +141,7 @@ function taps.deliver(jobs, results)
         if tap.slots then
           cut_slots(tap, outputs[at - 1], outputs[at], pieces)
         elseif tap.hook then
+          ---@cast job npp.ProgramJob
           cut(tap, job.micro_batches[m], outputs[at], pieces)
         end
       end

@@ -212,8 +212,10 @@ local function is_target(config, path, module)
   if module and (module.former_names or experts.is_target(config, module)) then
     return experts.is_target(config, module) -- PEFT applies no other field to those
   elseif type(selector) == "string" and selector:lower() == "all-linear" then
-    is_named = module and module.kind == "linear" and module ~= module.net.output_embedding
-    is_named = is_named and not (module.kernel or module.takes_no_lora)
+    is_named = module
+      and module.kind == "linear"
+      and module ~= module.net.output_embedding
+      and not (module.kernel or module.takes_no_lora)
   else
     is_named = matches(config, "target_modules", path)
   end

@@ -61,7 +61,7 @@ function value_head.add(model, folder)
     end
   end
   for i, parameter in ipairs(stored and adapter.value_head or {}) do
-    local values <close> = stored_tensors.read(stored[i], parameter.tensor.device)
+    local values <close> = stored_tensors.read(assert(stored)[i], parameter.tensor.device)
     parameter:assign(values)
   end
   model.version = model.version + 1

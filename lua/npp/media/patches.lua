@@ -47,7 +47,7 @@ function Patches:font()
     local text = "the header needs a font; give npp.load processor = { font_path = ... } (%s)"
     self.settings.font_path = errors.check(ok and found, text:format(found))
   end
-  return self.settings.font_path
+  return self.settings.font_path --[[@as string]]
 end
 
 ---The narrower of the header and the picture grows to the other's width.
@@ -67,7 +67,8 @@ function Patches:add_header(recipe, facts, text)
   local width = math.max(text_width, facts.width)
   recipe.header_area = { math.floor(text_height * (width / text_width)), width }
   recipe.below_area = { math.floor(facts.height * (width / facts.width)), width }
-  return table.unpack(sizes.check({ recipe.header_area[1] + recipe.below_area[1], width }, facts))
+  local area = sizes.check({ recipe.header_area[1] + recipe.below_area[1], width }, facts)
+  return area[1], area[2]
 end
 
 ---@param facts table of the file

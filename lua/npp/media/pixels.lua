@@ -144,7 +144,7 @@ function Pixels:make(facts, request)
   local recipe, size = tables.merge(self.common), self.size
   local resized = not size and { facts.height, facts.width }
     or self.divisor and sizes.fit_multiple(
-      size.shortest_edge,
+      assert(size).shortest_edge,
       self.divisor,
       facts.height,
       facts.width

@@ -20,8 +20,10 @@ local function normalized(text)
   return (
     text:gsub(utf8.charpattern, function(character)
       local code = utf8.len(character) == 1 and utf8.codepoint(character)
-      local is_kept = code and not core.unicode_category(code):find "^[PSZ]"
-      return is_kept and core.unicode_case(code, "lower") or " "
+      if code and not core.unicode_category(code):find "^[PSZ]" then
+        return core.unicode_case(code, "lower")
+      end
+      return " "
     end)
   )
 end

@@ -38,7 +38,8 @@ return {
     end
     local map, idle = bit.backbone(inner, net, BACKBONE, Patches.pixels(net, config))
     net.carried = idle
-    local size = { map.grid.size { row = net:sample_floats() } }
+    local part = { row = net:sample_floats() }
+    local size = { map.grid.size(part) }
     local found = table.concat({ map.channels, table.unpack(size) }, ", ")
     if found ~= table.concat(config.backbone_featmap_shape, ", ", 2) then
       errors.raise("'backbone_featmap_shape' must be what the backbone gives: [1, %s]", found)

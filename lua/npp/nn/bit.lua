@@ -171,7 +171,7 @@ local function count_stages(config)
   if not last or last > all then
     errors.raise "'out_features' or 'out_indices' names no stage of the backbone"
   end
-  return last
+  return last --[[@as integer]]
 end
 
 ---Appends the backbone's units. They leave its last feature map in `state.hidden`.

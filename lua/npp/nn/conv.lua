@@ -6,7 +6,7 @@ local ops = require "npp.ops"
 
 local conv = {}
 
----@class npp.Linear
+---@class npp.Module
 ---@field kernel? integer[] the last sizes of its weight in a checkpoint, if it is a convolution
 
 ---@class npp.Conv: npp.Linear

@@ -22,7 +22,7 @@ Grid.__index = Grid
 ---@return npp.Grid
 function Grid.new(net, size, settings)
   settings = settings or {}
-  local name = settings.stream or "grid " .. #errors.names(net.streams) + 1
+  local name = settings.stream or ("grid " .. #errors.names(net.streams) + 1)
   net.streams[name] = {
     is_derived = not settings.stream,
     length = function(part)

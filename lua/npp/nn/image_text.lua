@@ -33,7 +33,7 @@ end
 ---Calls layers that the pass has called before, with other dropout masks.
 ---@param pass npp.Pass
 ---@param use integer from 1
----@param call function
+---@param call function|npp.Module
 ---@param ... any
 ---@return npp.Tensor
 function image_text.reuse(pass, use, call, ...)
@@ -76,6 +76,7 @@ function image_text.patches(config, net, path, is_clip)
   net.takes_processor_size = net.interpolates
   function unit.forward(state)
     local x = patches:join({ class() }, projection(grid:values(), { dtype = "f32" }))
+    ---@cast positions fun(ids?: npp.Tensor): npp.Tensor
     local rows = positions(is_clip and compute.range(0, count) or nil)
     state.hidden = patches:add_positions(x, rows, { side, side }, resizing)
   end

@@ -9,8 +9,6 @@ local ops = require "npp.ops"
 ---@field bias? npp.Parameter
 ---@field dropout? number on its output, before the residual is added
 ---@field is_wide? boolean that output may be too large for f16, and has the type of the result
----@field is_head? boolean
----@field takes_no_lora? boolean transformers reads its weight without calling it
 ---@field softcap? number c of a head, whose logits are then c * tanh(y / c)
 ---@field chunk_words integer how many columns of logits a head that learns holds at once
 ---@overload fun(x: npp.Tensor, settings?: npp.LinearCall): npp.Tensor

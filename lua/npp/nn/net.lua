@@ -65,7 +65,7 @@ end
 
 ---@return npp.Row row with noise in each of its float fields, and nothing else
 function Net:sample_floats()
-  local row = { is_sample = true }
+  local row = { is_sample = true } ---@type table<string, any>
   for field, shape in pairs(self.float_shapes) do
     row[field] = floats.made_up(shape)
   end

@@ -15,6 +15,9 @@ local random = require "npp.random"
 ---@field unit npp.Unit
 ---@field weight? npp.Parameter
 ---@field bias? npp.Parameter
+---@field dropout? number
+---@field is_head? boolean
+---@field takes_no_lora? boolean transformers reads its weight without calling it
 
 ---What one unit hands to the next. Families add what they need.
 ---@class npp.State

@@ -130,11 +130,10 @@ function waves.encoder(config, net, index)
 
   local unit = net:unit(("vqvae.bottleneck.level_blocks.%d"):format(index))
   local codebook = unit:parameter("codebook", { config.nb_discrete_codes, config.embed_dim })
-  codebook.out_features, codebook.in_features = config.nb_discrete_codes, config.embed_dim
-  codebook.weight.fixed = true
-  net.head, unit.forward =
-    codebook, --[[@as npp.Linear]]
-    function() end
+  local head = codebook --[[@as npp.Linear]]
+  head.out_features, head.in_features = config.nb_discrete_codes, config.embed_dim
+  head.weight.fixed = true
+  net.head, unit.forward = head, function() end
   function net.logits(_, state)
     local x, codes = state.hidden, codebook():cast "f32"
     local products = ops.apply("linear", { x, codes }, { compute = "f32", scale = 2 })

@@ -244,7 +244,7 @@ end
 ---@class npp.Step
 ---@field program npp.Program its outputs are the terms' sums, what is kept, and any predictions
 ---@field private kept { name: string, extent: string }[]
----@field private counts (string|npp.Tensor)[]
+---@field counts (string|npp.Tensor)[]
 ---@field row_losses npp.RowLosses in training, it has the program's last outputs
 ---@field private twins table<string, npp.Step> by their first devices
 ---@field private compile fun(places: table<string, string>): npp.Step

@@ -24,14 +24,14 @@ local PERIOD = Slots.PERIOD
 ---@field index integer among its work's micro-batches
 ---@field number integer in the stream
 
----@class npp.Stream
+---@class npp.StepStream
 ---@field slots? npp.StreamSlots
 ---@field private flights npp.Flight[] that have not ended, in order
 ---@field private now integer the last tick that has run
 local Stream = {}
 Stream.__index = Stream
 
----@return npp.Stream
+---@return npp.StepStream
 function Stream.new()
   return setmetatable({ flights = {}, now = 0 }, Stream)
 end

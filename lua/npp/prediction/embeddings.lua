@@ -23,6 +23,7 @@ local INPUT = {
 function embeddings.encode(model, text)
   local tokenizer = errors.check(model.tokenizer, model.name .. " has no tokenizer")
   local ids, encoding = tokenizer:encode(text, { offsets = true })
+  ---@cast encoding npp.Encoding
   encoding.ids = ids
   return cutting.truncate(encoding, model.net.max_length).ids
 end

@@ -7,7 +7,7 @@ local members = {}
 ---@param value any
 ---@return table[] classes where its missing keys are looked up, the nearest first
 local function classes_of(value)
-  local classes, meta = {}, getmetatable(value)
+  local classes, meta = {}, getmetatable(value) ---@type table[], any
   while type(meta) == "table" and #classes < 8 do
     local index = rawget(meta, "__index")
     classes[#classes + 1] = type(index) == "table" and index or meta

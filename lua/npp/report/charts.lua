@@ -12,7 +12,7 @@ local charts = {}
 
 ---@class npp.Axis
 ---@field ticks { at: number, label: string }[]
----@field place fun(value: number): number from 0 to 100
+---@field place fun(value: any): number from 0 to 100, of a number or a name
 
 ---@param low number
 ---@param high number

@@ -101,7 +101,7 @@ function Trace:count(op, action)
   local key = table.concat(fields, "\n")
   local total = self.totals[key]
   if not total then
-    total = { calls = 0, seconds = 0, flops = 0 }
+    total = { calls = 0, seconds = 0, flops = 0 } ---@type table<string, any>
     for i, name in ipairs(KEYS) do
       total[name] = fields[i]
     end

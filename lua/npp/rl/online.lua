@@ -23,7 +23,7 @@ local turns = require "npp.data.turns"
 ---@field sampling table the options of model:generate
 ---@field length_option string the one that says how many new tokens there may be
 ---@field samples integer completions of each prompt
----@field score fun(self, episodes: npp.Episode[], step: integer): (number|false)[]
+---@field score fun(self, episodes: npp.Episode[], step: integer): npp.RewardScores
 ---@field private run npp.Run
 local Online = tables.merge(Objective, { task = "causal_lm", form = "prompt", samples = 1 })
 

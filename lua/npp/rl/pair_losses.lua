@@ -7,6 +7,12 @@
 ---@field margin npp.Tensor the chosen one's score less the rejected one's
 ---@field mean_margin npp.Tensor the same, of scores that are divided by their lengths
 
+---@class npp.PairSettings
+---@field beta number
+---@field label_smoothing number
+---@field discopop_tau number
+---@field [string] any
+
 local MOST_EXPONENT = 80 -- within f32's range
 
 ---@param x npp.Tensor
@@ -39,7 +45,7 @@ function DIVERGENCES.alpha_divergence(ratio, settings)
   return ((ratio * power):minimum(MOST_EXPONENT):exp() - 1) / power
 end
 
----@type table<string, fun(pair: npp.Pair, settings: table): npp.Tensor>
+---@type table<string, fun(pair: npp.Pair, settings: npp.PairSettings): npp.Tensor>
 local LOSSES = {}
 
 function LOSSES.sigmoid(pair, settings)

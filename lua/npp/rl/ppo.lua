@@ -9,6 +9,7 @@ local rewards = require "npp.rl.rewards"
 local rows = require "npp.data.rows"
 local shuffled = require "npp.data.order"
 local statistics = require "npp.rl.statistics"
+local tables = require "npp.tables"
 
 local SHARE = { "number", min = 0, max = 1 }
 local ONE_MODEL = { "load models with npp.load, and give them as 'model' and 'reward_model'" }
@@ -42,8 +43,8 @@ local PPO = Objective.extend({
     cliprange = { "number", default = 0.2, min = 0 },
     cliprange_value = { "number", default = 0.2, min = 0 },
     vf_coef = { "number", default = 0.1, min = 0 },
-    gamma = options.join(SHARE, { default = 1 }),
-    lam = options.join(SHARE, { default = 0.95 }),
+    gamma = tables.merge(SHARE, { default = 1 }),
+    lam = tables.merge(SHARE, { default = 0.95 }),
   },
   INERT = "ds3_gather_for_generation num_sample_generations",
   REFUSED = {

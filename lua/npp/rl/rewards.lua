@@ -10,7 +10,9 @@ local turns = require "npp.data.turns"
 
 local rewards = {}
 
----@alias npp.Reward fun(episodes: npp.Episode[], step: integer): (number|false)[]
+---@alias npp.Reward fun(episodes: npp.Episode[], step: integer): npp.RewardScores
+
+---@alias npp.RewardScores (number|false)[]
 
 ---What a reward function is given. Each other column of the prompts' rows is a list here too.
 ---@class npp.RewardBatch

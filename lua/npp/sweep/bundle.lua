@@ -12,6 +12,9 @@ local tables = require "npp.tables"
 ---Records the sum of `addend` and what the trials' adapters add to a layer's output.
 ---@alias npp.RowAdapters fun(x: npp.Tensor, dtype: string, addend?: npp.Tensor): npp.Tensor
 
+---@class npp.Part
+---@field trial? integer which of a bundle's trials it belongs to, from 1
+
 ---What a trial's steps are like.
 ---@class npp.BundleMember
 ---@field adapter npp.Adapter
@@ -118,7 +121,8 @@ function Bundle.new(model, members)
   end
   local settings =
     { extents = extents, training = true, dropout = members[1].dropout, recompute = recompute }
-  net.adapter = { layers = layers, copies = {} } --[[@as npp.Adapter]]
+  local stand_in = { layers = layers, copies = {} }
+  net.adapter = stand_in --[[@as npp.Adapter]]
   local ok, program = pcall(model.record, model, settings, function(state, pass)
     return finish(net, state, pass, #members)
   end)

@@ -24,7 +24,7 @@ local tables = require "npp.tables"
 ---@field planned? npp.DevicePlan[] of the largest crew so far
 ---@field signals npp.Signals
 ---@field private turns integer works that the stream has been given
----@field private stream npp.Stream
+---@field private stream npp.StepStream
 ---@field private groups? table<npp.RunningTrial, npp.TrialGroup> nil once the trials have changed
 local Crew = {}
 Crew.__index = Crew
@@ -131,7 +131,7 @@ function Crew:check()
 end
 
 ---@private
----@param run fun(stream: npp.Stream)
+---@param run fun(stream: npp.StepStream)
 function Crew:run_stream(run)
   local ok, problem = pcall(self.signals.allow, self.signals, run, self.stream)
   if not ok then

@@ -326,15 +326,15 @@ local function publish(sweep)
   end
   Results.write(results, settings.output_dir)
   local ok, problem = pcall(function()
-    local is_profiled = trace and settings.profile
-    if is_profiled then
-      trace:save_trace(settings.output_dir .. "/trace.json")
+    local profiled = settings.profile and trace or nil
+    if profiled then
+      profiled:save_trace(settings.output_dir .. "/trace.json")
     end
     report.write_sweep(settings.output_dir, results, {
       title = settings.output_dir:match "[^/]*$",
       timeline = trace and trace.actions,
       planned = crew.planned,
-      profile = is_profiled and trace:rows("op", "shape", "line") or nil,
+      profile = profiled and profiled:rows("op", "shape", "line"),
     })
   end)
   if not ok then

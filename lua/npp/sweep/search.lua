@@ -121,7 +121,7 @@ local function read_range(label, name, given)
     errors.raise("%s: 'min' must be at most 'max', and above 0 with 'log'", label)
   end
   -- These are counts from 1 on, and shares of the run below that.
-  is_whole = is_whole or name:find "_steps$" and high > 1
+  is_whole = is_whole or name:find "_steps$" ~= nil and high > 1
   return function(share)
     local top = is_whole and high + 1.0 or high -- an integer could wrap round
     local value = range.log and low * (top / low) ^ share or low + (top - low) * share

@@ -97,7 +97,7 @@ function Trial:watcher()
   }
 end
 
----@private
+---@package
 ---@return npp.TrainingSummary
 function Trial:train()
   local order, model = self.order, self.crew.model
@@ -210,8 +210,12 @@ function Trial:make_way()
   self.crew:check()
 end
 
+---Its pipeline's `npp.Runner`.
 ---@private
----@type npp.Runner
+---@param round npp.Round
+---@param gradients npp.Gradients
+---@return string[][]?
+---@return npp.TimedAction[]?
 function Trial:run_step(round, gradients)
   local is_hooked = round.step.program.taps[1] ~= nil -- a hook is given whole batches
   if is_hooked or coroutine.running() ~= self.thread then

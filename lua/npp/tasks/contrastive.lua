@@ -25,7 +25,7 @@ end
 local function compare(output)
   compared[output] = compared[output]
     or { output:over_batch((output.net.contrast or contrast)(output.state, output.pass)) }
-  return table.unpack(compared[output])
+  return compared[output][1], compared[output][2]
 end
 
 ---@param a npp.Row

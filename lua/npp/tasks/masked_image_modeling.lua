@@ -81,7 +81,7 @@ return {
   end,
   sample = whole_inputs.sample,
   loss = function(output)
-    local net, windows = output.net, output.net.pixel_windows
+    local net, windows = output.net, assert(output.net.pixel_windows)
     local places = output.pass:each("masked places", "targets", function(part, target, before, row)
       return before - row * net.patches.leading + part.labels[target] - 1
     end)

@@ -33,7 +33,8 @@ function whole_inputs.sample(net, length)
   while low < high do
     local side = (low + high) // 2
     row.pixel_values = floats.made_up { channels, side, side }
-    local ok, tokens = pcall(net.count_tokens, { row = row }) -- it may be too small
+    local part = { row = row }
+    local ok, tokens = pcall(net.count_tokens, part) -- it may be too small
     if ok and tokens >= length then
       high = side
     else

@@ -84,7 +84,8 @@ end
 ---@return npp.Pause
 function PausedRun:paused()
   local text = "this run is not the one that is paused; in a sweep, continue(runs[i]) pauses it"
-  return errors.check(self.pause.is_paused and self.pause, text)
+  errors.check(self.pause.is_paused, text)
+  return self.pause
 end
 
 ---Keeps the run as it is now in the host's memory, for `go_back`. Others are taken unasked, at the

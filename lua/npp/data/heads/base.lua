@@ -29,7 +29,7 @@ local tables = require "npp.tables"
 ---@field header_text? fun(self, record: table): string for a processor that writes one
 ---@field start? fun(self) checks the settings
 ---@field private labelled? table the config as it was when labels became ids
----@field private found table<string, string|false> the column of each role
+---@field found table<string, string|false> the column of each role
 ---@field [string] any
 local Base = {}
 

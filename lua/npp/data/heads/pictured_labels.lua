@@ -74,7 +74,7 @@ end
 function Labelled:make(record)
   local encoding, is_cut =
     cutting.truncate(self:encode(self:text(record, "text")), self.settings.max_length)
-  local fields = { input_ids = encoding.ids }
+  local fields = { input_ids = encoding.ids } ---@type table<string, any>
   fields.labels = not self.settings.unlabelled and self:label(record)
   if self.has_pair and (not named_files.given(record) or self:column(record, "second_image")) then
     local path, column = named_files.locate(self, record, "second_image")

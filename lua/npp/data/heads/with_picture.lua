@@ -9,7 +9,8 @@ local tables = require "npp.tables"
 local function size_of(row, field)
   local value = row[field]
   if field:find "_values$" or field == "flattened_patches" then
-    return named_files.measure { pixel_values = value } or 0
+    local picture = { pixel_values = value }
+    return named_files.measure(picture) or 0
   end
   return type(value) == "table" and #value or 0
 end

@@ -8,9 +8,6 @@ local usage = require "support.usage"
 local STEPS = math.tointeger(os.getenv "NPP_STEPS" or 200)
 local PERIOD = math.min(STEPS // 10, 100)
 
--- A run keeps the line of its log for each step, for its checkpoints.
-local LINE_BYTES = 300
-
 describe("a long run", function()
   it("keeps its memory, descriptors and threads flat", function()
     local samples, watcher = {}, {}
@@ -42,13 +39,12 @@ describe("a long run", function()
     for i = 4, #samples do
       assert.same(first.held, samples[i].held)
     end
-    local allowed = LINE_BYTES * PERIOD * (#samples - 3)
     local heap, resident = last.heap - first.heap, last.resident - first.resident
     local growth = ("Lua's heap grew by %d bytes, and resident memory by %d"):format(heap, resident)
     if os.getenv "NPP_STEPS" then
       print(("%s, from %d"):format(growth, first.resident))
     end
-    assert.is_true(heap < allowed + (32 << 10), growth)
-    assert.is_true(usage.is_sanitized() or resident < allowed + (2 << 20), growth)
+    assert.is_true(heap < 16 << 10, growth)
+    assert.is_true(usage.is_sanitized() or resident < 2 << 20, growth)
   end)
 end)

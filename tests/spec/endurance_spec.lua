@@ -10,19 +10,21 @@ local PERIOD = math.min(STEPS // 10, 100)
 
 describe("a long run", function()
   it("keeps its memory, descriptors and threads flat", function()
-    local samples, watcher = {}, {}
+    local watcher, first, last = {}, nil, nil
     function watcher.on_step_end(run)
       if run.step % PERIOD == PERIOD // 2 then
         run.model:generate({ 5, 6 }, { max_new_tokens = 4, do_sample = true })
-      elseif run.step % PERIOD == PERIOD - 1 then
+      elseif run.step % PERIOD == PERIOD - 1 and run.step > 2 * PERIOD then -- it has saved twice
         local engine, descriptors = usage.engine(), usage.descriptors() -- with no help from Lua
         usage.collect()
         core.trim_heap()
-        table.insert(samples, {
+        last = {
           held = { engine = engine, descriptors = descriptors, threads = usage.threads() },
           heap = collectgarbage "count" * 1024 // 1,
           resident = usage.resident(),
-        })
+        }
+        first = first or last
+        assert.same(first.held, last.held)
       end
     end
     runs.train {
@@ -35,10 +37,7 @@ describe("a long run", function()
       save_total_limit = 2,
       callbacks = { watcher },
     }
-    local first, last = samples[3], samples[#samples] -- by then it has saved and pruned
-    for i = 4, #samples do
-      assert.same(first.held, samples[i].held)
-    end
+    assert.is_true(first ~= last)
     local heap, resident = last.heap - first.heap, last.resident - first.resident
     local growth = ("Lua's heap grew by %d bytes, and resident memory by %d"):format(heap, resident)
     if os.getenv "NPP_STEPS" then

@@ -25,4 +25,14 @@ function tables.set(list)
   return set
 end
 
+---@param lists any[][]
+---@return any[] list a new one, with the items of each in turn
+function tables.flatten(lists)
+  local all = {}
+  for _, list in ipairs(lists) do
+    table.move(list, 1, #list, #all + 1, all)
+  end
+  return all
+end
+
 return tables

@@ -11,6 +11,7 @@ local npp = require "npp"
 local rows = require "npp.data.rows"
 local shapes = require "npp.bench.shapes"
 local shell = require "support.shell"
+local tables = require "npp.tables"
 
 local merge = fixtures.merge
 local WIDE, TALL = media.root .. "wide.png", media.root .. "tall.jpg"
@@ -130,14 +131,6 @@ local function ids(model, text, is_bare)
   return (model.tokenizer:encode(text, { add_special_tokens = not is_bare }))
 end
 
-local function joined(...)
-  local all = {}
-  for _, list in ipairs { ... } do
-    table.move(list, 1, #list, #all + 1, all)
-  end
-  return all
-end
-
 describe("image_to_text", function()
   local CAPTIONS = { { image = "a", caption = "the sea" }, { image = "b", caption = "a tree" } }
 
@@ -183,12 +176,13 @@ describe("image_to_text", function()
     local record = { image = "a", question = "Who?", answers = { "me", "you", "you" } }
     local opt <close> = load "opt"
     local t5 <close> = load "t5"
-    local asked = joined({ 2047, 2047 }, ids(opt, "Question: Who? Answer:"))
-    local row, answer = data_of(opt, { record }):row(1), joined(ids(opt, " you", true), { 2 })
-    assert.same(joined(asked, answer), row.input_ids)
-    assert.same(joined(rows.filled(#asked, -100), answer), row.labels)
+    local asked = tables.flatten { { 2047, 2047 }, ids(opt, "Question: Who? Answer:") }
+    local row, answer =
+      data_of(opt, { record }):row(1), tables.flatten { ids(opt, " you", true), { 2 } }
+    assert.same(tables.flatten { asked, answer }, row.input_ids)
+    assert.same(tables.flatten { rows.filled(#asked, -100), answer }, row.labels)
     row = data_of(t5, { record }):row(1)
-    assert.same(joined({ 2047, 2047 }, ids(t5, "Question: Who? Answer:")), row.input_ids)
+    assert.same(tables.flatten { { 2047, 2047 }, ids(t5, "Question: Who? Answer:") }, row.input_ids)
     assert.same(ids(t5, "you"), row.labels)
   end)
 
@@ -201,7 +195,7 @@ describe("image_to_text", function()
         { prompt = "text" }
       )
       local whole = ids(model, prompt == "say" and "say me" or "say\nme")
-      assert.same(joined({ 2047, 2047 }, whole, { 2 }), data:row(1).input_ids)
+      assert.same(tables.flatten { { 2047, 2047 }, whole, { 2 } }, data:row(1).input_ids)
     end
     expect.failure(function()
       data_of(model, { { image = "a", text = "say" } }, { prompt = "text" })
@@ -215,7 +209,7 @@ describe("image_to_text", function()
     local model <close> = load "opt"
     model.config.eos_token_id = ids(model, "\n", true)[1]
     local row = data_of(model, { { image = "a", caption = "the sea\n" } }):row(1)
-    assert.same(joined({ -100, -100, -100 }, ids(model, "the sea\n", true)), row.labels)
+    assert.same(tables.flatten { { -100, -100, -100 }, ids(model, "the sea\n", true) }, row.labels)
     expect.failure(function()
       data_of(model, { { image = "a", caption = "the sea\na tree" } })
     end, "line 1", "where generation would stop")
@@ -228,9 +222,9 @@ describe("image_to_text", function()
       data_of(plain, { record })
     end, "line 1", "is_vqa")
     local row = data_of(plain, { { image = "a", prompt = "a", text = "tree" } }):row(1)
-    assert.same(joined({ 0 }, ids(plain, "a tree", true)), row.decoder_input_ids)
+    assert.same(tables.flatten { { 0 }, ids(plain, "a tree", true) }, row.decoder_input_ids)
     assert.same(
-      joined({ -100 }, ids(plain, "tree")),
+      tables.flatten { { -100 }, ids(plain, "tree") },
       { table.unpack(row.labels, #ids(plain, "a", true)) }
     )
     local model <close> =
@@ -261,7 +255,7 @@ describe("image_to_text", function()
     local case = families.cases["blip-2"]
     local model <close>, row = families.model(case), case.rows[1]
     local bare = { pixel_values = row.pixel_values, input_ids = { table.unpack(row.input_ids, 4) } }
-    local labels = joined({ -100, -100, -100, -100 }, { table.unpack(row.input_ids, 5) })
+    local labels = tables.flatten { { -100, -100, -100, -100 }, { table.unpack(row.input_ids, 5) } }
     assert.same(
       families.logits(model, { merge(row, { labels = labels }) }),
       families.logits(model, { bare })
@@ -280,7 +274,8 @@ describe("image_to_text", function()
       local case = families.cases.pix2struct
       local model <close>, row = families.model(case), case.rows[2]
       local zeros = rows.filled(14, 0)
-      local padded = merge(row, { flattened_patches = joined(row.flattened_patches, { zeros }) })
+      local padded =
+        merge(row, { flattened_patches = tables.flatten { row.flattened_patches, { zeros } } })
       padded.attention_mask = { 1, 1, 0 }
       assert.same(families.logits(model, { row }), families.logits(model, { padded }))
       expect.failure(function()

@@ -3,6 +3,7 @@ local assert = require "luassert"
 local core = require "npp.core"
 local json = require "npp.json"
 local shell = require "support.shell"
+local tables = require "npp.tables"
 
 local ROOT = "tests/fixtures/tokenizers/"
 local TEXTS = json.read(ROOT .. "texts.json")
@@ -16,14 +17,6 @@ table.sort(tokenizers.names)
 
 function tokenizers.expected(name)
   return json.read(ROOT .. name .. "/expected.json")
-end
-
-local function joined(...)
-  local all = {}
-  for _, list in ipairs { ... } do
-    table.move(list, 1, #list, #all + 1, all)
-  end
-  return all
 end
 
 -- A copy of a fixture with files replaced: by text, by a table as JSON, or by nothing for false.
@@ -57,7 +50,10 @@ function tokenizers.assert_encodes_as(name, tokenizer)
   assert.equal(#TEXTS, #expected.ids)
   for i, text in ipairs(TEXTS) do
     assert.same(expected.ids[i], tokenizer:encode(text, BARE), text)
-    assert.same(joined(expected.before, expected.ids[i], expected.after), tokenizer:encode(text))
+    assert.same(
+      tables.flatten { expected.before, expected.ids[i], expected.after },
+      tokenizer:encode(text)
+    )
   end
   for _, field in ipairs { "vocab_size", "bos_token_id", "eos_token_id", "pad_token_id" } do
     assert.equal(expected[field], tokenizer[field], field)

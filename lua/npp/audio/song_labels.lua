@@ -60,6 +60,7 @@ function SongLabels:names(artist, genres)
   local ids = { artist ~= "" and self:find("artists", artist) or 0 }
   local is_whole = self.versions[self.model.net.music.level + 1] == "v3"
   for _, text in ipairs(type(genres) == "table" and genres or { genres }) do
+    ---@cast text string
     for genre in text:gmatch(is_whole and ".+" or "[^_]+") do
       ids[#ids + 1] = self:find("genres", genre)
     end

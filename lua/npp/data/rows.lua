@@ -300,6 +300,18 @@ function rows.join(members)
   }
 end
 
+---@param given any
+---@param label string its place, unless it has one
+---@return npp.Row row a shallow copy
+function rows.copy(given, label)
+  if type(given) ~= "table" then
+    errors.raise("%s must be a table, not %s", label, errors.show(given))
+  end
+  local row = tables.merge(given)
+  row.place = row.place or label
+  return row
+end
+
 ---@generic T
 ---@param length integer
 ---@param value T

@@ -118,8 +118,8 @@ function tower.layers(net, path, settings)
     local unit = net:unit(path .. "." .. layer)
     local block, modules = tower.block(unit, settings)
     for key, module in pairs(stored and modules or {}) do
+      ---@cast stored -nil
       module.former_path = table.concat({ stored.path, layer, stored.names[key] }, ".")
-      ---@cast module npp.Module
       for field, parameter in pairs { weight = module.weight, bias = module.bias } do
         parameter.stored_name = module.former_path .. "." .. field
       end

@@ -7,6 +7,7 @@ local options = require "npp.options"
 local pair_losses = require "npp.rl.pair_losses"
 local rows = require "npp.data.rows"
 local statistics = require "npp.rl.statistics"
+local tables = require "npp.tables"
 
 local CUTTING = { "give npp.data the options 'max_length' and 'truncation_mode'" }
 
@@ -155,7 +156,7 @@ function DPO:with_reference(batch)
   local logprobs = self:compute_reference(groups, function(output)
     return self:logprob(output)
   end)
-  for i, side in ipairs(statistics.flatten(groups)) do
+  for i, side in ipairs(tables.flatten(groups)) do
     side.reference = logprobs[i]
   end
   return groups

@@ -308,7 +308,7 @@ function GRPO:gradients(run, prompts)
     local counted = statistics.map(lists, function(list, i)
       return type(list) == "number" and { list } or batch[i].counted > 0 and list or {}
     end)
-    self.figures[name] = statistics.mean(statistics.flatten(counted))
+    self.figures[name] = statistics.mean(tables.flatten(counted))
   end
   return loss
 end

@@ -250,7 +250,7 @@ function PPO:learn()
     actions = actions + statistics.sum(row.acts)
   end
   for name, lists in pairs(self.pipeline.last.kept) do
-    local sum, states = statistics.sum(statistics.flatten(lists))
+    local sum, states = statistics.sum(tables.flatten(lists))
     outcome[name] = sum / (name:find "policy" and actions or states)
   end
   self.figures.tokens = (self.figures.tokens or 0) + self.pipeline.last.tokens

@@ -186,7 +186,7 @@ function rewards.read(given, label, policy, rules)
       errors.raise(text, label, #episodes, found or errors.show(scores))
     end
     for i, episode in ipairs(episodes) do
-      local value = scores[i]
+      local value = scores[i] ---@type any
       if
         not (math.type(value) and math.abs(value) < 1e30 or value == false and rules.may_abstain)
       then

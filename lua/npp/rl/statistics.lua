@@ -56,14 +56,4 @@ function statistics.mean_of(list, find)
   end))
 end
 
----@param lists any[][]
----@return any[] list
-function statistics.flatten(lists)
-  local all = {}
-  for _, list in ipairs(lists) do
-    table.move(list, 1, #list, #all + 1, all)
-  end
-  return all
-end
-
 return statistics

@@ -3,7 +3,6 @@
 local errors = require "npp.errors"
 local inputs = require "npp.tasks.inputs"
 local rows = require "npp.data.rows"
-local tables = require "npp.tables"
 local towers = require "npp.tasks.towers"
 
 ---@class npp.Net
@@ -14,13 +13,10 @@ local towers = require "npp.tasks.towers"
 ---@param label string
 ---@return npp.Part[]
 local function parts(given, model, label)
-  if type(given) ~= "table" then
-    errors.raise("%s must be a table, not %s", label, errors.show(given))
-  end
-  local row, count = tables.merge(given), model.net.query_count or model.config.num_labels
+  local row, count = rows.copy(given, label), model.net.query_count or model.config.num_labels
   local queries = row.is_sample and rows.filled(count, row.input_ids) or row.input_ids
   local masks = type(row.attention_mask) == "table" and row.attention_mask or {}
-  row.place, row.input_ids = row.place or label, {}
+  row.input_ids = {}
   if type(queries) ~= "table" or type(queries[1]) ~= "table" or #queries ~= count then
     local text = "%s: 'input_ids' must have a list for each of %d queries; "
       .. "npp.load's 'id2label' or 'num_labels' says how many"

@@ -2,6 +2,7 @@
 local errors = require "npp.errors"
 local floats = require "npp.nn.floats"
 local micro_batches = require "npp.pipeline.micro_batches"
+local rows = require "npp.data.rows"
 local tables = require "npp.tables"
 
 local pictured = {}
@@ -20,11 +21,7 @@ local DATA = {
 ---@param label string
 ---@return npp.Row row a copy that knows its place
 function pictured.read(given, model, label)
-  if type(given) ~= "table" then
-    errors.raise("%s must be a table, not %s", label, errors.show(given))
-  end
-  local row = tables.merge(given)
-  row.place = row.place or label
+  local row = rows.copy(given, label)
   if model.net.read_picture then
     model.net.read_picture(row)
   end

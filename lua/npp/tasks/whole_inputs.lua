@@ -1,7 +1,6 @@
 -- What the tasks share whose rows have no ids: an image or a sound makes all their tokens.
-local errors = require "npp.errors"
 local floats = require "npp.nn.floats"
-local tables = require "npp.tables"
+local rows = require "npp.data.rows"
 
 local whole_inputs = {}
 
@@ -10,12 +9,7 @@ local whole_inputs = {}
 ---@param label string
 ---@return npp.Part part with a copy of the row, and no targets yet
 function whole_inputs.part(given, model, label)
-  if type(given) ~= "table" then
-    errors.raise("%s must be a table, not %s", label, errors.show(given))
-  end
-  local row = tables.merge(given)
-  row.place = row.place or label
-  local part = { row = row, first = 1, targets = {}, labels = {} }
+  local part = { row = rows.copy(given, label), first = 1, targets = {}, labels = {} }
   part.last = model.net.count_tokens(part)
   return part --[[@as npp.Part]]
 end

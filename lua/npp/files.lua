@@ -30,7 +30,7 @@ function files.read(path, most)
   most = most or files.LARGEST_WHOLE
   local file <close> = errors.check(io.open(path, "rb"))
   local kind, size = core.file_kind(path)
-  if kind == "file" and size > most then
+  if kind == "file" and (size or 0) > most then
     errors.raise("%s is past the limit of %d MiB", path, most // (1 << 20))
   end
   local text, problem = file:read "a"

@@ -36,7 +36,7 @@ describe("config.json", function()
 
   for _, refusal in ipairs {
     { "gpt2", { add_cross_attention = true }, "add_cross_attention" },
-    { "gpt2", { activation_function = "quick_gelu" }, "quick_gelu" },
+    { "gpt2", { activation_function = "laplace" }, "laplace" },
     { "gpt2", { architectures = { "GPT2ForMaskedLM" } }, "GPT2ForMaskedLM" },
     { "gpt2", { n_positions = 96, max_position_embeddings = 20 }, "wpe" },
     { "opt", { tie_word_embeddings = false }, "lm_head" },

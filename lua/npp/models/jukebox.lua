@@ -136,6 +136,7 @@ return {
     local level = options.value("npp.load's 'level'", net.level, levels)
     net.music, net.carried = describe(config, level), { "vqvae", "priors" }
     if net.task.name == "audio_codes" then
+      net.lora_targets = { "conv1d_1", "conv1d_2" }
       net.float_shapes.input_values = { 8 * net.music.hop }
       return waves.encoder(net.music.vqvae, net, config.nb_priors - 1 - level)
     end

@@ -14,9 +14,6 @@ local base = {}
 -- may change in single rows, so the start of every row is read as well.
 local WINDOWS, WINDOW_BYTES, ROW_BYTES = 4, 256, 16
 
--- A string for each row of a large vocabulary would take half of the process's reserve.
-local ROWS_AT_ONCE = 1024
-
 ---@class npp.Base
 ---@field name string
 ---@field config string config.json
@@ -33,46 +30,47 @@ base.OUTLINE = {
 
 ---@param stored npp.StoredTensor
 ---@param by_rows boolean
----@return string bytes
-local function sample(stored, by_rows)
-  local pieces = {}
+---@param take fun(bytes: string)
+local function sample(stored, by_rows, take)
   if stored.quantized then
-    return sample(stored.quantized, by_rows)
+    return sample(stored.quantized, by_rows, take)
   elseif stored.text then
-    return stored.text
+    return take(stored.text)
   elseif stored.parts then
-    for i, part in ipairs(stored.parts) do
-      pieces[i] = sample(part.stored, false)
+    for _, part in ipairs(stored.parts) do
+      sample(part.stored, false, take)
     end
-    return table.concat(pieces)
+    return
   end
   local size = stored.span or stored.bytes
   local window = math.min(size, WINDOW_BYTES)
   for i = 1, WINDOWS do
     local reader <close> = stored_tensors.open(stored, (size - window) * (i - 1) // (WINDOWS - 1))
-    pieces[i] = reader:read(window)
+    take(reader:read(window))
   end
   if by_rows then
     local reader <close> = stored_tensors.open(stored)
     local count = stored.shape[1]
-    for first = 1, count, ROWS_AT_ONCE do
-      local starts = {}
-      for i = 1, math.min(ROWS_AT_ONCE, count - first + 1) do
-        starts[i] = reader:read(size // count):sub(1, ROW_BYTES)
-      end
-      pieces[#pieces + 1] = table.concat(starts)
+    for _ = 1, count do
+      take(reader:read(size // count):sub(1, ROW_BYTES))
     end
   end
-  return table.concat(pieces)
 end
 
----@param bytes string
+---Mixes the sample's words of 8 bytes as they come: a large vocabulary's would fill the reserve.
+---@param stored npp.StoredTensor
+---@param by_rows boolean
 ---@return string
-local function digest(bytes)
-  local hash = 0
-  for word in bytes:gmatch "..?.?.?.?.?.?.?" do
-    hash = random.mix(hash, (string.unpack("<I" .. #word, word)))
-  end
+local function digest(stored, by_rows)
+  local hash, rest = 0, ""
+  sample(stored, by_rows, function(piece)
+    local bytes = rest .. piece
+    for at = 1, #bytes - 7, 8 do
+      hash = random.mix(hash, (string.unpack("<I8", bytes, at)))
+    end
+    rest = bytes:sub(#bytes // 8 * 8 + 1)
+  end)
+  hash = rest == "" and hash or random.mix(hash, (string.unpack("<I" .. #rest, rest)))
   return ("%016x"):format(hash)
 end
 
@@ -107,7 +105,7 @@ function base.describe(model)
     local stored = not parameter.tied and parameter.stored
     if stored and not known[stored] and is_readable(stored) then
       core.check_interrupt()
-      known[stored] = digest(sample(stored, by_rows[parameter] or false))
+      known[stored] = digest(stored, by_rows[parameter] or false)
     end
     digests[parameter.name] = digests[parameter.name] or known[stored]
   end

@@ -93,4 +93,16 @@ function sweeps.assert_alone(results, model, options, lora)
   end
 end
 
+function sweeps.column(results, name)
+  return runs.column(results.by_number, name)
+end
+
+function sweeps.number_of(run)
+  return tonumber(run.output_dir:match "%d+$")
+end
+
+function sweeps.held_out()
+  return npp.data.from(tiny.rows(4, 9))
+end
+
 return sweeps

@@ -286,6 +286,11 @@ function Dataset:split(size, seed)
   if self.preparer.question then
     total, questions = self:questions()
   end
+  if total < 2 then
+    local why = #self > 1 and "its rows are all of one question, picture or recording"
+      or "it has one row"
+    errors.raise("data:split: %s cannot be split: %s", self.name, why)
+  end
   size = options.value("data:split: the size", size, { "number", required = true })
   size = size > 0 and size < 1 and math.ceil(size * total) or size
   local count =

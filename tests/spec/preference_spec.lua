@@ -153,6 +153,15 @@ describe("a stopped run resumes to the bytes of an unbroken one", function()
   end)
 end)
 
+describe("a value head", function()
+  it("of version 1 opens", function()
+    local model <close> = tiny.adapted "llama"
+    local head = model:add_value_head("tests/fixtures/value_heads/version-1").adapter.value_head
+    local weight = head[1].tensor:tolist()
+    assert.same({ 0.25, #weight / 4, -2 }, { weight[1], weight[#weight], head[2].tensor:item() })
+  end)
+end)
+
 describe("a run", function()
   for _, method in ipairs { "ppo", "grpo" } do
     it("of " .. method .. " raises the reward", function()

@@ -210,6 +210,10 @@ describe("CLIP", function()
     local data = npp.data.load(path, { model = model })
     train(model, data, { max_steps = 2 })
     assert.equal(4, #select(2, data:split(1))) -- one picture, with all its captions
+    local alone = npp.data.from({ { image = PICTURE, caption = { "a", "b" } } }, { model = model })
+    expect.failure(function()
+      alone:split(0.1)
+    end, "cannot be split: its rows are all of one question, picture or recording")
     local merged_folder = shell.scratch()
     model:save_merged(merged_folder, { dtype = "f32", verbose = false })
     local merged <close> = fixtures.model(merged_folder)
@@ -317,10 +321,10 @@ describe("OWL-ViT", function()
       return npp.train(fixtures.merge(options, { learning_rate = 2e-2, disable_tqdm = true }))
     end
     local names = { model = model, path = path, output_dir = shell.scratch() }
+    local code = pages.listings("contrastive.md")[2]
+    code = code:gsub('"objects.jsonl"', "path"):gsub('"outputs"', "output_dir")
     names.npp = { data = npp.data, train = quickly }
-    assert(
-      load(pages.listings("contrastive.md")[2], "=docs", "t", setmetatable(names, { __index = _G }))
-    )()
+    assert(load(code, "=docs", "t", setmetatable(names, { __index = _G })))()
     local losses = runs.column(runs.log(names.output_dir), "loss")
     assert(losses[3] < 0.97 * losses[1], table.concat(losses, " "))
     assert.equal(4, #model:predict(PICTURE, { threshold = 0 }).objects)

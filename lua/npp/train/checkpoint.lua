@@ -1,5 +1,5 @@
 -- npp.checkpoint: all that a loop needs to go on exactly, by name, and so free of devices.
--- Format version 1 must open in every later release: docs/resume.md says what may change.
+-- Format version 1 must open in every later release: docs/formats.md says what may change.
 local Model = require "npp.model"
 local Pipeline = require "npp.pipeline"
 local Signals = require "npp.signals"

@@ -1,5 +1,5 @@
 -- Checkpoint folders on the disk. Each appears whole or not at all, and its manifest, with a size
--- and a hash for every file, tells whether it still is. docs/resume.md gives the format.
+-- and a hash for every file, tells whether it still is. docs/formats.md gives the format.
 local core = require "npp.core"
 local errors = require "npp.errors"
 local files = require "npp.files"

@@ -46,3 +46,4 @@ foreach(spec IN LISTS specs)
   set_tests_properties(${name} PROPERTIES LABELS cuda TIMEOUT 600
     ENVIRONMENT NPP_CUDA_PLUGIN=$<TARGET_FILE:npp_cuda_double>)
 endforeach()
+set_tests_properties(cuda_plan PROPERTIES COST 100) # the longest starts first

@@ -117,10 +117,10 @@ INLINE Vec shaped_scores(const NppScoring *scoring, NppSpan span, Vec products, 
  * foresee. */
 INLINE void look_to_next_strip(const Matrix *matrix, Block block) {
     int64_t size = element_bytes(matrix->dtype);
-    uintptr_t row = (uintptr_t)matrix_at(matrix, block.row + block.rows, block.col).data;
-    for (int64_t r = 0; r < STRIP_ROWS; r++, row += (uintptr_t)(matrix->stride * size)) {
+    const char *row = matrix_at(matrix, block.row + block.rows, block.col).data;
+    for (int64_t r = 0; r < STRIP_ROWS; r++, row += matrix->stride * size) {
         for (int64_t i = 0; i < block.cols * size; i += CACHE_LINE) {
-            prefetch((const char *)row + i); /* harmless past the end */
+            prefetch(row + i); /* harmless past the end */
         }
     }
 }

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Proves the README's commands, the .deb and the rock in new Debian 12 roots that have no CUDA. It
-# needs root and the network, and takes about 20 minutes on two cores:
+# needs root and the network, and takes about 10 minutes on two cores:
 #   tests/install/bare_root.sh FOLDER [quickstart] [deb] [rock] [test]
 set -euo pipefail
 cd "$(dirname "$0")/../.."

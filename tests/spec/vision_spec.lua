@@ -114,6 +114,10 @@ describe("an image model", function()
         fixtures.model(families.edited(table.unpack(edit)))
       end, "config.json", field)
     end
+    expect.failure(function()
+      local shape = { 1, 16, 4, json.null }
+      fixtures.model(families.edited("vit-hybrid", { backbone_featmap_shape = shape }))
+    end, "'backbone_featmap_shape' must be")
     local hybrid <close> = families.base(families.cases["vit-hybrid"])
     expect.failure(function()
       hybrid:add_lora { target_modules = { "conv1" } }

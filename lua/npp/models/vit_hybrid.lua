@@ -40,8 +40,9 @@ return {
     net.carried = idle
     local part = { row = net:sample_floats() }
     local size = { map.grid.size(part) }
-    local found = table.concat({ map.channels, table.unpack(size) }, ", ")
-    if found ~= table.concat(config.backbone_featmap_shape, ", ", 2) then
+    local said = config.backbone_featmap_shape
+    if #said ~= 4 or said[2] ~= map.channels or said[3] ~= size[1] or said[4] ~= size[2] then
+      local found = table.concat({ map.channels, table.unpack(size) }, ", ")
       errors.raise("'backbone_featmap_shape' must be what the backbone gives: [1, %s]", found)
     end
     local source = { grid = map.grid, channels = map.channels, size = size }

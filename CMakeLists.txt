@@ -32,7 +32,7 @@ enable_testing()
 add_subdirectory(kernels/cpu)
 
 file(GLOB engine_sources CONFIGURE_DEPENDS src/*/*.c)
-list(FILTER engine_sources EXCLUDE REGEX "/src/(bind|launcher|library|media)/[^/]*$")
+list(FILTER engine_sources EXCLUDE REGEX "/src/(bind|launcher|media)/[^/]*$")
 file(GLOB media_sources CONFIGURE_DEPENDS src/media/*.c)
 add_library(npp_media STATIC ${media_sources})
 target_link_libraries(npp_media PRIVATE npp_engine PkgConfig::MEDIA_LIBRARIES)
@@ -43,7 +43,7 @@ target_link_libraries(npp_engine PUBLIC
 
 include(cmake/embed_lua.cmake)
 file(GLOB binding_sources CONFIGURE_DEPENDS src/bind/*.c)
-add_library(npp_lua OBJECT ${binding_sources} src/library/modules.c ${embedded_lua})
+add_library(npp_lua OBJECT ${binding_sources} src/bind/library/modules.c ${embedded_lua})
 target_compile_definitions(npp_lua PUBLIC NPP_VERSION="${PROJECT_VERSION}")
 target_include_directories(npp_lua SYSTEM PUBLIC ${LUA_INCLUDE_DIRS})
 target_link_libraries(npp_lua PUBLIC npp_media npp_engine ${LIBCSV})
@@ -53,11 +53,11 @@ add_executable(npplua ${launcher_sources})
 target_link_libraries(npplua PRIVATE npp_lua PkgConfig::LUA PkgConfig::LIBEDIT)
 
 # Lua itself comes from whatever loads this: an interpreter, or a program that embeds it.
-add_library(npp SHARED src/library/npp.c)
+add_library(npp SHARED src/bind/library/npp.c)
 target_include_directories(npp PRIVATE include)
 target_link_libraries(npp PRIVATE npp_lua)
 target_link_options(npp PRIVATE
-  LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/library/exports.map,-z,nodelete)
+  LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/bind/library/exports.map,-z,nodelete)
 set_target_properties(npp PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR})
 
 include(cmake/mpi.cmake)

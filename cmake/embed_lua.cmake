@@ -21,7 +21,7 @@ endforeach()
 
 set(embedded_lua ${PROJECT_BINARY_DIR}/embedded_lua.c)
 file(CONFIGURE OUTPUT ${embedded_lua} @ONLY CONTENT [[
-#include "library/modules.h"
+#include "bind/library/modules.h"
 #define EMBED(symbol, path) \
     __asm__(".pushsection .rodata\n" #symbol ": .incbin \"" path "\"\n.byte 0\n.popsection"); \
     extern const char symbol[] __attribute__((visibility("hidden")))

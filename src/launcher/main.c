@@ -1,9 +1,9 @@
 /* The npplua program: a Lua state that holds the engine and its Lua library.
  * The command line itself is handled by lua/npp/cli. */
 #include "bind/bind.h"
+#include "bind/library/modules.h"
 #include "launcher/ctrl_c.h"
 #include "launcher/terminal.h"
-#include "library/modules.h"
 
 #include <fcntl.h>
 #include <locale.h>

@@ -2,7 +2,7 @@
 #include "npp.h"
 
 #include "base/interrupt.h"
-#include "library/modules.h"
+#include "bind/library/modules.h"
 
 #include <lauxlib.h>
 #include <lualib.h>

@@ -1,5 +1,5 @@
 /* Lets a Lua state require the modules that are compiled in. */
-#include "library/modules.h"
+#include "bind/library/modules.h"
 
 #include "bind/bind.h"
 
